@@ -1,0 +1,1 @@
+//! Read and write the ggml, ggmf and ggjt model files that came before GGUF.

@@ -1,0 +1,1 @@
+//! Read and write GGUF files, quantised tensors and split sets included.

@@ -1,0 +1,1 @@
+//! Read and write safetensors files and sharded folders in fixed memory.

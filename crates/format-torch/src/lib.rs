@@ -1,0 +1,1 @@
+//! Read and write PyTorch checkpoints without Python and without running their code.

@@ -1,0 +1,1 @@
+//! Read Python pickles without running their code, and find the tensors in them.

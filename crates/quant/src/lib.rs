@@ -1,0 +1,1 @@
+//! Decode and encode ggml's quantised block types, bit for bit.

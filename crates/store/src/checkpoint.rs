@@ -1,0 +1,205 @@
+//! What every format's reader takes and gives.
+
+use std::fmt;
+use std::ops::Range;
+use std::sync::Arc;
+
+use crate::text::printable;
+use crate::{Error, Limits, Metadata, Result, Source, Tensor, TensorMap, TensorStore};
+
+/// How to read a checkpoint.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct ReadOptions {
+    /// Bounds on what the file may ask for.
+    pub limits: Limits,
+    /// The sub-tree of a nested checkpoint, such as `ema.shadow`; `.` is all of it. By default, the first
+    /// of `state_dict`, `model_state_dict`, `model` and `module` that holds tensors, else all of it.
+    pub root: Option<String>,
+}
+
+impl ReadOptions {
+    /// Sets [`limits`](Self::limits).
+    #[must_use]
+    pub fn with_limits(mut self, limits: Limits) -> Self {
+        self.limits = limits;
+        self
+    }
+
+    /// Sets [`root`](Self::root).
+    #[must_use]
+    pub fn with_root(mut self, root: impl Into<String>) -> Self {
+        self.root = Some(root.into());
+        self
+    }
+
+    /// For the reader of a format without nesting: fails if a sub-tree was asked for.
+    pub fn require_no_root(&self) -> Result<()> {
+        match self.root.as_deref() {
+            None | Some(".") => Ok(()),
+            Some(root) => Err(Error::invalid(format!("the file is not nested, so it has no key `{root}`"))
+                .with_help(format!("to take the tensors with that prefix, use `--include '{root}.*'`"))),
+        }
+    }
+}
+
+/// An opened file or folder: its lazy tensors, and what the reader learnt on the way.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Checkpoint {
+    /// The format: `safetensors`, `torch`, `paddle`, `gguf` or `ggml`.
+    pub format: &'static str,
+    /// Which kind of that format, for people: `zip`, `version 3, big-endian`. May be empty.
+    pub variant: String,
+    /// The tensors and the metadata.
+    pub tensors: TensorMap,
+    /// What the user should know, such as what was left outside the root.
+    pub notices: Vec<Notice>,
+    /// The key that the tensors were found under, if they were not at the top.
+    pub root: Option<String>,
+    /// The keys of a nested checkpoint, to choose a root from.
+    pub outline: Vec<Outline>,
+    /// The Python callables that a pickle names. None was called.
+    pub callables: Vec<Callable>,
+    /// The checksums that the file holds. Opening does not check them.
+    pub checksums: Vec<Checksum>,
+}
+
+impl Checkpoint {
+    /// A checkpoint with nothing to report yet.
+    pub fn new(format: &'static str, variant: impl Into<String>, tensors: TensorMap) -> Self {
+        Self {
+            format,
+            variant: variant.into(),
+            tensors,
+            notices: Vec::new(),
+            root: None,
+            outline: Vec::new(),
+            callables: Vec::new(),
+            checksums: Vec::new(),
+        }
+    }
+}
+
+impl TensorStore for Checkpoint {
+    fn metadata(&self) -> &Metadata {
+        self.tensors.metadata()
+    }
+
+    fn names(&self) -> Box<dyn Iterator<Item = &str> + '_> {
+        self.tensors.names()
+    }
+
+    fn get(&self, name: &str) -> Option<Tensor> {
+        self.tensors.get(name)
+    }
+}
+
+/// How much a [`Notice`] matters.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum NoticeKind {
+    /// Expected, but not to be done silently.
+    Note,
+    /// The result may not be what the user wants.
+    Warning,
+}
+
+/// Something that the user should be told. Libraries return these and never print.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub struct Notice {
+    /// How much it matters.
+    pub kind: NoticeKind,
+    /// One line, in lower case and without a full stop.
+    pub message: String,
+}
+
+impl Notice {
+    /// A [`NoticeKind::Note`].
+    pub fn note(message: impl Into<String>) -> Self {
+        Self { kind: NoticeKind::Note, message: message.into() }
+    }
+
+    /// A [`NoticeKind::Warning`].
+    pub fn warning(message: impl Into<String>) -> Self {
+        Self { kind: NoticeKind::Warning, message: message.into() }
+    }
+}
+
+/// The message, safe to print.
+impl fmt::Display for Notice {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&printable(&self.message))
+    }
+}
+
+/// One key of a nested checkpoint.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Outline {
+    /// The dotted path, as [`ReadOptions::root`] takes it.
+    pub path: String,
+    /// What is there, in a few words: `12`, `dict of 2`, `argparse.Namespace`.
+    pub summary: String,
+    /// How many tensors are under it.
+    pub tensors: usize,
+}
+
+impl Outline {
+    /// An entry from its parts.
+    pub fn new(path: impl Into<String>, summary: impl Into<String>, tensors: usize) -> Self {
+        Self { path: path.into(), summary: summary.into(), tensors }
+    }
+}
+
+/// A Python class or function that a pickle names.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Callable {
+    /// `module.name`.
+    pub name: String,
+    /// Whether it is an ordinary part of a checkpoint. Python's `pickle.load` would run it either way.
+    pub ordinary: bool,
+}
+
+impl Callable {
+    /// An entry from its parts.
+    pub fn new(name: impl Into<String>, ordinary: bool) -> Self {
+        Self { name: name.into(), ordinary }
+    }
+}
+
+/// A CRC-32 that a file states for a part of itself.
+#[derive(Clone, Debug)]
+pub struct Checksum {
+    label: String,
+    source: Arc<dyn Source>,
+    range: Range<u64>,
+    crc32: u32,
+}
+
+impl Checksum {
+    /// States that `range` of `source` has this CRC-32. `label` names the part in an error.
+    pub fn crc32(label: impl Into<String>, source: Arc<dyn Source>, range: Range<u64>, crc32: u32) -> Self {
+        Self { label: label.into(), source, range, crc32 }
+    }
+
+    /// Reads the bytes, and fails if they do not match.
+    pub fn verify(&self) -> Result<()> {
+        const STEP: u64 = 1 << 18;
+        let mut hasher = crc32fast::Hasher::new();
+        self.source.will_read(self.range.clone());
+        for start in self.range.clone().step_by(STEP as usize) {
+            let mut buffer = crate::scratch::take(STEP.min(self.range.end - start) as usize);
+            self.source.read_at(start, &mut buffer)?;
+            hasher.update(&buffer);
+        }
+        if hasher.finalize() == self.crc32 {
+            return Ok(());
+        }
+        Err(Error::malformed(format!("{} is damaged: its CRC-32 does not match", self.label))
+            .in_file(self.source.name())
+            .with_help("fetch the file again"))
+    }
+}

@@ -1,0 +1,48 @@
+//! The core of tensorferry: lazy tensors, the [`TensorStore`] trait, and the one [`Writer`].
+//!
+//! A conversion is planned from headers alone and then streamed. A format's reader gives a [`Checkpoint`]
+//! of [`Tensor`] handles, which hold no data. Slicing, permuting, joining and casting make new handles. A
+//! format's encoder turns a store into a [`Layout`], in which every offset is known, and the [`Writer`]
+//! fills it in: by a kernel copy where bytes are unchanged, and tile by tile where they are not.
+//!
+//! ```
+//! use tensorferry_store::{DType, Tensor, TensorMap, TensorStore};
+//!
+//! let weight = Tensor::from_vec(vec![1.0f32, 2.0, 3.0, 4.0, 5.0, 6.0], &[2, 3])?;
+//! let mut store = TensorMap::new();
+//! store.insert("fc.weight", weight.permute(&[1, 0])?.cast(DType::F16)?)?;
+//!
+//! // Nothing has been computed until here.
+//! assert_eq!(store.tensor("fc.weight")?.to_vec::<f32>()?, [1.0, 4.0, 2.0, 5.0, 3.0, 6.0]);
+//! # Ok::<(), tensorferry_store::Error>(())
+//! ```
+//!
+//! Shapes are row-major and bytes are little-endian everywhere.
+
+mod cast;
+mod checkpoint;
+mod dtype;
+mod error;
+#[cfg(feature = "json")]
+pub mod json;
+mod limits;
+mod metadata;
+mod scratch;
+pub mod shards;
+mod source;
+mod store;
+mod tensor;
+pub mod text;
+mod write;
+
+pub use checkpoint::{Callable, Checkpoint, Checksum, Notice, NoticeKind, Outline, ReadOptions};
+pub use dtype::{BlockType, DType, Element};
+pub use error::{Error, ErrorKind, Result};
+pub use limits::{Limit, Limits};
+pub use metadata::{Array, Metadata, Value};
+#[cfg(feature = "mmap")]
+pub use source::MappedSource;
+pub use source::{FileSource, Folder, LocalFolder, MemorySource, Source, SourceReader, StreamSource};
+pub use store::{TensorMap, TensorStore};
+pub use tensor::{Identity, Region, Tensor};
+pub use write::{FileSet, Layout, Writer};

@@ -1,0 +1,49 @@
+//! Buffers that each thread reuses, so that streaming neither allocates nor faults pages in.
+
+use std::cell::RefCell;
+use std::ops::{Deref, DerefMut};
+
+/// Larger buffers go back to the allocator.
+const KEPT_BYTES: usize = 16 << 20;
+
+thread_local! {
+    static SPARE: RefCell<Vec<Vec<u8>>> = const { RefCell::new(Vec::new()) };
+}
+
+pub(crate) struct Scratch {
+    bytes: Vec<u8>,
+    len: usize,
+}
+
+/// A buffer of `len` bytes with arbitrary content.
+pub(crate) fn take(len: usize) -> Scratch {
+    let mut bytes = SPARE.with_borrow_mut(Vec::pop).unwrap_or_default();
+    if bytes.len() < len {
+        drop(bytes);
+        bytes = vec![0; len];
+    }
+    Scratch { bytes, len }
+}
+
+impl Drop for Scratch {
+    fn drop(&mut self) {
+        if self.bytes.len() <= KEPT_BYTES {
+            // This fails only while the thread is ending, when the buffer is of no more use.
+            let _ = SPARE.try_with(|spare| spare.borrow_mut().push(std::mem::take(&mut self.bytes)));
+        }
+    }
+}
+
+impl Deref for Scratch {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        &self.bytes[..self.len]
+    }
+}
+
+impl DerefMut for Scratch {
+    fn deref_mut(&mut self) -> &mut [u8] {
+        &mut self.bytes[..self.len]
+    }
+}

@@ -1,0 +1,104 @@
+//! Folders of files: on disk, or wherever else a model lives.
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use crate::text::printable;
+use crate::{Error, FileSource, Result, Source};
+
+/// Named files, such as a model's shards, config and tokenizer.
+pub trait Folder: Send + Sync {
+    /// What errors call it: a path or an address.
+    fn name(&self) -> &str;
+
+    /// The names of the files directly in the sub-folder `under` (`""` for the top), sorted. A sub-folder
+    /// that does not exist has none.
+    fn list(&self, under: &str) -> Result<Vec<String>>;
+
+    /// Opens a file by its relative path, with `/` between the parts; `None` if there is no such file.
+    /// A path that leads out of the folder is an error.
+    fn open(&self, path: &str) -> Result<Option<Arc<dyn Source>>>;
+}
+
+impl dyn Folder + '_ {
+    /// Opens a file that must be there.
+    pub fn require(&self, path: &str) -> Result<Arc<dyn Source>> {
+        self.open(path)?.ok_or_else(|| {
+            Error::not_found(format!("the file `{}` is missing", printable(path)))
+                .in_file(self.name())
+                .with_help("download it into the same folder")
+        })
+    }
+
+    /// Fails unless `path` is relative and stays inside a folder, on every platform.
+    pub fn check_path(path: &str) -> Result<()> {
+        let stays = |part: &str| part != ".." && !part.is_empty();
+        if path.split('/').all(stays) && !path.contains(|c: char| c == '\\' || c == ':' || c.is_control()) {
+            return Ok(());
+        }
+        Err(Error::malformed(format!("the path `{}` leads outside its folder", printable(path))))
+    }
+}
+
+impl fmt::Debug for dyn Folder + '_ {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Folder({:?})", self.name())
+    }
+}
+
+/// A [`Folder`] on disk. Symbolic links in it are followed, because a Hugging Face cache is made of them.
+#[derive(Clone, Debug)]
+pub struct LocalFolder {
+    path: PathBuf,
+    name: String,
+}
+
+impl LocalFolder {
+    /// The folder at `path`.
+    pub fn new(path: impl Into<PathBuf>) -> Self {
+        let path = path.into();
+        let name = if path.as_os_str().is_empty() { ".".to_owned() } else { path.display().to_string() };
+        Self { path, name }
+    }
+
+    /// The folder that holds `file`.
+    pub fn containing(file: impl AsRef<Path>) -> Self {
+        Self::new(file.as_ref().parent().unwrap_or(Path::new("")))
+    }
+}
+
+impl Folder for LocalFolder {
+    fn name(&self) -> &str {
+        &self.name
+    }
+
+    fn list(&self, under: &str) -> Result<Vec<String>> {
+        if !under.is_empty() {
+            <dyn Folder>::check_path(under)?;
+        }
+        let folder = Path::new(".").join(&self.path).join(under);
+        if !folder.is_dir() {
+            return Ok(Vec::new());
+        }
+        let failed = |error| Error::from(error).in_file(&self.name);
+        let mut names = Vec::new();
+        for entry in folder.read_dir().map_err(failed)? {
+            let entry = entry.map_err(failed)?;
+            if !entry.path().is_dir() {
+                names.extend(entry.file_name().into_string());
+            }
+        }
+        names.sort();
+        Ok(names)
+    }
+
+    fn open(&self, path: &str) -> Result<Option<Arc<dyn Source>>> {
+        <dyn Folder>::check_path(path).map_err(|error| error.in_file(&self.name))?;
+        let path = self.path.join(path);
+        match path.symlink_metadata() {
+            Err(error) if error.kind() == std::io::ErrorKind::NotFound => Ok(None),
+            _ => Ok(Some(Arc::new(FileSource::open(path)?))),
+        }
+    }
+}

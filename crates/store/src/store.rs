@@ -1,0 +1,106 @@
+//! The trait that every format reads into and writes from, and its in-memory implementation.
+
+use indexmap::IndexMap;
+use indexmap::map::Entry;
+
+use crate::{Error, Metadata, Result, Tensor};
+
+/// Named tensors and their metadata. No method does I/O.
+pub trait TensorStore: Send + Sync {
+    /// The metadata.
+    fn metadata(&self) -> &Metadata;
+
+    /// Each tensor's name, once, in the file's order.
+    fn names(&self) -> Box<dyn Iterator<Item = &str> + '_>;
+
+    /// A handle on the tensor called `name`.
+    fn get(&self, name: &str) -> Option<Tensor>;
+
+    /// Like [`get`](Self::get), with an error that names the tensor.
+    fn tensor(&self, name: &str) -> Result<Tensor> {
+        self.get(name).ok_or_else(|| Error::not_found("there is no tensor of that name").in_tensor(name))
+    }
+
+    /// Every name with its tensor, in order. Fails if a listed name has no tensor.
+    fn entries(&self) -> Result<Vec<(&str, Tensor)>> {
+        self.names().map(|name| Ok((name, self.tensor(name)?))).collect()
+    }
+}
+
+/// A [`TensorStore`] that is an ordered map. Its tensors may be in memory or lazy.
+#[derive(Clone, Debug, Default)]
+pub struct TensorMap {
+    tensors: IndexMap<String, Tensor>,
+    metadata: Metadata,
+}
+
+impl TensorMap {
+    /// An empty store.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// The handles and metadata of any store, to edit. No data is copied.
+    pub fn from_store(store: &dyn TensorStore) -> Result<Self> {
+        let mut map = Self { tensors: IndexMap::new(), metadata: store.metadata().clone() };
+        store.names().try_for_each(|name| map.insert(name, store.tensor(name)?))?;
+        Ok(map)
+    }
+
+    /// Appends a tensor. A name that is taken is an error, so that no tensor is lost unseen.
+    pub fn insert(&mut self, name: impl Into<String>, tensor: Tensor) -> Result<()> {
+        match self.tensors.entry(name.into()) {
+            Entry::Occupied(taken) => {
+                Err(Error::malformed("duplicate name: two tensors have it").in_tensor(taken.key()))
+            }
+            Entry::Vacant(free) => {
+                free.insert(tensor);
+                Ok(())
+            }
+        }
+    }
+
+    /// Removes a tensor, keeping the order of the others.
+    pub fn remove(&mut self, name: &str) -> Option<Tensor> {
+        self.tensors.shift_remove(name)
+    }
+
+    /// The names and tensors, in order.
+    pub fn iter(&self) -> impl ExactSizeIterator<Item = (&str, &Tensor)> {
+        self.tensors.iter().map(|(name, tensor)| (name.as_str(), tensor))
+    }
+
+    /// The names and tensors, in order, to replace the tensors in place.
+    pub fn iter_mut(&mut self) -> impl ExactSizeIterator<Item = (&str, &mut Tensor)> {
+        self.tensors.iter_mut().map(|(name, tensor)| (name.as_str(), tensor))
+    }
+
+    /// The number of tensors.
+    pub fn len(&self) -> usize {
+        self.tensors.len()
+    }
+
+    /// Whether there are no tensors.
+    pub fn is_empty(&self) -> bool {
+        self.tensors.is_empty()
+    }
+
+    /// The metadata, to edit.
+    pub fn metadata_mut(&mut self) -> &mut Metadata {
+        &mut self.metadata
+    }
+}
+
+impl TensorStore for TensorMap {
+    fn metadata(&self) -> &Metadata {
+        &self.metadata
+    }
+
+    fn names(&self) -> Box<dyn Iterator<Item = &str> + '_> {
+        Box::new(self.tensors.keys().map(String::as_str))
+    }
+
+    fn get(&self, name: &str) -> Option<Tensor> {
+        self.tensors.get(name).cloned()
+    }
+}

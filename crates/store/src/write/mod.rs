@@ -1,0 +1,159 @@
+//! The one writer, which carries out every format's layouts.
+
+mod commit;
+mod fill;
+mod layout;
+mod os;
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+
+pub use layout::Layout;
+
+use crate::{Error, ErrorKind, Result};
+
+/// Files that belong together, such as a model's shards, index and config.
+#[derive(Clone, Debug, Default)]
+pub struct FileSet {
+    files: Vec<Member>,
+    stale: Vec<PathBuf>,
+}
+
+#[derive(Clone, Debug)]
+struct Member {
+    path: PathBuf,
+    layout: Layout,
+    is_index: bool,
+}
+
+impl FileSet {
+    /// No files.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Adds a file.
+    pub fn push(&mut self, path: impl Into<PathBuf>, layout: Layout) {
+        self.files.push(Member { path: path.into(), layout, is_index: false });
+    }
+
+    /// Adds a file that makes others look whole: an index, or the first part of a split file. Its old
+    /// version is removed before any file is replaced, and the new one appears last.
+    pub fn push_index(&mut self, path: impl Into<PathBuf>, layout: Layout) {
+        self.files.push(Member { path: path.into(), layout, is_index: true });
+    }
+
+    /// Names an existing file that this set supersedes. Such files are removed, in the order given, once
+    /// the new ones are finished and before those appear. That counts as overwriting.
+    pub fn supersede(&mut self, path: impl Into<PathBuf>) {
+        self.stale.push(path.into());
+    }
+
+    /// Each file's path and layout.
+    pub fn iter(&self) -> impl Iterator<Item = (&Path, &Layout)> {
+        self.files.iter().map(|file| (file.path.as_path(), &file.layout))
+    }
+
+    /// The size of all the files.
+    pub fn size(&self) -> u64 {
+        self.files.iter().map(|file| file.layout.size()).fold(0, u64::saturating_add)
+    }
+}
+
+/// Writes a [`FileSet`] on several threads and in fixed memory, so that it appears whole or not at all.
+///
+/// The bytes do not depend on the number of threads.
+#[derive(Clone, Default)]
+pub struct Writer {
+    threads: usize,
+    overwrite: bool,
+    sync: bool,
+    cancel: Option<Arc<AtomicBool>>,
+    progress: Option<Arc<dyn Fn(u64, u64) + Send + Sync>>,
+}
+
+impl Writer {
+    /// A writer that uses every core and overwrites nothing.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Sets the number of threads; 0 is one for each core.
+    #[must_use]
+    pub fn threads(mut self, threads: usize) -> Self {
+        self.threads = threads;
+        self
+    }
+
+    /// Allows replacing files. A replacement is always synced to disk before the old file goes.
+    #[must_use]
+    pub fn overwrite(mut self, overwrite: bool) -> Self {
+        self.overwrite = overwrite;
+        self
+    }
+
+    /// Syncs new files to disk too.
+    #[must_use]
+    pub fn sync(mut self, sync: bool) -> Self {
+        self.sync = sync;
+        self
+    }
+
+    /// Stops with [`ErrorKind::Cancelled`], leaving everything as it was, soon after `flag` is set.
+    #[must_use]
+    pub fn cancel_on(mut self, flag: Arc<AtomicBool>) -> Self {
+        self.cancel = Some(flag);
+        self
+    }
+
+    /// Calls `report` with the bytes done and the total, often and from any thread.
+    #[must_use]
+    pub fn on_progress(mut self, report: impl Fn(u64, u64) + Send + Sync + 'static) -> Self {
+        self.progress = Some(Arc::new(report));
+        self
+    }
+
+    /// Writes every file under a temporary name, and then moves them all into place. Missing folders are
+    /// created. Too little disk space is reported before anything is written.
+    pub fn write(&self, set: &FileSet) -> Result<()> {
+        let mut staging = commit::Staging::begin(set, self.overwrite, self.sync)?;
+        let (done, total) = (AtomicU64::new(0), set.size());
+        let advance = |bytes: u64| {
+            let done = done.fetch_add(bytes, Ordering::Relaxed) + bytes;
+            self.progress.iter().for_each(|report| report(done, total));
+            match &self.cancel {
+                Some(flag) if flag.load(Ordering::Relaxed) => {
+                    Err(Error::new(ErrorKind::Cancelled, "interrupted; nothing was changed"))
+                }
+                _ => Ok(()),
+            }
+        };
+        let threads = match self.threads {
+            0 => std::thread::available_parallelism().map_or(1, usize::from),
+            chosen => chosen,
+        };
+        for member in &set.files {
+            staging
+                .stage(member, |file| fill::fill(file, &member.path, &member.layout, threads, &advance))?;
+        }
+        advance(total - done.load(Ordering::Relaxed))?;
+        staging.commit()
+    }
+}
+
+impl fmt::Debug for Writer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Writer")
+            .field("threads", &self.threads)
+            .field("overwrite", &self.overwrite)
+            .field("sync", &self.sync)
+            .finish_non_exhaustive()
+    }
+}
+
+/// Names `path` in an I/O error.
+fn at(path: &Path) -> impl Fn(std::io::Error) -> Error {
+    move |error| Error::from(error).in_file(path.display())
+}

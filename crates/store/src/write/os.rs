@@ -1,0 +1,76 @@
+//! The system calls that differ between platforms, each with a portable fallback.
+
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::path::Path;
+
+#[cfg(unix)]
+pub(super) fn write_all_at(file: &File, bytes: &[u8], offset: u64) -> io::Result<()> {
+    std::os::unix::fs::FileExt::write_all_at(file, bytes, offset)
+}
+
+#[cfg(windows)]
+pub(super) fn write_all_at(file: &File, bytes: &[u8], offset: u64) -> io::Result<()> {
+    let mut done = 0;
+    while done < bytes.len() {
+        match std::os::windows::fs::FileExt::seek_write(file, &bytes[done..], offset + done as u64)? {
+            0 => return Err(io::ErrorKind::WriteZero.into()),
+            written => done += written,
+        }
+    }
+    Ok(())
+}
+
+/// Has the kernel copy `range` of `from` to `offset` in `to`. On `false` the caller copies it by reading
+/// and writing, which also gives the better error if there is one.
+#[cfg(target_os = "linux")]
+pub(super) fn copy_range(from: &File, mut range: Range<u64>, to: &File, mut offset: u64) -> bool {
+    while !range.is_empty() {
+        let len = (range.end - range.start) as usize;
+        if !matches!(
+            rustix::fs::copy_file_range(from, Some(&mut range.start), to, Some(&mut offset), len),
+            Ok(1..)
+        ) {
+            return false;
+        }
+    }
+    true
+}
+
+#[cfg(not(target_os = "linux"))]
+pub(super) fn copy_range(_from: &File, _range: Range<u64>, _to: &File, _offset: u64) -> bool {
+    false
+}
+
+/// Gives the file its size, and its blocks where that is possible: writing into them is faster.
+pub(super) fn allocate(file: &File, size: u64) -> io::Result<()> {
+    #[cfg(target_os = "linux")]
+    if rustix::fs::fallocate(file, rustix::fs::FallocateFlags::empty(), 0, size).is_ok() {
+        return Ok(());
+    }
+    file.set_len(size)
+}
+
+/// The bytes free for this user on the disk of `folder`, where the platform and the file system say.
+#[cfg(unix)]
+pub(super) fn free_space(folder: &Path) -> Option<u64> {
+    let disk = rustix::fs::statvfs(folder).ok().filter(|disk| disk.f_blocks > 0)?;
+    Some(disk.f_bavail.saturating_mul(disk.f_frsize))
+}
+
+#[cfg(not(unix))]
+pub(super) fn free_space(_folder: &Path) -> Option<u64> {
+    None
+}
+
+/// Makes renames in `folder` durable. Windows and some network file systems cannot, which is no error.
+pub(super) fn sync_folder(folder: &Path) {
+    let _ = File::open(folder).and_then(|folder| folder.sync_all());
+}
+
+/// A new, empty file in `folder`, with the permissions of an ordinary one.
+pub(super) fn temporary_file(folder: &Path) -> io::Result<tempfile::NamedTempFile> {
+    let create = |path: &Path| File::options().write(true).create_new(true).open(path);
+    tempfile::Builder::new().prefix(".tensorferry-").suffix(".tmp").make_in(folder, create)
+}

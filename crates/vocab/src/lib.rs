@@ -1,0 +1,1 @@
+//! Tokenizer vocabularies between SentencePiece, tokenizer.json and GGUF metadata.

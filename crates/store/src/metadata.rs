@@ -190,6 +190,14 @@ impl Value {
 }
 
 impl Array {
+    /// Strings as a file holds them: a `String` array if all are UTF-8, and else a `Bytes` array.
+    pub fn from_byte_strings(items: Vec<Vec<u8>>) -> Self {
+        if items.iter().any(|item| str::from_utf8(item).is_err()) {
+            return items.into();
+        }
+        Self::String(items.into_iter().map(|item| String::from_utf8(item).unwrap_or_default()).collect())
+    }
+
     /// Whether there are no items.
     pub fn is_empty(&self) -> bool {
         self.len() == 0

@@ -15,45 +15,50 @@ const PLAIN: &[(u32, DType)] = &[
 ];
 
 macro_rules! block_types {
-    ($($id:literal $constant:ident $name:literal $len:literal in $bytes:literal
-        $(, decode $decode:path)? $(, encode $encode:path)?: $doc:literal;)*) => {
+    (@copy $name:ident $block:expr) => { $block };
+    (@decode $name:ident $block:expr) => { $block.with_decoder(crate::decode::$name) };
+    (@both $name:ident $block:expr) => { block_types!(@decode $name $block).with_encoder(crate::encode::$name) };
+    (@copy) => { "It can only be copied." };
+    (@decode) => { "It can be decoded, but not encoded." };
+    (@both) => { "It can be decoded and encoded." };
+    ($($id:literal $constant:ident $name:ident $len:literal in $bytes:literal, $codec:ident: $doc:literal;)*) => {
         $(#[doc = concat!($doc, " A block holds ", $len, " values in ", $bytes, " bytes.")]
-        pub const $constant: DType = DType::Block(
-            &BlockType::new($name, $len, $bytes)$(.with_decoder($decode))?$(.with_encoder($encode))?
-        );)*
+        #[doc = block_types!(@$codec)]
+        pub const $constant: DType =
+            DType::Block(&block_types!(@$codec $name BlockType::new(stringify!($name), $len, $bytes)));)*
 
         const BLOCKS: &[(u32, DType)] = &[$(($id, $constant)),*];
     };
 }
 
 block_types! {
-    2 Q4_0 "q4_0" 32 in 18: "4 bits and a scale.";
-    3 Q4_1 "q4_1" 32 in 20: "4 bits, a scale and a minimum.";
-    6 Q5_0 "q5_0" 32 in 22: "5 bits and a scale.";
-    7 Q5_1 "q5_1" 32 in 24: "5 bits, a scale and a minimum.";
-    8 Q8_0 "q8_0" 32 in 34: "8 bits and a scale.";
-    9 Q8_1 "q8_1" 32 in 36: "8 bits, a scale and a sum, for activations. Copied, never decoded.";
-    10 Q2_K "q2_k" 256 in 84: "2 bits, with a scale and a minimum for each 16.";
-    11 Q3_K "q3_k" 256 in 110: "3 bits, with a scale for each 16.";
-    12 Q4_K "q4_k" 256 in 144: "4 bits, with a scale and a minimum for each 32.";
-    13 Q5_K "q5_k" 256 in 176: "5 bits, with a scale and a minimum for each 32.";
-    14 Q6_K "q6_k" 256 in 210: "6 bits, with a scale for each 16.";
-    15 Q8_K "q8_k" 256 in 292: "8 bits, a scale and sums, for activations. Copied, never decoded.";
-    16 IQ2_XXS "iq2_xxs" 256 in 66: "Signed points of a grid of 256, eight values each.";
-    17 IQ2_XS "iq2_xs" 256 in 74: "Signed points of a grid of 512, eight values each.";
-    18 IQ3_XXS "iq3_xxs" 256 in 98: "Signed points of a grid of 256, four values each.";
-    19 IQ1_S "iq1_s" 256 in 50: "Points of a ternary grid, with a scale for each 32.";
-    20 IQ4_NL "iq4_nl" 32 in 18: "16 unevenly spaced levels and a scale.";
-    21 IQ3_S "iq3_s" 256 in 110: "Signed points of a grid of 512, four values each.";
-    22 IQ2_S "iq2_s" 256 in 82: "Signed points of a grid of 1024, eight values each.";
-    23 IQ4_XS "iq4_xs" 256 in 136: "16 unevenly spaced levels, with a scale for each 32.";
-    29 IQ1_M "iq1_m" 256 in 56: "Points of a ternary grid, with a scale for each 16.";
-    34 TQ1_0 "tq1_0" 256 in 54: "Ternary digits, five to a byte, and a scale.";
-    35 TQ2_0 "tq2_0" 256 in 66: "Ternary digits, four to a byte, and a scale.";
-    39 MXFP4 "mxfp4" 32 in 17: "4-bit floats and a power of two.";
-    40 NVFP4 "nvfp4" 64 in 36: "4-bit floats, with an 8-bit float scale for each 16.";
-    41 Q1_0 "q1_0" 128 in 18: "Signs and a scale. Copied, never decoded.";
-    42 Q2_0 "q2_0" 64 in 18: "2 bits and a scale. Copied, never decoded.";
+    2 Q4_0 q4_0 32 in 18, both: "4 bits and a scale.";
+    3 Q4_1 q4_1 32 in 20, both: "4 bits, a scale and a minimum.";
+    6 Q5_0 q5_0 32 in 22, both: "5 bits and a scale.";
+    7 Q5_1 q5_1 32 in 24, both: "5 bits, a scale and a minimum.";
+    8 Q8_0 q8_0 32 in 34, both: "8 bits and a scale.";
+    9 Q8_1 q8_1 32 in 36, copy: "8 bits, a scale and a sum, for activations.";
+    10 Q2_K q2_k 256 in 84, both: "2 bits, with a scale and a minimum for each 16.";
+    11 Q3_K q3_k 256 in 110, both: "3 bits, with a scale for each 16.";
+    12 Q4_K q4_k 256 in 144, both: "4 bits, with a scale and a minimum for each 32.";
+    13 Q5_K q5_k 256 in 176, both: "5 bits, with a scale and a minimum for each 32.";
+    14 Q6_K q6_k 256 in 210, both: "6 bits, with a scale for each 16.";
+    15 Q8_K q8_k 256 in 292, copy: "8 bits, a scale and sums, for activations.";
+    16 IQ2_XXS iq2_xxs 256 in 66, decode: "Signed points of a grid of 256, eight values each.";
+    17 IQ2_XS iq2_xs 256 in 74, decode: "Signed points of a grid of 512, eight values each.";
+    18 IQ3_XXS iq3_xxs 256 in 98, decode: "Signed points of a grid of 256, four values each.";
+    19 IQ1_S iq1_s 256 in 50, decode: "Points of a ternary grid, with a scale for each 32.";
+    20 IQ4_NL iq4_nl 32 in 18, decode: "16 unevenly spaced levels and a scale.";
+    21 IQ3_S iq3_s 256 in 110, decode: "Signed points of a grid of 512, four values each.";
+    22 IQ2_S iq2_s 256 in 82, decode: "Signed points of a grid of 1024, eight values each.";
+    23 IQ4_XS iq4_xs 256 in 136, decode: "16 unevenly spaced levels, with a scale for each 32.";
+    29 IQ1_M iq1_m 256 in 56, decode: "Points of a ternary grid, with a scale for each 16.";
+    34 TQ1_0 tq1_0 256 in 54, decode: "Ternary digits, five to a byte, and a scale.";
+    35 TQ2_0 tq2_0 256 in 66, decode: "Ternary digits, four to a byte, and a scale.";
+    39 MXFP4 mxfp4 32 in 17, decode: "4-bit floats and a power of two.";
+    40 NVFP4 nvfp4 64 in 36, decode: "4-bit floats, with an 8-bit float scale for each 16.";
+    41 Q1_0 q1_0 128 in 18, decode: "Signs and a scale.";
+    42 Q2_0 q2_0 64 in 18, copy: "2 bits and a scale.";
 }
 
 /// The dtype, plain or quantised, that ggml numbers `id`. `None` if the number is unknown or retired.

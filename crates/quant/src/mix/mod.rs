@@ -1,5 +1,9 @@
 //! llama-quantize's file types.
 
+mod names;
+mod plan;
+mod rules;
+
 use std::fmt;
 use std::str::FromStr;
 
@@ -66,11 +70,13 @@ impl Mix {
         self.facts().2
     }
 
-    /// The type of each tensor, in the store's order (`None`: leave it as it is), and notices. Does no I/O.
+    /// The type that llama-quantize would give each tensor of a store with GGUF's names and metadata, in the
+    /// store's order. `None` means that the tensor stays as it is. Does no I/O.
+    ///
+    /// A tensor whose rows are not whole blocks of its type gets one with smaller blocks, or else `f16`. The
+    /// notices tell of that, and of tensors that would be quantised a second time.
     pub fn choose(self, store: &dyn TensorStore) -> Result<(Vec<Option<DType>>, Vec<Notice>)> {
-        let fits = |shape: &[usize]| matches!(shape, [.., _, row] if row % self.base().block_len() == 0);
-        let types = store.entries()?.iter().map(|(_, t)| fits(t.shape()).then(|| self.base())).collect();
-        Ok((types, Vec::new()))
+        plan::choose(self, store)
     }
 }
 

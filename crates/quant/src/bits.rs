@@ -1,0 +1,97 @@
+//! How ggml packs small integers.
+//!
+//! A level is cut into planes, such as its low four bits and its fifth. A plane is stored in runs of bytes:
+//! the lowest field of each byte in a run holds the first levels, the next field the next levels, and so on.
+
+/// `BITS` bits of each level from bit `FROM` up, in runs of `RUN` bytes.
+pub(crate) struct Plane<const FROM: usize, const BITS: usize, const RUN: usize>;
+
+impl<const FROM: usize, const BITS: usize, const RUN: usize> Plane<FROM, BITS, RUN> {
+    const FIELDS: usize = 8 / BITS;
+    const MASK: u8 = (1 << BITS) - 1;
+
+    /// `levels` with this plane, from the start of `bytes`, added.
+    #[inline(always)]
+    pub(crate) fn add<const N: usize>(bytes: &[u8], mut levels: [u8; N]) -> [u8; N] {
+        let (runs, rows) = (bytes.as_chunks::<RUN>().0, levels.as_chunks_mut::<RUN>().0);
+        for (index, row) in rows.iter_mut().enumerate() {
+            let (run, shift) = (&runs[index / Self::FIELDS], index % Self::FIELDS * BITS);
+            for at in 0..RUN {
+                row[at] |= (run[at] >> shift & Self::MASK) << FROM;
+            }
+        }
+        levels
+    }
+
+    /// `N` levels that have only this plane.
+    #[inline(always)]
+    pub(crate) fn read<const N: usize>(bytes: &[u8]) -> [u8; N] {
+        Self::add(bytes, [0; N])
+    }
+
+    /// Writes this plane of `levels` at the start of `bytes`.
+    #[inline(always)]
+    pub(crate) fn write<const N: usize>(levels: &[u8; N], bytes: &mut [u8]) {
+        let (runs, rows) = (bytes.as_chunks_mut::<RUN>().0, levels.as_chunks::<RUN>().0);
+        for index in 0..N / RUN / Self::FIELDS {
+            let mut run = [0; RUN];
+            for field in 0..Self::FIELDS {
+                let row = &rows[index * Self::FIELDS + field];
+                for at in 0..RUN {
+                    run[at] |= (row[at] >> FROM & Self::MASK) << (field * BITS);
+                }
+            }
+            runs[index] = run;
+        }
+    }
+}
+
+/// A one in each byte of a word.
+pub(crate) const ONES: u64 = u64::MAX / 255;
+
+/// Each bit of `byte` as a byte of its own, the lowest first.
+#[inline(always)]
+pub(crate) fn spread(byte: u8) -> u64 {
+    (((u64::from(byte) * ONES) & 0x8040_2010_0804_0201) + 0x7f * ONES) >> 7 & ONES
+}
+
+/// The inverse of [`spread`], for the lowest bit of each byte.
+#[inline(always)]
+pub(crate) fn gather(word: u64) -> u8 {
+    ((word & ONES).wrapping_mul(0x0102_0408_1020_4080) >> 56) as u8
+}
+
+/// The `index`th little-endian 16-bit word.
+#[inline(always)]
+pub(crate) fn word16(bytes: &[u8], index: usize) -> u16 {
+    u16::from_le_bytes(bytes.as_chunks().0[index])
+}
+
+/// The `index`th little-endian 32-bit word.
+#[inline(always)]
+pub(crate) fn word32(bytes: &[u8], index: usize) -> u32 {
+    u32::from_le_bytes(bytes.as_chunks().0[index])
+}
+
+const LOW_2: u32 = 0x0303_0303;
+const LOW_4: u32 = 0x0f0f_0f0f;
+const LOW_6: u32 = 0x3f3f_3f3f;
+
+/// The eight 6-bit scales and eight minimums of Q4_K and Q5_K, from 12 bytes. The first four of each have a
+/// byte to themselves, and lend its top two bits to the last four, whose low bits share the last bytes.
+#[inline(always)]
+pub(crate) fn read_six_bit_pairs(bytes: &[u8]) -> [[u8; 8]; 2] {
+    [0, 1].map(|which| {
+        let own = word32(bytes, which);
+        let last = word32(bytes, 2) >> (4 * which) & LOW_4 | (own >> 6 & LOW_2) << 4;
+        (u64::from(own & LOW_6) | u64::from(last) << 32).to_le_bytes()
+    })
+}
+
+/// The inverse of [`read_six_bit_pairs`].
+#[inline(always)]
+pub(crate) fn write_six_bit_pairs(scales: &[u8; 8], minimums: &[u8; 8], bytes: &mut [u8]) {
+    let own = |values: &[u8; 8]| word32(values, 0) | (word32(values, 1) >> 4 & LOW_2) << 6;
+    let shared = word32(scales, 1) & LOW_4 | (word32(minimums, 1) & LOW_4) << 4;
+    bytes[..12].copy_from_slice([own(scales), own(minimums), shared].map(u32::to_le_bytes).as_flattened());
+}

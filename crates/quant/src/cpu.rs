@@ -1,0 +1,85 @@
+//! The choice of instruction set.
+
+use fearless_simd::Level;
+
+/// The best that this processor has.
+#[cfg(not(test))]
+pub(crate) fn level() -> Level {
+    Level::new()
+}
+
+#[cfg(test)]
+pub(crate) use tests::level;
+
+#[cfg(test)]
+mod tests {
+    use std::cell::Cell;
+
+    use proptest::collection::vec;
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+    use tensorferry_store::{DType, Tensor};
+
+    use super::Level;
+    use crate::Mix;
+
+    thread_local!(static LEVEL: Cell<Level> = Cell::new(Level::new()));
+
+    pub(crate) fn level() -> Level {
+        LEVEL.get()
+    }
+
+    fn supported() -> Vec<Level> {
+        let best = Level::new();
+        #[cfg(any(target_arch = "x86", target_arch = "x86_64"))]
+        let between = [best.as_sse4_2().map(Level::Sse4_2), best.as_avx2().map(Level::Avx2)];
+        #[cfg(not(any(target_arch = "x86", target_arch = "x86_64")))]
+        let between = [None];
+        between.into_iter().flatten().chain([best]).collect()
+    }
+
+    /// Holds every instruction set to the baseline's result.
+    fn assert_alike<T: PartialEq>(dtype: DType, run: impl Fn() -> T) {
+        LEVEL.set(Level::baseline());
+        let expected = run();
+        for level in supported() {
+            LEVEL.set(level);
+            assert!(run() == expected, "{dtype} differs on {level:?}");
+        }
+    }
+
+    /// Three super-blocks, each of its own magnitude, with many ties and zeros.
+    fn weights() -> impl Strategy<Value = Vec<f32>> {
+        let value = prop_oneof![-1f32..1.0, (-8i8..=8).prop_map(|n| f32::from(n) / 8.0), Just(-0.0)];
+        let block = (vec(value, 256), prop_oneof![-12..4, -140..24])
+            .prop_map(|(values, power)| values.iter().map(|x| x * (power as f32).exp2()).collect::<Vec<_>>());
+        vec(block, 3).prop_map(|blocks| blocks.concat())
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig {
+            cases: 16, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default()
+        })]
+
+        #[test]
+        fn every_instruction_set_encodes_alike(values in weights()) {
+            let tensor = Tensor::from_vec(values, &[768]).unwrap();
+            let mut dtypes: Vec<_> = Mix::ALL.iter().map(|mix| mix.base()).collect();
+            dtypes.dedup();
+            for dtype in dtypes {
+                let bytes = tensor.cast(dtype).unwrap().bitcast(DType::U8).unwrap();
+                assert_alike(dtype, || bytes.to_vec::<u8>().ok());
+            }
+        }
+
+        #[test]
+        fn every_instruction_set_decodes_any_bytes_alike(bytes in vec(any::<u8>(), 3 * 292)) {
+            for dtype in (0..64).filter_map(crate::from_ggml_type).filter(|dtype| dtype.is_quantised()) {
+                let blocks = bytes[..3 * dtype.block_bytes()].to_vec();
+                let tensor = Tensor::from_bytes(blocks, dtype, &[3 * dtype.block_len()]).unwrap();
+                let bits = |x: f32| (!x.is_nan()).then_some(x.to_bits());
+                assert_alike(dtype, || Some(tensor.to_vec().ok()?.into_iter().map(bits).collect::<Vec<_>>()));
+            }
+        }
+    }
+}

@@ -1,0 +1,67 @@
+//! Decoders. Nearly every type is a small integer level times a scale, so a decoder only unpacks the two.
+
+mod grids;
+mod k_quants;
+mod lattice;
+mod small;
+
+use fearless_simd::{prelude::*, u8x16};
+
+pub(crate) use self::{k_quants::*, lattice::*, small::*};
+
+/// Defines each decoder of whole blocks from the body that decodes one, compiled for each instruction set.
+macro_rules! decoders {
+    ($(fn $name:ident($simd:pat, $block:ident: [u8; $bytes:literal], $out:ident: [f32; $len:literal])
+        $body:block)*) => {$(
+        pub(crate) fn $name(blocks: &[u8], values: &mut [f32]) {
+            let (blocks, values) = (blocks.as_chunks::<$bytes>().0, values.as_chunks_mut::<$len>().0);
+            fearless_simd::dispatch!(crate::cpu::level(), $simd => {
+                for ($block, $out) in blocks.iter().zip(values) $body
+            })
+        }
+    )*};
+}
+use decoders;
+
+/// Sets each value to `scale * (level - zero)`, with one of `scales` for each equal share of the levels.
+#[inline(always)]
+fn scale<const N: usize, const G: usize>(levels: &[u8; N], zero: u8, scales: [f32; G], out: &mut [f32; N]) {
+    for group in 0..G {
+        for at in group * (N / G)..(group + 1) * (N / G) {
+            out[at] = scales[group] * f32::from(levels[at].wrapping_sub(zero) as i8);
+        }
+    }
+}
+
+/// Sets each value to `scale * level + offset`, with one of each for each equal share of the levels.
+#[inline(always)]
+fn scale_and_shift<const N: usize, const G: usize>(
+    levels: &[u8; N],
+    scales: [f32; G],
+    offsets: [f32; G],
+    out: &mut [f32; N],
+) {
+    for group in 0..G {
+        for at in group * (N / G)..(group + 1) * (N / G) {
+            out[at] = scales[group] * f32::from(levels[at]) + offsets[group];
+        }
+    }
+}
+
+/// `unit * (step - zero)` for each of the quantised scales of a super-block.
+#[inline(always)]
+pub(crate) fn multiples<const G: usize>(unit: f32, steps: [u8; G], zero: u8) -> [f32; G] {
+    let mut scales = [0.0; G];
+    scale(&steps, zero, [unit], &mut scales);
+    scales
+}
+
+/// Replaces each 4-bit code with its entry in `table`.
+#[inline(always)]
+fn look_up<S: Simd, const N: usize>(simd: S, table: [i8; 16], mut codes: [u8; N]) -> [u8; N] {
+    let table = u8x16::load_array(simd, table.map(i8::cast_unsigned));
+    for codes in codes.as_chunks_mut().0 {
+        *codes = table.swizzle_dyn_within_blocks(*codes).to_array();
+    }
+    codes
+}

@@ -25,6 +25,10 @@ pub(crate) fn find(metadata: &Metadata, entries: &[(&str, Tensor)], alignment: u
             "the `gguf` Python package loads no bf16 tensor without axes",
             tensors(|_, tensor| tensor.shape().is_empty() && tensor.dtype() == DType::BF16),
         ),
+        (
+            "only recent versions of ggml load f8_e4m3, which `--dtype` would widen",
+            tensors(|_, tensor| tensor.dtype() == DType::F8E4M3),
+        ),
         ("ggml loads no nested array", keys(|_, value| matches!(value, Value::Array(Array::Array(_))))),
     ];
     let mut warnings: Vec<String> = culprits

@@ -39,7 +39,7 @@ pub(crate) fn file(source: &Arc<dyn Source>, budget: &mut Budget) -> Result<Chec
     for info in &header.infos {
         let tensor = locate(source, start, alignment, info).map_err(|error| error.in_tensor(&info.name))?;
         spans.push((info.offset, tensor.byte_len(), info.name.as_str()));
-        tensors.insert(&info.name, if big_endian { from_big_endian(&tensor)? } else { tensor })?;
+        tensors.insert(&info.name, if big_endian { quant::from_big_endian(&tensor)? } else { tensor })?;
     }
     let unclaimed = source.size().saturating_sub(start).saturating_sub(claimed_bytes(spans, alignment)?);
     *tensors.metadata_mut() = header.metadata;
@@ -113,12 +113,6 @@ fn locate(source: &Arc<dyn Source>, start: u64, alignment: u64, info: &Info) -> 
         return Err(Error::malformed(format!("its offset {offset} is not aligned to {alignment} bytes")));
     }
     Tensor::from_source(source.clone(), start.saturating_add(offset), dtype, shape)
-}
-
-/// Blocks whose big-endian form is not defined can still be listed and left out.
-fn from_big_endian(tensor: &Tensor) -> Result<Tensor> {
-    quant::from_big_endian(tensor)
-        .or_else(|error| Tensor::unreadable(tensor.dtype(), tensor.shape(), error.message()))
 }
 
 /// The bytes that the tensors and their padding take. Fails if two tensors overlap.

@@ -182,7 +182,9 @@ impl<'a> Export<'a> {
             decoders.push(json!({"type": "Strip", "content": " ", "start": 1, "stop": 0}));
             match self.prepend_scheme() {
                 Some(scheme) => {
-                    pre_tokenizer = json!({"type": "Metaspace", "replacement": SPACE, "prepend_scheme": scheme, "split": false});
+                    pre_tokenizer = json!({
+                        "type": "Metaspace", "replacement": SPACE, "prepend_scheme": scheme, "split": false,
+                    });
                     normalizers.clear();
                 }
                 None => normalizers.insert(0, json!({"type": "Prepend", "prepend": SPACE})),

@@ -22,12 +22,13 @@ pub(crate) fn apply(base: &mut Base, configs: &Configs, plain: bool, limits: &Li
         added.extend(sentinels(base, configs, limits)?);
     }
 
+    let keeps_types = plain || base.kind == Kind::Unigram;
     added.sort_by_key(|token| token.id);
     for Added { id, content, special, .. } in &added {
         tokens::pad(&mut base.tokens, id.saturating_add(1), limits)?;
         let token = &mut base.tokens[*id];
         let is_piece = token.text == *content;
-        if is_piece && (token.ty == Type::Byte || plain && token.ty != Type::Normal) {
+        if is_piece && (token.ty == Type::Byte || keeps_types && token.ty != Type::Normal) {
             continue;
         }
         let controls = *special || is_special.contains(content.as_str()) || looks_special(content);

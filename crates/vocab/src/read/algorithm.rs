@@ -7,7 +7,7 @@ use super::Reader;
 use super::tokenizer_json::{Added, TokenizerJson, step};
 use crate::pre::Pre;
 use crate::store::{Notice, text};
-use crate::tokens::{SPACE, Type};
+use crate::tokens::{SPACE, Token, Type};
 use crate::{Error, Result, keys};
 
 /// The types of those `steps` that `is_followed` rejects, if there are any.
@@ -58,15 +58,18 @@ impl Reader<'_> {
             return Err(Error::unsupported("the tokenizer has no merges, and llama.cpp needs them"));
         }
         let ignore_merges = model.map(|model| model.ignore_merges == Some(true));
+        self.check_merges_txt();
         let name = match &self.options.pre {
             Some(name) => name,
             None => self.identify(ignore_merges == Some(true))?.name(),
         };
         let pre = Pre::named(name);
         match pre {
-            None => self.warn(format!("`{name}` is no pre-tokenizer known here; check that llama.cpp has it")),
+            None => {
+                self.warn(format!("`{name}` is no pre-tokenizer known here; check that llama.cpp has it"))
+            }
             Some(pre) if ignore_merges == Some(!pre.ignore_merges) => self.warn(format!(
-                "llama.cpp's `{name}` differs from the tokenizer in `ignore_merges`, so rare words may get other ids"
+                "llama.cpp's `{name}` differs in `ignore_merges`, so rare words may get other ids"
             )),
             Some(_) => {}
         }
@@ -79,6 +82,20 @@ impl Reader<'_> {
         self.metadata.insert(keys::NFC, nfc);
         self.metadata.insert(keys::ADD_SPACE_PREFIX, false);
         Ok(())
+    }
+
+    /// Only the tokens that it fails to make show that `merges.txt` was cut at the end of a line.
+    fn check_merges_txt(&mut self) {
+        // RoBERTa's vocabulary, for one, has a few fillers that no merge makes.
+        const FILLERS: usize = 16;
+        let needs_merge = |token: &&Token| token.ty == Type::Normal && token.text.chars().nth(1).is_some();
+        let (needed, merges) =
+            (self.base.tokens.iter().filter(needs_merge).count(), self.base.merges.pairs().len());
+        if self.base.json.is_none() && needed > merges + FILLERS {
+            self.warn(format!(
+                "merges.txt has only {merges} merges for {needed} tokens, so it may be cut short"
+            ));
+        }
     }
 
     fn identify(&self, ignore_merges: bool) -> Result<&'static Pre> {

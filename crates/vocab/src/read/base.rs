@@ -122,7 +122,8 @@ fn score_by_merges(tokens: &mut [Token], merges: &Strings) {
 }
 
 fn is_byte(text: &str) -> bool {
-    matches!(text.as_bytes(), [b'<', b'0', b'x', high, low, b'>'] if [high, low].iter().all(|d| d.is_ascii_hexdigit()))
+    let digits = text.strip_prefix("<0x").and_then(|rest| rest.strip_suffix('>'));
+    digits.is_some_and(|digits| digits.len() == 2 && digits.bytes().all(|digit| digit.is_ascii_hexdigit()))
 }
 
 fn from_sentencepiece(folder: &dyn Folder, limits: &Limits) -> Result<Option<Base>> {

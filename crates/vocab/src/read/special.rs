@@ -57,8 +57,9 @@ impl Reader<'_> {
     fn set_id(&mut self, key: &str, id: usize) {
         self.metadata.insert(key, id as u32);
         let token = &mut self.base.tokens[id];
-        // With `tokenizer.json` its own list of added tokens decides.
-        if token.ty == Type::Normal && self.base.json.is_none() && self.base.spec.is_none() {
+        // Bare lists of tokens have no types. An ordinary token can have a role too, such as `!`.
+        let is_bracketed = token.text.len() > 2 && token.text.starts_with(['<', '[']);
+        if is_bracketed && token.ty == Type::Normal && self.base.json.is_none() && self.base.spec.is_none() {
             token.ty = Type::Control;
         }
     }
@@ -126,8 +127,18 @@ impl Reader<'_> {
                 self.set_id(keys::SEPARATOR, id);
             }
         }
-        self.metadata.insert(keys::ADD_BOS, first.is_some());
-        self.metadata.insert(keys::ADD_EOS, last.is_some());
+        for (flag, key, id) in
+            [("add_bos_token", keys::ADD_BOS, first), ("add_eos_token", keys::ADD_EOS, last)]
+        {
+            let adds = id.is_some();
+            self.metadata.insert(key, adds);
+            if self.configs.flag(flag) == Some(!adds) {
+                self.warn(format!(
+                    "`{key}` is {adds}, as the tokenizer behaves, though its config says {}",
+                    !adds
+                ));
+            }
+        }
         Ok(())
     }
 

@@ -1,0 +1,80 @@
+use serde_json::json;
+use tensorferry_vocab::Vocab;
+use tensorferry_vocab::store::{Metadata, Value};
+
+use crate::support::{Files, assert_has};
+
+#[test]
+fn byte_level_bpe_comes_back_without_its_padding() {
+    let original = Files::fixture("gpt2");
+    let files = original.try_read(|options| options.size = Some(300)).unwrap().export().unwrap();
+    let (before, after) = (original.json("tokenizer.json"), files.json("tokenizer.json"));
+    for part in ["/model/vocab", "/model/merges", "/added_tokens"] {
+        assert_eq!(after.pointer(part).unwrap(), before.pointer(part).unwrap(), "{part}");
+    }
+    assert_eq!(files.json("tokenizer_config.json")["eos_token"], "<|endoftext|>");
+}
+
+#[test]
+fn a_gap_keeps_the_ids_after_it() {
+    let read = Files::fixture("gpt2").with("added_tokens.json", json!({"<think>": 290})).read();
+    let files = read.export().unwrap();
+    assert_eq!(files.json("tokenizer.json")["model"]["vocab"]["<think>"], 290);
+    assert_eq!(files.read().list("token_type"), read.list("token_type"));
+}
+
+#[test]
+fn sentencepiece_gets_the_merges_that_transformers_derives() {
+    let original = Files::fixture("llama");
+    let files = original.clone().without("tokenizer.json").read().export().unwrap();
+    let joined = |files: &Files| {
+        let merges: Vec<[String; 2]> =
+            serde_json::from_value(files.json("tokenizer.json")["model"]["merges"].take()).unwrap();
+        merges.iter().map(|halves| halves.concat()).filter(|piece| piece != "▁▁").collect::<Vec<_>>()
+    };
+    assert_eq!(joined(&files), joined(&original));
+    let json = files.json("tokenizer.json");
+    assert_eq!(json["model"]["vocab"], original.json("tokenizer.json")["model"]["vocab"]);
+    assert_eq!(json["normalizer"]["normalizers"][0]["type"], "Prepend");
+    assert_eq!(json["post_processor"]["special_tokens"]["<s>"]["ids"], json!([1]));
+}
+
+#[test]
+fn a_metaspace_step_comes_back() {
+    let original = Files::fixture("llama");
+    let files = original.read().export().unwrap();
+    assert_eq!(
+        files.json("tokenizer.json")["pre_tokenizer"],
+        original.json("tokenizer.json")["pre_tokenizer"]
+    );
+}
+
+#[test]
+fn only_tokenizer_keys_are_taken() {
+    let expected = Files::fixture("bert").read().metadata;
+    let mut metadata = expected.clone();
+    metadata.insert("general.name", "ferry");
+    assert_eq!(Vocab::from_metadata(&metadata).unwrap().into_metadata(), expected);
+    assert_has(
+        &Vocab::from_metadata(&Metadata::new()).unwrap_err().to_string(),
+        "no `tokenizer.ggml.tokens`",
+    );
+}
+
+#[test]
+fn metadata_that_makes_no_tokenizer_is_refused() {
+    for (fixture, key, value, cause) in [
+        ("gpt2", "pre", Value::from("default"), "pre-tokenizer `default`"),
+        ("gpt2", "model", "bert".into(), "a `bert` tokenizer"),
+        ("gpt2", "merges", vec!["abc".to_owned()].into(), "not two tokens"),
+        ("gpt2", "tokens", 7u32.into(), "must be [string]"),
+        ("gpt2", "tokens", vec!["a".to_owned(); 287].into(), "`a` twice"),
+        ("gpt2", "tokens", vec![vec![0xffu8]].into(), "not UTF-8"),
+        ("gpt2", "token_type", vec![1i32].into(), "1 items for 287 tokens"),
+        ("llama", "scores", vec![0f32].into(), "1 items for 310 tokens"),
+    ] {
+        let mut read = Files::fixture(fixture).read();
+        read.metadata.insert(format!("tokenizer.ggml.{key}"), value);
+        assert_has(&read.export().unwrap_err().to_string(), cause);
+    }
+}

@@ -1,0 +1,78 @@
+use serde_json::{Value, json};
+
+use crate::support::{Files, assert_has};
+
+const LLAMA3: &str = concat!(
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*",
+    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+);
+
+fn split(regex: &str) -> Value {
+    json!({"type": "Split", "pattern": {"Regex": regex}, "behavior": "Isolated", "invert": false})
+}
+
+fn splitting(step: Value, use_regex: bool, ignore_merges: bool) -> Files {
+    let bytes = json!({"type": "ByteLevel", "add_prefix_space": false, "use_regex": use_regex});
+    Files::fixture("gpt2").edit(|json| {
+        json["pre_tokenizer"] = json!({"type": "Sequence", "pretokenizers": [step, bytes]});
+        json["model"]["ignore_merges"] = ignore_merges.into();
+    })
+}
+
+#[test]
+fn the_structure_gives_the_name() {
+    let mut inverted = split(LLAMA3);
+    (inverted["behavior"], inverted["invert"]) = ("Removed".into(), true.into());
+    for (files, name) in [
+        (splitting(split(LLAMA3), false, true), "llama-bpe"),
+        (splitting(split(&LLAMA3.replace(r"\r\n", "\r\n")), false, true), "llama-bpe"),
+        (splitting(inverted, false, false), "dbrx"),
+        (splitting(split(&LLAMA3.replace("{1,3}", "")), false, false), "qwen2"),
+        (splitting(json!({"type": "Digits", "individual_digits": true}), true, false), "smollm"),
+        (splitting(split(r"\p{N}"), true, false), "smollm"),
+    ] {
+        let read = files.read();
+        assert_eq!((read.show("pre").as_str(), read.notices.as_str()), (name, ""));
+    }
+}
+
+#[test]
+fn a_name_survives_the_way_back() {
+    let names = "gpt-2 smollm llama-bpe dbrx qwen2 qwen35 tekken gpt-4o tiny_aya seed-coder minicpm5 \
+                 bailingmoe exaone-moe bloom viking falcon deepseek-v3 deepseek-coder deepseek-llm";
+    for name in names.split(' ') {
+        let named = Files::fixture("gpt2").try_read(|options| options.pre = Some(name.into())).unwrap();
+        assert_eq!(named.export().unwrap().read().show("pre"), name);
+    }
+}
+
+#[test]
+fn an_unknown_structure_must_be_named() {
+    for files in [
+        splitting(split(r"\w+"), false, false),
+        splitting(split(LLAMA3), true, true),
+        Files::fixture("gpt2").edit(|json| json["normalizer"] = json!({"type": "Lowercase"})),
+        Files::fixture("gpt2").edit(|json| json["pre_tokenizer"]["add_prefix_space"] = true.into()),
+        Files::fixture("gpt2").without("tokenizer.json").config(json!({"tokenizer_class": "CLIPTokenizer"})),
+    ] {
+        assert_has(&files.error(), "--set pre=NAME");
+        assert_eq!(
+            files.try_read(|options| options.pre = Some("qwen2".into())).unwrap().show("pre"),
+            "qwen2"
+        );
+    }
+}
+
+#[test]
+fn doubts_about_the_name_are_noticed() {
+    let misspelt = Files::fixture("gpt2").try_read(|options| options.pre = Some("gpt2".into())).unwrap();
+    assert_has(&misspelt.notices, "check that llama.cpp has it");
+    assert_has(&splitting(split(r"\p{N}"), true, true).read().notices, "ignore_merges");
+}
+
+#[test]
+fn bare_merges_split_as_their_class_does() {
+    let files =
+        Files::fixture("gpt2").without("tokenizer.json").with("config.json", json!({"model_type": "qwen3"}));
+    assert_eq!(files.read().show("pre normalizer.nfc"), "qwen2 true");
+}

@@ -3,45 +3,62 @@
 //! A level is cut into planes, such as its low four bits and its fifth. A plane is stored in runs of bytes:
 //! the lowest field of each byte in a run holds the first levels, the next field the next levels, and so on.
 
-/// `BITS` bits of each level from bit `FROM` up, in runs of `RUN` bytes.
-pub(crate) struct Plane<const FROM: usize, const BITS: usize, const RUN: usize>;
+use fearless_simd::{prelude::*, u8x16};
 
-impl<const FROM: usize, const BITS: usize, const RUN: usize> Plane<FROM, BITS, RUN> {
+/// `BITS` bits of each level from bit `FROM` up, in runs of `RUN` bytes.
+pub(crate) struct Plane<const FROM: u32, const BITS: usize, const RUN: usize>;
+
+impl<const FROM: u32, const BITS: usize, const RUN: usize> Plane<FROM, BITS, RUN> {
     const FIELDS: usize = 8 / BITS;
     const MASK: u8 = (1 << BITS) - 1;
 
+    /// The byte and the bit at which level `at` has its field.
+    #[inline(always)]
+    const fn place(at: usize) -> (usize, u32) {
+        (at / RUN / Self::FIELDS * RUN + at % RUN, (at / RUN % Self::FIELDS * BITS) as u32)
+    }
+
     /// `levels` with this plane, from the start of `bytes`, added.
     #[inline(always)]
-    pub(crate) fn add<const N: usize>(bytes: &[u8], mut levels: [u8; N]) -> [u8; N] {
-        let (runs, rows) = (bytes.as_chunks::<RUN>().0, levels.as_chunks_mut::<RUN>().0);
-        for (index, row) in rows.iter_mut().enumerate() {
-            let (run, shift) = (&runs[index / Self::FIELDS], index % Self::FIELDS * BITS);
-            for at in 0..RUN {
-                row[at] |= (run[at] >> shift & Self::MASK) << FROM;
+    pub(crate) fn add<S: Simd, const N: usize>(simd: S, bytes: &[u8], mut levels: [u8; N]) -> [u8; N] {
+        if RUN < 16 {
+            for (at, level) in levels.iter_mut().enumerate() {
+                let (byte, bit) = Self::place(at);
+                *level |= (bytes[byte] >> bit & Self::MASK) << FROM;
             }
+            return levels;
+        }
+        for (at, levels) in levels.as_chunks_mut().0.iter_mut().enumerate() {
+            let (byte, bit) = Self::place(16 * at);
+            let fields = u8x16::from_slice(simd, &bytes[byte..byte + 16]) >> bit & Self::MASK;
+            *levels = (u8x16::load_array(simd, *levels) | fields << FROM).to_array();
         }
         levels
     }
 
     /// `N` levels that have only this plane.
     #[inline(always)]
-    pub(crate) fn read<const N: usize>(bytes: &[u8]) -> [u8; N] {
-        Self::add(bytes, [0; N])
+    pub(crate) fn read<S: Simd, const N: usize>(simd: S, bytes: &[u8]) -> [u8; N] {
+        Self::add(simd, bytes, [0; N])
     }
 
     /// Writes this plane of `levels` at the start of `bytes`.
     #[inline(always)]
-    pub(crate) fn write<const N: usize>(levels: &[u8; N], bytes: &mut [u8]) {
-        let (runs, rows) = (bytes.as_chunks_mut::<RUN>().0, levels.as_chunks::<RUN>().0);
-        for index in 0..N / RUN / Self::FIELDS {
-            let mut run = [0; RUN];
-            for field in 0..Self::FIELDS {
-                let row = &rows[index * Self::FIELDS + field];
-                for at in 0..RUN {
-                    run[at] |= (row[at] >> FROM & Self::MASK) << (field * BITS);
-                }
+    pub(crate) fn write<S: Simd, const N: usize>(simd: S, levels: &[u8; N], bytes: &mut [u8]) {
+        let bytes = &mut bytes[..N / Self::FIELDS];
+        bytes.fill(0);
+        if RUN < 16 {
+            for (at, level) in levels.iter().enumerate() {
+                let (byte, bit) = Self::place(at);
+                bytes[byte] |= (level >> FROM & Self::MASK) << bit;
             }
-            runs[index] = run;
+            return;
+        }
+        for (at, &levels) in levels.as_chunks().0.iter().enumerate() {
+            let (byte, bit) = Self::place(16 * at);
+            let (fields, bytes) =
+                (u8x16::load_array(simd, levels) >> FROM & Self::MASK, &mut bytes[byte..byte + 16]);
+            (u8x16::from_slice(simd, bytes) | fields << bit).store_slice(bytes);
         }
     }
 }

@@ -2,6 +2,8 @@
 
 use tensorferry_store::{BlockType, DType};
 
+use crate::{decode, encode};
+
 const PLAIN: &[(u32, DType)] = &[
     (0, DType::F32),
     (1, DType::F16),
@@ -16,12 +18,14 @@ const PLAIN: &[(u32, DType)] = &[
 
 macro_rules! block_types {
     (@copy $name:ident $block:expr) => { $block };
-    (@decode $name:ident $block:expr) => { $block.with_decoder(crate::decode::$name) };
-    (@both $name:ident $block:expr) => { block_types!(@decode $name $block).with_encoder(crate::encode::$name) };
+    (@decode $name:ident $block:expr) => { $block.with_decoder(decode::$name) };
+    (@both $name:ident $block:expr) => { $block.with_decoder(decode::$name).with_encoder(encode::$name) };
     (@copy) => { "It can only be copied." };
     (@decode) => { "It can be decoded, but not encoded." };
     (@both) => { "It can be decoded and encoded." };
-    ($($id:literal $constant:ident $name:ident $len:literal in $bytes:literal, $codec:ident: $doc:literal;)*) => {
+    ($(
+        $id:literal $constant:ident $name:ident $len:literal in $bytes:literal, $codec:ident: $doc:literal;
+    )*) => {
         $(#[doc = concat!($doc, " A block holds ", $len, " values in ", $bytes, " bytes.")]
         #[doc = block_types!(@$codec)]
         pub const $constant: DType =

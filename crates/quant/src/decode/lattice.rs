@@ -5,57 +5,62 @@ use crate::bits::{ONES, Plane, spread, word16, word32};
 use crate::half;
 
 decoders! {
-    fn iq2_xxs(_, block: [u8; 66], out: [f32; 256]) {
+    fn iq2_xxs(simd, block: [u8; 66], out: [f32; 256]) {
         // Each 32 values have four indices, then a word of signs and a scale.
         let words: [u32; 8] = table(|group| word32(&block[2..], 2 * group + 1));
         let levels = points(|at| {
             let index = block[2 + at / 4 * 8 + at % 4];
             negate(grids::IQ2_XXS[usize::from(index)], even_signs(words[at / 4] >> (at % 4 * 7)))
         });
-        scale(&levels, 0, odd_multiples::<8>(half::read(block) / 8.0, table(|at| (words[at] >> 28) as u8)), out);
+        let steps: [_; 8] = table(|at| (words[at] >> 28) as u8);
+        scale(simd, &levels, 0, odd_multiples(half::read(block) / 8.0, steps), out);
     }
 
-    fn iq2_xs(_, block: [u8; 74], out: [f32; 256]) {
+    fn iq2_xs(simd, block: [u8; 74], out: [f32; 256]) {
         let levels = points(|at| {
             let word = word16(&block[2..], at);
             negate(grids::IQ2_XS[usize::from(word & 511)], even_signs(u32::from(word >> 9)))
         });
-        scale(&levels, 0, odd_multiples::<16>(half::read(block) / 8.0, Pairs::read(&block[66..])), out);
+        let steps: [_; 16] = Pairs::read(simd, &block[66..]);
+        scale(simd, &levels, 0, odd_multiples(half::read(block) / 8.0, steps), out);
     }
 
-    fn iq2_s(_, block: [u8; 82], out: [f32; 256]) {
+    fn iq2_s(simd, block: [u8; 82], out: [f32; 256]) {
         let levels = points(|at| {
             let index = index(block[2 + at], block[66 + at / 4] >> (at % 4 * 2) & 3);
             negate(grids::IQ2_S[index], block[34 + at])
         });
-        scale(&levels, 0, odd_multiples::<16>(half::read(block) / 8.0, Pairs::read(&block[74..])), out);
+        let steps: [_; 16] = Pairs::read(simd, &block[74..]);
+        scale(simd, &levels, 0, odd_multiples(half::read(block) / 8.0, steps), out);
     }
 
-    fn iq3_xxs(_, block: [u8; 98], out: [f32; 256]) {
+    fn iq3_xxs(simd, block: [u8; 98], out: [f32; 256]) {
         let words: [u32; 8] = table(|group| word32(&block[66..], group));
         let four = |at: usize| grids::IQ3_XXS[usize::from(block[2 + at])];
-        let levels =
-            points(|at| negate(four(2 * at) | four(2 * at + 1) << 32, even_signs(words[at / 4] >> (at % 4 * 7))));
-        scale(&levels, 0, odd_multiples::<8>(half::read(block) / 4.0, table(|at| (words[at] >> 28) as u8)), out);
+        let signs = |at: usize| even_signs(words[at / 4] >> (at % 4 * 7));
+        let levels = points(|at| negate(four(2 * at) | four(2 * at + 1) << 32, signs(at)));
+        let steps: [_; 8] = table(|at| (words[at] >> 28) as u8);
+        scale(simd, &levels, 0, odd_multiples(half::read(block) / 4.0, steps), out);
     }
 
-    fn iq3_s(_, block: [u8; 110], out: [f32; 256]) {
+    fn iq3_s(simd, block: [u8; 110], out: [f32; 256]) {
         let four = |at: usize| grids::IQ3_S[index(block[2 + at], block[66 + at / 8] >> (at % 8) & 1)];
         let levels = points(|at| negate(four(2 * at) | four(2 * at + 1) << 32, block[74 + at]));
-        scale(&levels, 0, odd_multiples::<8>(half::read(block), Pairs::read(&block[106..])), out);
+        let steps: [_; 8] = Pairs::read(simd, &block[106..]);
+        scale(simd, &levels, 0, odd_multiples(half::read(block), steps), out);
     }
 
-    fn iq1_s(_, block: [u8; 50], out: [f32; 256]) {
+    fn iq1_s(simd, block: [u8; 50], out: [f32; 256]) {
         // Each 32 values have a word: the top bits of four indices, a scale, and which way they are nudged.
         let word = |group: usize| word16(&block[34..], group);
         let levels = points(|at| {
             nudged(index(block[2 + at], (word(at / 4) >> (at % 4 * 3)) as u8 & 7), word(at / 4) >> 15 == 1)
         });
         let steps = table(|group| (word(group) >> 12) as u8 & 7);
-        scale(&levels, NUDGED_ZERO, odd_multiples::<8>(half::read(block) / 8.0, steps), out);
+        scale(simd, &levels, NUDGED_ZERO, odd_multiples::<8>(half::read(block) / 8.0, steps), out);
     }
 
-    fn iq1_m(_, block: [u8; 56], out: [f32; 256]) {
+    fn iq1_m(simd, block: [u8; 56], out: [f32; 256]) {
         let levels = points(|at| {
             let nibble = block[32 + at / 2] >> (at % 2 * 4);
             nudged(index(block[at], nibble & 7), nibble & 8 != 0)
@@ -64,7 +69,7 @@ decoders! {
         let word = |at: usize| word16(&block[48..], at);
         let unit = half::widen((0..4).fold(0, |bits, at| bits | word(at) >> 12 << (4 * at)));
         let steps = table(|group| (word(group / 4) >> (group % 4 * 3)) as u8 & 7);
-        scale(&levels, NUDGED_ZERO, odd_multiples::<16>(unit / 8.0, steps), out);
+        scale(simd, &levels, NUDGED_ZERO, odd_multiples::<16>(unit / 8.0, steps), out);
     }
 }
 

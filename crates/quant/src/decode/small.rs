@@ -13,55 +13,59 @@ pub(super) const NON_LINEAR: [i8; 16] =
 const DOUBLED_E2M1: [i8; 16] = [0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12];
 
 decoders! {
-    fn q4_0(_, block: [u8; 18], out: [f32; 32]) {
-        scale(&Nibbles::read(&block[2..]), 8, [half::read(block)], out);
+    fn q4_0(simd, block: [u8; 18], out: [f32; 32]) {
+        scale(simd, &Nibbles::read(simd, &block[2..]), 8, [half::read(block)], out);
     }
 
-    fn q4_1(_, block: [u8; 20], out: [f32; 32]) {
-        scale_and_shift(&Nibbles::read(&block[4..]), [half::read(block)], [half::read(&block[2..])], out);
+    fn q4_1(simd, block: [u8; 20], out: [f32; 32]) {
+        let levels = Nibbles::read(simd, &block[4..]);
+        scale_and_shift(simd, &levels, [half::read(block)], [half::read(&block[2..])], out);
     }
 
-    fn q5_0(_, block: [u8; 22], out: [f32; 32]) {
-        scale(&Nibbles::add(&block[6..], flags(&block[2..], 16)), 16, [half::read(block)], out);
+    fn q5_0(simd, block: [u8; 22], out: [f32; 32]) {
+        scale(simd, &Nibbles::add(simd, &block[6..], flags(&block[2..], 16)), 16, [half::read(block)], out);
     }
 
-    fn q5_1(_, block: [u8; 24], out: [f32; 32]) {
-        let levels = Nibbles::add(&block[8..], flags(&block[4..], 16));
-        scale_and_shift(&levels, [half::read(block)], [half::read(&block[2..])], out);
+    fn q5_1(simd, block: [u8; 24], out: [f32; 32]) {
+        let levels = Nibbles::add(simd, &block[8..], flags(&block[4..], 16));
+        scale_and_shift(simd, &levels, [half::read(block)], [half::read(&block[2..])], out);
     }
 
-    fn q8_0(_, block: [u8; 34], out: [f32; 32]) {
+    fn q8_0(simd, block: [u8; 34], out: [f32; 32]) {
         let [_, _, levels @ ..] = block;
-        scale(levels, 0, [half::read(block)], out);
+        scale(simd, levels, 0, [half::read(block)], out);
     }
 
-    fn q1_0(_, block: [u8; 18], out: [f32; 128]) {
-        scale(&flags(&block[2..], 2), 1, [half::read(block)], out);
+    fn q1_0(simd, block: [u8; 18], out: [f32; 128]) {
+        scale(simd, &flags(&block[2..], 2), 1, [half::read(block)], out);
     }
 
     fn iq4_nl(simd, block: [u8; 18], out: [f32; 32]) {
-        scale(&look_up(simd, NON_LINEAR, Nibbles::read(&block[2..])), 0, [half::read(block)], out);
+        let levels = look_up(simd, NON_LINEAR, Nibbles::read(simd, &block[2..]));
+        scale(simd, &levels, 0, [half::read(block)], out);
     }
 
     fn mxfp4(simd, block: [u8; 17], out: [f32; 32]) {
-        scale(&look_up(simd, DOUBLED_E2M1, Nibbles::read(&block[1..])), 0, [halved_e8m0(block[0])], out);
+        let levels = look_up(simd, DOUBLED_E2M1, Nibbles::read(simd, &block[1..]));
+        scale(simd, &levels, 0, [halved_e8m0(block[0])], out);
     }
 
     fn nvfp4(simd, block: [u8; 36], out: [f32; 64]) {
         let scales = [block[0], block[1], block[2], block[3]].map(|byte| HALVED_E4M3[usize::from(byte)]);
-        scale(&look_up(simd, DOUBLED_E2M1, Plane::<0, 4, 8>::read(&block[4..])), 0, scales, out);
+        let levels = look_up(simd, DOUBLED_E2M1, Plane::<0, 4, 8>::read(simd, &block[4..]));
+        scale(simd, &levels, 0, scales, out);
     }
 
-    fn tq1_0(_, block: [u8; 54], out: [f32; 256]) {
+    fn tq1_0(simd, block: [u8; 54], out: [f32; 256]) {
         let mut levels = [0; 256];
         ternary_digits::<32>(block, &mut levels[..160]);
         ternary_digits::<16>(&block[32..], &mut levels[160..240]);
         ternary_digits::<4>(&block[48..], &mut levels[240..]);
-        scale(&levels, 1, [half::read(&block[52..])], out);
+        scale(simd, &levels, 1, [half::read(&block[52..])], out);
     }
 
-    fn tq2_0(_, block: [u8; 66], out: [f32; 256]) {
-        scale(&Plane::<0, 2, 32>::read(block), 1, [half::read(&block[64..])], out);
+    fn tq2_0(simd, block: [u8; 66], out: [f32; 256]) {
+        scale(simd, &Plane::<0, 2, 32>::read(simd, block), 1, [half::read(&block[64..])], out);
     }
 }
 

@@ -4,57 +4,62 @@ use std::ops::Range;
 
 use fearless_simd::prelude::*;
 
+use super::affine::{Affine, Search};
+use super::centred::{Centred, NEGLIGIBLE};
 use super::encoders;
-use super::lanes::{LANES, Lanes, nearest, nearest_within, to_columns, to_levels};
-use super::search::{Affine, Centred, Fit, NEGLIGIBLE};
+use super::lanes::{LANES, Lanes, load_columns, nearest, nearest_within, splat, to_levels};
 use crate::bits::{Plane, write_six_bit_pairs};
 use crate::half;
 
 encoders! {
-    fn q2_k(simd, values: [f32; 256], blocks: [[u8; 84]; 1]) -> bool {
-        let (x, block) = (to_columns::<_, 16>(simd, values), &mut blocks[0]);
-        let mut fit = Affine { top: 3, first: -0.5, trials: 16, squared: false }.fit(&x);
-        let mut scales = Scales::unsigned(fit.scale.to_array(), 15.0);
-        let mut minimums = Scales::unsigned(fit.minimum.to_array(), 15.0);
-        for (at, byte) in block[..16].iter_mut().enumerate() {
-            // A negative scale spills into the minimum's bits, and the levels must suit what is stored.
-            *byte = scales.steps[at] | minimums.steps[at] << 4;
-            (scales.steps[at], minimums.steps[at]) = (*byte & 15, *byte >> 4);
+    fn q2_k(simd, values: [f32; 512], blocks: [[u8; 84]; 2]) -> bool {
+        let (mut searches, mut fits) = ([Search::<_, 16>::new(simd), Search::new(simd)], true);
+        Affine { top: 3, first: -0.5, trials: 16, squared: false }.fit(values, &mut searches);
+        for (search, block) in searches.iter_mut().zip(blocks) {
+            let mut scales = Scales::unsigned(search.best.scale.to_array(), 15.0);
+            let mut minimums = Scales::unsigned((-search.best.offset).to_array(), 15.0);
+            for (at, byte) in block[..16].iter_mut().enumerate() {
+                // A negative scale spills into the minimum's bits, and the levels must suit what is stored.
+                *byte = scales.steps[at] | minimums.steps[at] << 4;
+                (scales.steps[at], minimums.steps[at]) = (*byte & 15, *byte >> 4);
+            }
+            let stored = [scales.stored(0), minimums.stored(0)];
+            let levels: [_; 256] = settle(&search.x, &mut search.levels, stored, 0..4);
+            Plane::<0, 2, 32>::write(simd, &levels, &mut block[16..]);
+            fits &= scales.write_unit(&mut block[80..]) & minimums.write_unit(&mut block[82..]);
         }
-        (*fit.scale, *fit.minimum) = (scales.stored(0), minimums.stored(0));
-        Plane::<0, 2, 32>::write(&levels::<_, 16, 256>(&x, fit, 0..4), &mut block[16..]);
-        scales.write_unit(&mut block[80..]) & minimums.write_unit(&mut block[82..])
+        fits
     }
 
     fn q3_k(simd, values: [f32; 256], blocks: [[u8; 110]; 1]) -> bool {
-        let (x, block) = (to_columns(simd, values), &mut blocks[0]);
-        let mut fit = Centred::new(&x, 4).fit_by_descent();
-        let scales = Scales::signed(fit.scale.to_array(), 32, 32, 0.0).unwrap_or(Scales::ZERO);
-        *fit.scale = scales.stored(32);
-        let levels = levels::<_, 16, 256>(&x, fit, -4..4);
-        Plane::<2, 1, 32>::write(&levels, block);
-        Plane::<0, 2, 32>::write(&levels, &mut block[32..]);
-        Plane::<0, 4, 8>::write(&scales.steps, &mut block[96..]);
-        Plane::<4, 2, 4>::write(&scales.steps, &mut block[104..]);
+        let ([mut x, mut levels], block) = ([[splat(simd, 0.0); 16]; 2], &mut blocks[0]);
+        load_columns(values, &mut x);
+        let scales = Centred::new(&x, 4).fit_by_descent(&mut levels);
+        let scales = Scales::signed(scales.to_array(), 32, 32, 0.0).unwrap_or(Scales::ZERO);
+        let levels: [_; 256] = settle(&x, &mut levels, [scales.stored(32), [0.0; LANES]], -4..4);
+        Plane::<2, 1, 32>::write(simd, &levels, block);
+        Plane::<0, 2, 32>::write(simd, &levels, &mut block[32..]);
+        Plane::<0, 4, 8>::write(simd, &scales.steps, &mut block[96..]);
+        Plane::<4, 2, 4>::write(simd, &scales.steps, &mut block[104..]);
         scales.write_unit(&mut block[108..])
     }
 
-    fn q4_k(simd, values: [f32; 512], blocks: [[u8; 144]; 2]) -> bool {
+    fn q4_k(simd, values: [f32; 1024], blocks: [[u8; 144]; 4]) -> bool {
         in_sub_blocks_of_32(simd, values, Affine { top: 15, first: -1.0, trials: 21, squared: true }, blocks)
     }
 
-    fn q5_k(simd, values: [f32; 512], blocks: [[u8; 176]; 2]) -> bool {
+    fn q5_k(simd, values: [f32; 1024], blocks: [[u8; 176]; 4]) -> bool {
         in_sub_blocks_of_32(simd, values, Affine { top: 31, first: -0.5, trials: 16, squared: true }, blocks)
     }
 
     fn q6_k(simd, values: [f32; 256], blocks: [[u8; 210]; 1]) -> bool {
-        let (x, block) = (to_columns(simd, values), &mut blocks[0]);
-        let mut fit = Centred::new(&x, 32).fit_by_stretching();
-        if let Some(scales) = Scales::signed(fit.scale.to_array(), 128, 0, NEGLIGIBLE) {
-            *fit.scale = scales.stored(0);
-            let levels = levels::<_, 16, 256>(&x, fit, -32..32);
-            Plane::<0, 4, 64>::write(&levels, block);
-            Plane::<4, 2, 32>::write(&levels, &mut block[128..]);
+        let ([mut x, mut levels], block) = ([[splat(simd, 0.0); 16]; 2], &mut blocks[0]);
+        load_columns(values, &mut x);
+        let scales = Centred::new(&x, 32).fit_by_stretching(&mut levels);
+        if let Some(scales) = Scales::signed(scales.to_array(), 128, 0, NEGLIGIBLE) {
+            let levels: [_; 256] = settle(&x, &mut levels, [scales.stored(0), [0.0; LANES]], -32..32);
+            Plane::<0, 4, 64>::write(simd, &levels, block);
+            Plane::<4, 2, 32>::write(simd, &levels, &mut block[128..]);
             block[192..208].copy_from_slice(&scales.steps);
             scales.write_unit(&mut block[208..])
         } else {
@@ -64,52 +69,59 @@ encoders! {
     }
 }
 
-/// Q4_K and Q5_K, two super-blocks at a time.
+/// Q4_K and Q5_K, of which two super-blocks fill the lanes.
 #[inline(always)]
 fn in_sub_blocks_of_32<S: Simd, const B: usize>(
     simd: S,
-    values: &[f32; 512],
-    search: Affine,
+    values: &[f32; 1024],
+    affine: Affine,
     blocks: &mut [[u8; B]],
 ) -> bool {
-    let x = to_columns::<_, 32>(simd, values);
-    let (mut fit, mut fits) = (search.fit(&x), true);
-    let lanes = fit.scale.as_chunks_mut().0.iter_mut().zip(fit.minimum.as_chunks_mut().0);
-    for (block, (scale, minimum)) in blocks.iter_mut().zip(lanes) {
-        let (mut scales, mut minimums) = (Scales::unsigned(*scale, 63.0), Scales::unsigned(*minimum, 63.0));
-        for at in 0..8 {
-            (scales.steps[at], minimums.steps[at]) = (scales.steps[at].min(63), minimums.steps[at].min(63));
+    let (mut searches, mut fits) = ([Search::<_, 32>::new(simd), Search::new(simd)], true);
+    affine.fit(values, &mut searches);
+    for (search, blocks) in searches.iter_mut().zip(blocks.chunks_mut(2)) {
+        let (mut all_scales, mut all_minimums) =
+            (search.best.scale.to_array(), (-search.best.offset).to_array());
+        let halves = all_scales.as_chunks_mut().0.iter_mut().zip(all_minimums.as_chunks_mut().0);
+        for (block, (scale, minimum)) in blocks.iter_mut().zip(halves) {
+            let (mut scales, mut minimums) =
+                (Scales::unsigned(*scale, 63.0), Scales::unsigned(*minimum, 63.0));
+            for step in scales.steps.iter_mut().chain(&mut minimums.steps) {
+                *step = (*step).min(63);
+            }
+            (*scale, *minimum) = (scales.stored(0), minimums.stored(0));
+            fits &= scales.write_unit(block) & minimums.write_unit(&mut block[2..]);
+            write_six_bit_pairs(&scales.steps, &minimums.steps, &mut block[4..]);
         }
-        (*scale, *minimum) = (scales.stored(0), minimums.stored(0));
-        fits &= scales.write_unit(block) & minimums.write_unit(&mut block[2..]);
-        write_six_bit_pairs(&scales.steps, &minimums.steps, &mut block[4..]);
-    }
-    let levels = levels::<_, 32, 512>(&x, fit, 0..search.top + 1);
-    for (block, levels) in blocks.iter_mut().zip(levels.as_chunks::<256>().0) {
-        Plane::<0, 4, 32>::write(levels, &mut block[B - 128..]);
-        if search.top > 15 {
-            Plane::<4, 1, 32>::write(levels, &mut block[16..]);
+        let levels: [_; 512] =
+            settle(&search.x, &mut search.levels, [all_scales, all_minimums], 0..affine.top + 1);
+        for (block, levels) in blocks.iter_mut().zip(levels.as_chunks::<256>().0) {
+            Plane::<0, 4, 32>::write(simd, levels, &mut block[B - 128..]);
+            if affine.top > 15 {
+                Plane::<4, 1, 32>::write(simd, levels, &mut block[16..]);
+            }
         }
     }
     fits
 }
 
 /// The levels for the scales and minimums as stored, counted from the lowest of `range`. A sub-block whose
-/// scale became zero keeps those of its search.
-#[inline(always)]
-fn levels<S: Simd, const N: usize, const ALL: usize>(
+/// scale became zero keeps those that were `searched`.
+#[cfg_attr(not(debug_assertions), inline(always))]
+fn settle<S: Simd, const N: usize, const ALL: usize>(
     x: &[Lanes<S>; N],
-    mut fit: Fit<S, N>,
+    searched: &mut [Lanes<S>; N],
+    [scales, minimums]: [[f32; LANES]; 2],
     range: Range<i32>,
 ) -> [u8; ALL] {
     const { assert!(ALL == N * LANES) };
-    let vanished = fit.scale.simd_eq(0.0);
-    for (level, &x) in fit.levels.iter_mut().zip(x) {
-        *level = vanished
-            .select(*level, nearest_within((x + fit.minimum) / fit.scale, range.start, range.end - 1));
+    let (scales, minimums) = (Lanes::load_array(x[0].simd, scales), Lanes::load_array(x[0].simd, minimums));
+    for (level, &x) in searched.iter_mut().zip(x) {
+        let settled = nearest_within((x + minimums) / scales, range.start, range.end - 1);
+        *level = scales.simd_eq(0.0).select(*level, settled);
     }
     let mut levels = [0; ALL];
-    to_levels(fit.levels, -range.start as f32, &mut levels);
+    to_levels(searched, -range.start as f32, &mut levels);
     levels
 }
 

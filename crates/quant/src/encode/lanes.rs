@@ -1,6 +1,7 @@
 //! Moving sixteen blocks into the lanes of vectors and out again, and ggml's rounding.
 //!
-//! Everything is inlined, closures too: only so is it compiled for the instruction set that was chosen.
+//! Everything is inlined, closures too: only so is it compiled for the instruction set that was chosen. A
+//! debug build keeps the largest functions apart, or one stack frame would take most of a megabyte.
 
 use fearless_simd::{f32x16, i32x16, prelude::*};
 
@@ -22,33 +23,43 @@ pub(super) fn load<S: Simd>(simd: S, values: &[f32], index: usize) -> Lanes<S> {
 
 /// Sixteen blocks of `N` as `N` columns: the first value of each block, the second, and so on.
 #[inline(always)]
-pub(super) fn to_columns<S: Simd, const N: usize>(simd: S, values: &[f32]) -> [Lanes<S>; N] {
-    let mut rows = [splat(simd, 0.0); N];
-    for (index, row) in rows.iter_mut().enumerate() {
-        *row = load(simd, values, index);
-    }
-    shuffle(rows, LANES.ilog2())
-}
-
-/// The inverse of [`to_columns`] for whole numbers, which it adds to `zero` and stores as bytes.
-#[inline(always)]
-pub(super) fn to_levels<S: Simd, const N: usize>(columns: [Lanes<S>; N], zero: f32, levels: &mut [u8]) {
-    let rows = shuffle(columns, N.ilog2());
-    for (index, levels) in levels.as_chunks_mut().0.iter_mut().enumerate() {
-        *levels = truncate(rows[2 * index] + zero, rows[2 * index + 1] + zero);
-    }
-}
-
-/// Each perfect shuffle rotates the bits of a value's index by one, so a few of them transpose.
-#[inline(always)]
-fn shuffle<S: Simd, const N: usize>(mut vectors: [Lanes<S>; N], times: u32) -> [Lanes<S>; N] {
-    for _ in 0..times {
-        let before = vectors;
-        for at in 0..N / 2 {
-            (vectors[2 * at], vectors[2 * at + 1]) = before[at].interleave(before[at + N / 2]);
+pub(super) fn load_columns<S: Simd, const N: usize>(values: &[f32], columns: &mut [Lanes<S>; N]) {
+    let simd = columns[0].simd;
+    for (part, square) in columns.as_chunks_mut::<LANES>().0.iter_mut().enumerate() {
+        for (block, row) in square.iter_mut().enumerate() {
+            *row = load(simd, values, block * (N / LANES) + part);
         }
+        transpose(square);
     }
-    vectors
+}
+
+/// The inverse of [`load_columns`] for whole numbers, which it adds to `zero` and stores as bytes.
+#[inline(always)]
+pub(super) fn to_levels<S: Simd, const N: usize>(columns: &mut [Lanes<S>; N], zero: f32, levels: &mut [u8]) {
+    for square in columns.as_chunks_mut().0 {
+        transpose(square);
+    }
+    let row = |index: usize| index % (N / LANES) * LANES + index / (N / LANES);
+    for (index, levels) in levels.as_chunks_mut().0.iter_mut().enumerate() {
+        *levels = truncate(columns[row(2 * index)] + zero, columns[row(2 * index + 1)] + zero);
+    }
+}
+
+/// Each round trades one bit of a value's row for one of its column.
+#[cfg_attr(not(debug_assertions), inline(always))]
+fn transpose<S: Simd>(square: &mut [Lanes<S>; LANES]) {
+    interleave::<S, 8>(square);
+    interleave::<S, 4>(square);
+    interleave::<S, 2>(square);
+    interleave::<S, 1>(square);
+}
+
+#[inline(always)]
+fn interleave<S: Simd, const APART: usize>(square: &mut [Lanes<S>; LANES]) {
+    for pair in 0..LANES / 2 {
+        let at = pair + pair / APART * APART;
+        (square[at], square[at + APART]) = square[at].interleave(square[at + APART]);
+    }
 }
 
 /// Folds each of sixteen vectors into one lane. `pick` always gets the earlier of two values first.
@@ -84,6 +95,7 @@ pub(super) fn truncate<S: Simd>(first: Lanes<S>, second: Lanes<S>) -> [u8; 32] {
 
 /// Adding 1.5 × 2²³ rounds a number to an integer, and leaves that in the mantissa.
 const ROUNDER: f32 = 12_582_912.0;
+const ZERO: i32 = ROUNDER.to_bits().cast_signed();
 const MANTISSA: i32 = (1 << 23) - 1;
 
 /// ggml's rounding: to nearest even up to 2²², and garbage beyond, which degenerate blocks do reach.
@@ -95,7 +107,20 @@ pub(super) fn nearest(value: f32) -> i32 {
 /// [`nearest`], clamped to `low..=high`.
 #[inline(always)]
 pub(super) fn nearest_within<S: Simd>(values: Lanes<S>, low: i32, high: i32) -> Lanes<S> {
-    let zero = ROUNDER.to_bits().cast_signed();
-    let rounded = (values + ROUNDER).bitcast::<i32x16<S>>() & MANTISSA | zero & !MANTISSA;
-    rounded.max(zero + low).min(zero + high).bitcast::<Lanes<S>>() - ROUNDER
+    clamp_rounded((values + ROUNDER).bitcast::<i32x16<S>>() & MANTISSA | ZERO & !MANTISSA, low, high)
+}
+
+/// The magnitude up to which [`nearest`] is plain rounding, with a margin.
+pub(super) const TAME: f32 = 4e6;
+
+/// [`nearest_within`] in fewer instructions, for values within [`TAME`].
+#[inline(always)]
+pub(super) fn round_within<S: Simd>(values: Lanes<S>, low: i32, high: i32) -> Lanes<S> {
+    clamp_rounded((values + ROUNDER).bitcast(), low, high)
+}
+
+/// Clamping as integers leaves the floating-point adders, which the searches wait for, to other work.
+#[inline(always)]
+fn clamp_rounded<S: Simd>(bits: i32x16<S>, low: i32, high: i32) -> Lanes<S> {
+    bits.max(ZERO + low).min(ZERO + high).bitcast::<Lanes<S>>() - ROUNDER
 }

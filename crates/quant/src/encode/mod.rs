@@ -3,10 +3,13 @@
 //! Those bits depend on the rounding of every sum, so no sum may be reordered and no multiplication fused
 //! with an addition. The work is therefore spread across blocks, never along one: sixteen blocks are
 //! encoded at once, each in a SIMD lane of its own.
+//!
+//! The searches for the K-quants' scales are Iwan Kawrakow's.
 
+mod affine;
+mod centred;
 mod k_quants;
 mod lanes;
-mod search;
 mod small;
 
 pub(crate) use self::{k_quants::*, small::*};

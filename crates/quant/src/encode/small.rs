@@ -22,7 +22,8 @@ encoders! {
         for (at, block) in blocks.iter_mut().enumerate() {
             let low = load(simd, values, 2 * at) * steps.inverse[at];
             let high = load(simd, values, 2 * at + 1) * steps.inverse[at];
-            block[2..].copy_from_slice(&truncate(low + almost_half.copysign(low), high + almost_half.copysign(high)));
+            let levels = truncate(low + almost_half.copysign(low), high + almost_half.copysign(high));
+            block[2..].copy_from_slice(&levels);
         }
         write_halves(steps.size, blocks, 0)
     }
@@ -62,7 +63,7 @@ impl<S: Simd> Steps<S> {
     }
 
     /// Ends each block with its levels, which count from `origin`.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     fn write_levels<const B: usize>(
         &self,
         values: &[f32; 512],
@@ -75,7 +76,7 @@ impl<S: Simd> Steps<S> {
             let low = (load(simd, values, 2 * at) - origin[at]) * self.inverse[at] + self.bias[at];
             let high = (load(simd, values, 2 * at + 1) - origin[at]) * self.inverse[at] + self.bias[at];
             let levels = truncate(low.min(top), high.min(top));
-            Plane::<0, 4, 16>::write(&levels, &mut block[B - 16..]);
+            Plane::<0, 4, 16>::write(simd, &levels, &mut block[B - 16..]);
             if bits == 5 {
                 for (byte, &eight) in block[B - 20..].iter_mut().zip(levels.as_chunks().0) {
                     *byte = gather(u64::from_le_bytes(eight) >> 4);
@@ -89,8 +90,14 @@ impl<S: Simd> Steps<S> {
 #[inline(always)]
 fn centred<S: Simd, const B: usize>(simd: S, values: &[f32; 512], bits: u32, blocks: &mut [[u8; B]]) -> bool {
     let middle = (1 << (bits - 1)) as f32;
+    let peak = extreme(
+        simd,
+        values,
+        #[inline(always)]
+        |a, b| further(a, b),
+    );
     // Adding zero makes a negative zero positive.
-    let steps = Steps::new((extreme(simd, values, further) + 0.0) / -middle, middle + 0.5);
+    let steps = Steps::new((peak + 0.0) / -middle, middle + 0.5);
     steps.write_levels(values, splat(simd, 0.0), bits, blocks);
     write_halves(steps.size, blocks, 0)
 }
@@ -122,7 +129,7 @@ fn from_minimum<S: Simd, const B: usize>(
 }
 
 /// The value of each block that `pick` prefers, given the earlier one first.
-#[inline(always)]
+#[cfg_attr(not(debug_assertions), inline(always))]
 fn extreme<S: Simd>(
     simd: S,
     values: &[f32; 512],

@@ -1,1 +1,116 @@
-//! Read and write PyTorch checkpoints without Python and without running their code.
+//! PyTorch checkpoints, read and written without Python and without running their code.
+//!
+//! ```
+//! use tensorferry_torch::{Tensor, TensorMap, TensorStore};
+//!
+//! let mut weights = TensorMap::new();
+//! weights.insert("fc.bias", Tensor::from_vec(vec![0.5f32, -1.0], &[2])?)?;
+//! # let folder = tempfile::tempdir()?;
+//! # let path = folder.path().join("model.pt");
+//! tensorferry_torch::save(&weights, &path)?;
+//!
+//! let checkpoint = tensorferry_torch::open(&path)?;
+//! assert_eq!(checkpoint.tensor("fc.bias")?.to_vec::<f32>()?, [0.5, -1.0]);
+//! # Ok::<(), tensorferry_torch::Error>(())
+//! ```
+//!
+//! It reads what `torch.save` writes, in the zip format and the older one, TorchScript archives, and tensors
+//! in a plain pickle. Nested containers flatten with dots; see [`ReadOptions::root`]. A module gives the
+//! names of its `state_dict()`, without what a class adds to that in code. Sparse, nested, quantised and meta
+//! tensors, and subclasses that only wrap others, are listed but [unreadable](Tensor::unreadable).
+//!
+//! It writes the zip format, which `torch.load` accepts with `weights_only=True` and with `mmap=True`.
+
+#![forbid(unsafe_code)]
+
+mod archive;
+mod dialect;
+mod dtype;
+mod extent;
+mod legacy;
+mod module;
+mod script;
+mod storage;
+mod tensor;
+mod write;
+mod zip;
+
+use std::path::Path;
+use std::sync::Arc;
+
+use tensorferry_pickle::Pickle;
+pub use tensorferry_store as store;
+pub use tensorferry_store::{
+    Checkpoint, DType, Error, ReadOptions, Result, Tensor, TensorMap, TensorStore, Value,
+};
+use tensorferry_store::{FileSource, Folder, Layout, Limits, Notice, Source, shards};
+
+const FORMAT: &str = "torch";
+
+enum Container {
+    Zip,
+    Legacy,
+    PlainPickle,
+    Tar,
+}
+
+fn container(source: &Arc<dyn Source>) -> Result<Option<Container>> {
+    let head = source.read_vec(0, source.size().min(4096), &Limits::default())?;
+    let mentions = |word: &[u8]| head.windows(word.len()).any(|found| found == word);
+    Ok(match head[..] {
+        // A length and a JSON object, as safetensors begins. Its first bytes can be anything.
+        [_, _, _, _, 0, 0, 0, 0, b'{', ..] => None,
+        [b'P', b'K', 3, 4, ..] | [b'P', b'K', 3] | [b'P', b'K'] => Some(Container::Zip),
+        _ if legacy::has_magic(&head) => Some(Container::Legacy),
+        _ if matches!(head.get(257..263), Some(b"ustar\0" | b"ustar ")) => Some(Container::Tar),
+        _ if (mentions(b"torch._utils") || mentions(b"torch.nn.")) && Pickle::sniff(source)? => {
+            Some(Container::PlainPickle)
+        }
+        _ => None,
+    })
+}
+
+/// Whether `source` is a torch file, whole or not. It is also true of other zip and tar archives, for which
+/// [`read`] says what they are.
+pub fn sniff(source: &Arc<dyn Source>) -> Result<bool> {
+    Ok(container(source)?.is_some())
+}
+
+/// Opens a file with the default options.
+pub fn open(path: impl AsRef<Path>) -> Result<Checkpoint> {
+    read(Arc::new(FileSource::open(path)?), &ReadOptions::default())
+}
+
+/// Reads the names, dtypes and shapes. The tensors read their data from `source` when asked.
+pub fn read(source: Arc<dyn Source>, options: &ReadOptions) -> Result<Checkpoint> {
+    let checkpoint = match container(&source)? {
+        Some(Container::Zip) => archive::read(&source, options),
+        Some(Container::Legacy) => legacy::read(&source, options),
+        Some(Container::Tar) => Err(archive::tar_error(&*source)),
+        Some(Container::PlainPickle) => legacy::read_plain_pickle(&source, options),
+        None if Pickle::sniff(&source)? => legacy::read_plain_pickle(&source, options),
+        None if source.size() < 4 => Err(Error::truncated(format_args!("it has {} bytes", source.size()))),
+        None => Err(Error::malformed("it is not a torch checkpoint, which is a zip archive or a pickle")),
+    };
+    checkpoint.map_err(|error| error.in_file(source.name()))
+}
+
+/// Reads the shards in `folder` that `index`, a `pytorch_model.bin.index.json`, names.
+pub fn read_sharded(index: &dyn Source, folder: &dyn Folder, options: &ReadOptions) -> Result<Checkpoint> {
+    shards::read_index(index, folder, &options.limits, |shard| read(shard, options))
+}
+
+/// Plans a state dict in the zip format. Tied tensors share one storage. Does no I/O.
+pub fn layout(store: &dyn TensorStore) -> Result<Layout> {
+    write::layout(store, None)
+}
+
+/// Like [`layout`], with the state dict under `key`. Dots in it nest.
+pub fn layout_under(store: &dyn TensorStore, key: &str) -> Result<Layout> {
+    write::layout(store, Some(key))
+}
+
+/// Writes `store` to `path`, whole or not at all, replacing a file that exists.
+pub fn save(store: &dyn TensorStore, path: impl AsRef<Path>) -> Result<Vec<Notice>> {
+    layout(store)?.save(path.as_ref())
+}

@@ -1,0 +1,105 @@
+//! Laying out an archive of stored entries, with nothing in it that differs between runs.
+
+use tensorferry_store::{Layout, Result, Tensor};
+
+use super::*;
+
+/// Where each entry's bytes start, so that torch can map them.
+const ALIGNMENT: u64 = 64;
+/// The id of the extra field that torch pads with.
+const PADDING_FIELD: u64 = u16::from_le_bytes(*b"FB") as u64;
+/// The versions of the format without and with zip64.
+const VERSIONS: [u64; 2] = [20, 45];
+/// 1 January 1980, the earliest that the format has.
+const DATE: u64 = 0x21;
+
+#[derive(Default)]
+pub(crate) struct ZipWriter {
+    layout: Layout,
+    directory: Vec<u8>,
+    entries: u64,
+    /// Each tensor's number in the layout, and where its CRC goes in the directory.
+    crc_places: Vec<(usize, u64)>,
+}
+
+/// Appends little-endian numbers, each with its width in bytes.
+fn put(record: &mut Vec<u8>, fields: &[(u64, usize)]) {
+    fields.iter().for_each(|&(number, width)| record.extend(&number.to_le_bytes()[..width]));
+}
+
+/// The extra field for those of `numbers` that need it.
+fn zip64_field(numbers: &[u64]) -> Vec<u8> {
+    let wide: Vec<_> =
+        numbers.iter().filter(|&&number| number >= IN_ZIP64_FIELD).map(|&number| (number, 8)).collect();
+    let mut field = Vec::new();
+    if !wide.is_empty() {
+        put(&mut field, &[(ZIP64_FIELD, 2), (8 * wide.len() as u64, 2)]);
+        put(&mut field, &wide);
+    }
+    field
+}
+
+impl ZipWriter {
+    pub(crate) fn push_bytes(&mut self, path: &str, bytes: &[u8]) {
+        self.push_headers(path, bytes.len() as u64, crc32fast::hash(bytes));
+        self.layout.push_bytes(bytes);
+    }
+
+    /// Errors call the tensor `name`.
+    pub(crate) fn push_tensor(&mut self, path: &str, name: &str, tensor: Tensor) -> Result<()> {
+        let (local_crc, central_crc) = (self.layout.size() + 14, self.directory.len() as u64 + 16);
+        self.push_headers(path, tensor.byte_len(), 0);
+        let number = self.layout.push_tensor(name, tensor)?;
+        self.layout.patch_crc32(number, local_crc);
+        self.crc_places.push((number, central_crc));
+        Ok(())
+    }
+
+    fn push_headers(&mut self, path: &str, len: u64, crc32: u32) {
+        let offset = self.layout.size();
+        let version = VERSIONS[usize::from(len.max(offset) >= IN_ZIP64_FIELD)];
+        let common = |record: &mut Vec<u8>, extra_len: usize| {
+            // No flags, no compression and no time of day.
+            put(record, &[(version, 2), (0, 6), (DATE, 2), (crc32.into(), 4)]);
+            put(record, &[(len.min(IN_ZIP64_FIELD), 4); 2]);
+            put(record, &[(path.len() as u64, 2), (extra_len as u64, 2)]);
+        };
+
+        let mut extra = zip64_field(&[len, len]);
+        let unpadded = offset + (LOCAL_HEADER_LEN + path.len() + extra.len() + 4) as u64;
+        let padding = unpadded.next_multiple_of(ALIGNMENT) - unpadded;
+        put(&mut extra, &[(PADDING_FIELD, 2), (padding, 2)]);
+        extra.resize(extra.len() + padding as usize, 0);
+        let mut local = LOCAL_HEADER.to_vec();
+        common(&mut local, extra.len());
+        self.layout.push_bytes(&[&local, path.as_bytes(), &extra].concat());
+
+        let extra = zip64_field(&[len, len, offset]);
+        self.directory.extend(CENTRAL_HEADER);
+        put(&mut self.directory, &[(version, 2)]);
+        common(&mut self.directory, extra.len());
+        // No comment, the first disk, and no attributes.
+        put(&mut self.directory, &[(0, 2), (0, 2), (0, 6), (offset.min(IN_ZIP64_FIELD), 4)]);
+        self.directory.extend(path.as_bytes().iter().chain(&extra));
+        self.entries += 1;
+    }
+
+    pub(crate) fn finish(self) -> Layout {
+        let Self { mut layout, directory: mut tail, entries, crc_places } = self;
+        let (offset, len) = (layout.size(), tail.len() as u64);
+        crc_places.into_iter().for_each(|(tensor, place)| layout.patch_crc32(tensor, offset + place));
+
+        // torch writes the zip64 records however small the archive is.
+        tail.extend(END_64);
+        put(&mut tail, &[(44, 8), (VERSIONS[1], 2), (VERSIONS[1], 2), (0, 8)]);
+        put(&mut tail, &[(entries, 8), (entries, 8), (len, 8), (offset, 8)]);
+        tail.extend(END_64_LOCATOR);
+        put(&mut tail, &[(0, 4), (offset + len, 8), (1, 4)]);
+        tail.extend(END);
+        let entries = entries.min(u16::MAX.into());
+        put(&mut tail, &[(0, 4), (entries, 2), (entries, 2)]);
+        put(&mut tail, &[(len.min(IN_ZIP64_FIELD), 4), (offset.min(IN_ZIP64_FIELD), 4), (0, 2)]);
+        layout.push_bytes(&tail);
+        layout
+    }
+}

@@ -1,0 +1,149 @@
+//! numpy arrays, as numpy 1 and 2 pickle them.
+
+use tensorferry_store::{DType, Error, Result, Tensor};
+
+use crate::Node;
+use crate::node::signed;
+
+/// The type codes of `numpy.dtype`, without a byte order.
+pub(crate) const TYPE_CODES: [(&str, DType); 14] = [
+    ("b1", DType::Bool),
+    ("u1", DType::U8),
+    ("i1", DType::I8),
+    ("u2", DType::U16),
+    ("i2", DType::I16),
+    ("u4", DType::U32),
+    ("i4", DType::I32),
+    ("u8", DType::U64),
+    ("i8", DType::I64),
+    ("f2", DType::F16),
+    ("f4", DType::F32),
+    ("f8", DType::F64),
+    ("c8", DType::C64),
+    ("c16", DType::C128),
+];
+
+/// The types that JAX and others add to numpy, which are pickled by their class.
+const EXTENSION_TYPES: [(&str, DType); 3] = [
+    ("ml_dtypes.bfloat16", DType::BF16),
+    ("ml_dtypes.float8_e4m3fn", DType::F8E4M3),
+    ("ml_dtypes.float8_e5m2", DType::F8E5M2),
+];
+
+struct Parts<'a> {
+    shape: Vec<usize>,
+    dtype: Node<'a>,
+    data: Node<'a>,
+    order: Order,
+}
+
+enum Order {
+    C,
+    Fortran,
+    /// The array is this transpose of the C-order array that `shape` describes.
+    Permuted(Vec<usize>),
+}
+
+impl<'a> Node<'a> {
+    /// The tensor, if this is a numpy array. One of strings, dates or records is
+    /// [unreadable](Tensor::unreadable); one of Python objects is no tensor.
+    pub fn as_array(self) -> Result<Option<Tensor>> {
+        let parts = match self.numpy_function() {
+            Some("multiarray._reconstruct") if self.object_array_items().is_some() => return Ok(None),
+            Some("multiarray._reconstruct") => self.reconstruct_parts(),
+            Some("numeric._frombuffer") => self.frombuffer_parts(),
+            _ if self.callable() == Some("numpy.ma.core._mareconstruct") => {
+                let shape = self.reconstruct_parts().map(|parts| parts.shape).unwrap_or_default();
+                return Tensor::unreadable(DType::U8, &shape, "it is a masked numpy array").map(Some);
+            }
+            _ => return Ok(None),
+        };
+        parts.ok_or_else(|| Error::malformed("a numpy array's description is damaged"))?.tensor().map(Some)
+    }
+
+    /// The flat list in an array of Python objects.
+    pub(crate) fn object_array_items(self) -> Option<Self> {
+        self.numpy_function().filter(|&name| name == "multiarray._reconstruct")?;
+        let parts = self.reconstruct_parts()?;
+        type_code(parts.dtype)?.starts_with('O').then_some(parts.data)
+    }
+
+    /// The value of a numpy integer scalar.
+    pub(crate) fn numpy_integer(self) -> Result<Option<i128>> {
+        let (Some("multiarray.scalar"), Some(dtype), Some(data)) =
+            (self.numpy_function(), self.arg(0), self.arg(1))
+        else {
+            return Ok(None);
+        };
+        let Some(code) = type_code(dtype).filter(|code| code.starts_with(['i', 'u'])) else {
+            return Ok(None);
+        };
+        let bytes = Parts { shape: Vec::new(), dtype, data, order: Order::C }.tensor()?.to_bytes()?;
+        let sign_room: &[u8] = if code.starts_with('u') { &[0] } else { &[] };
+        Ok(Some(signed(&[&bytes, sign_room].concat())))
+    }
+
+    /// The callable's name inside numpy's core, which numpy 2 renamed.
+    pub(crate) fn numpy_function(self) -> Option<&'a str> {
+        let name = self.callable()?;
+        name.strip_prefix("numpy.core.").or_else(|| name.strip_prefix("numpy._core."))
+    }
+
+    fn reconstruct_parts(self) -> Option<Parts<'a>> {
+        let state = self.state()?;
+        // The oldest pickles have no version number in front.
+        let first = usize::from(state.item_ids().len() > 4);
+        let flag = state.item(first + 2)?;
+        let fortran = flag.as_bool().or_else(|| Some(flag.as_int::<i64>()? != 0))?;
+        Some(Parts {
+            shape: state.item(first)?.as_sizes()?,
+            dtype: state.item(first + 1)?,
+            data: state.item(first + 3)?,
+            order: if fortran { Order::Fortran } else { Order::C },
+        })
+    }
+
+    fn frombuffer_parts(self) -> Option<Parts<'a>> {
+        let order = match self.arg(3)?.as_str()? {
+            "C" => Order::C,
+            "F" => Order::Fortran,
+            "K" => Order::Permuted(self.arg(4)?.as_sizes()?),
+            _ => return None,
+        };
+        Some(Parts { data: self.arg(0)?, dtype: self.arg(1)?, shape: self.arg(2)?.as_sizes()?, order })
+    }
+}
+
+fn type_code(dtype: Node<'_>) -> Option<&str> {
+    let code = dtype.arg(0).filter(|_| dtype.callable() == Some("numpy.dtype"))?;
+    code.as_str().or_else(|| code.as_global())
+}
+
+impl Parts<'_> {
+    fn tensor(mut self) -> Result<Tensor> {
+        let code = type_code(self.dtype).unwrap_or("unknown");
+        let Some(&(_, dtype)) = TYPE_CODES.iter().chain(&EXTENSION_TYPES).find(|row| row.0 == code) else {
+            let reason = format!("it is a numpy array of type `{code}`, which no tensor format has");
+            return Tensor::unreadable(DType::U8, &self.shape, reason);
+        };
+        let needed = Tensor::zeros(dtype, &self.shape)?.byte_len();
+        let (source, range) = (self.data.bytes_of_len(Some(needed))?)
+            .ok_or_else(|| Error::malformed("a numpy array's data is not a byte string"))?;
+        let found = range.end - range.start;
+        if found != needed {
+            let shape = &self.shape;
+            return Err(Error::malformed(format!("{dtype} {shape:?} takes {needed} bytes, but has {found}")));
+        }
+        let axes = match self.order {
+            Order::C => (0..self.shape.len()).collect(),
+            Order::Fortran => {
+                self.shape.reverse();
+                (0..self.shape.len()).rev().collect()
+            }
+            Order::Permuted(axes) => axes,
+        };
+        let tensor = Tensor::from_source(source, range.start, dtype, &self.shape)?.permute(&axes)?;
+        let byte_order = self.dtype.state().and_then(|state| state.item(1)?.as_str());
+        if byte_order == Some(">") { tensor.swap_bytes() } else { Ok(tensor) }
+    }
+}

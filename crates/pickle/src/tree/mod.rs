@@ -1,0 +1,92 @@
+//! From a pickle's values to named tensors.
+
+mod graph;
+mod names;
+mod report;
+mod root;
+
+use tensorferry_store::{Callable, Checkpoint, Error, Limit, ReadOptions, Result, Tensor, text};
+
+use self::graph::Graph;
+use crate::{Node, Pickle, callables};
+
+/// What a framework adds to plain Python data. `()` adds nothing.
+pub trait Dialect<'a> {
+    /// What `node` means, or `None` if the framework gives it no meaning. It is asked once about each
+    /// container and object. An error stands for a damaged tensor, and matters only under the root.
+    fn read(&mut self, node: Node<'a>) -> Result<Option<Reading<'a>>>;
+
+    /// Whether `callable` is an ordinary part of this framework's checkpoints.
+    fn is_ordinary(&self, _callable: &str) -> bool {
+        false
+    }
+}
+
+impl<'a> Dialect<'a> for () {
+    fn read(&mut self, _: Node<'a>) -> Result<Option<Reading<'a>>> {
+        Ok(None)
+    }
+}
+
+/// What a [`Dialect`] makes of a value.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum Reading<'a> {
+    /// A tensor, and the state of any attributes that were set on it.
+    Tensor(Tensor, Option<Node<'a>>),
+    /// A container with these keys and values.
+    Entries {
+        /// Those that are read.
+        listed: Vec<(Node<'a>, Node<'a>)>,
+        /// Those that `state_dict()` leaves out. Tensors among them are reported.
+        unlisted: Vec<(Node<'a>, Node<'a>)>,
+    },
+    /// A wrapper that stands for this dict, list or tuple.
+    Wrapper(Node<'a>),
+}
+
+impl Pickle {
+    /// The tensors under the root that `options` asks for, named by their dotted paths.
+    ///
+    /// Objects of unknown classes are looked into only if the root has no other tensors. Every tensor that
+    /// is left out is reported in a notice. [`Limit::Expansion`] is measured against `file_size`.
+    pub fn checkpoint<'a>(
+        &'a self,
+        format: &'static str,
+        dialect: &mut dyn Dialect<'a>,
+        file_size: u64,
+        options: &ReadOptions,
+    ) -> Result<Checkpoint> {
+        let mut read = || {
+            let mut graph = Graph::new(self, dialect)?;
+            let callables = self.callables(dialect);
+            let root = graph.find_root(options.root.as_deref(), &callables)?;
+            let tensors = graph.named_tensors(root.vertex)?;
+            let readable = tensors.iter().filter(|(_, tensor)| tensor.check_readable().is_ok());
+            let bytes = readable.fold(0u64, |sum, (_, tensor)| sum.saturating_add(tensor.byte_len()));
+            options.limits.check_growth(Limit::Expansion, file_size, bytes)?;
+
+            let mut checkpoint = Checkpoint::new(format, "", tensors);
+            checkpoint.notices = graph.notices(&root)?;
+            checkpoint.outline = graph.outline()?;
+            checkpoint.root = root.path;
+            checkpoint.callables = callables;
+            Ok(checkpoint)
+        };
+        read().map_err(|error: Error| error.in_file(self.source.name()))
+    }
+
+    fn callables<'a>(&self, dialect: &dyn Dialect<'a>) -> Vec<Callable> {
+        let mut names: Vec<&str> = self.globals.iter().map(|name| &**name).collect();
+        names.sort_unstable();
+        let is_ordinary = |name| callables::builds_plain_data(name) || dialect.is_ordinary(name);
+        names.into_iter().map(|name| Callable::new(name, is_ordinary(name))).collect()
+    }
+}
+
+/// Says what a pickle without tensors would do in Python, if that is anything unusual.
+fn unusual(callables: &[Callable]) -> String {
+    let names =
+        text::list(callables.iter().filter(|callable| !callable.ordinary).map(|callable| &callable.name));
+    if names.is_empty() { names } else { format!("; it names {names}, and nothing was called") }
+}

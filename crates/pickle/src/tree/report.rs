@@ -1,0 +1,175 @@
+//! Telling the user what else the file holds.
+
+use std::collections::{HashSet, VecDeque};
+
+use tensorferry_store::{Notice, Outline, Result, text};
+
+use super::graph::{Access, Edge, Graph, TOP};
+use super::root::Root;
+use crate::arena::Value;
+
+/// Outline entries for the top level, and for the level under each of them.
+const OUTLINE_WIDTH: [usize; 2] = [64, 8];
+/// More tensors than this side by side are the weights, which an outline need not repeat.
+const LOOSE_TENSORS: usize = 8;
+/// As many names as [`text::list`] shows.
+const NAMED: usize = 8;
+
+impl Graph<'_> {
+    pub(super) fn notices(&self, root: &Root) -> Result<Vec<Notice>> {
+        let mut notices = Vec::new();
+        let outside = self.left_outside(root)?;
+        if let Some(path) = root.path.as_ref().filter(|_| !outside.is_empty()) {
+            notices.push(Notice::note(format!(
+                "read only `{path}`, and left out {}; `--root .` reads the whole file",
+                text::list(outside)
+            )));
+        }
+        for (access, paths) in self.left_inside(root)? {
+            let (count, paths) = (text::count(paths.len(), "tensor"), text::list(paths));
+            notices.push(match access {
+                Access::Unlisted => {
+                    Notice::note(format!("left out {count} that `state_dict()` omits: {paths}"))
+                }
+                _ => Notice::warning(format!(
+                    "left out {count} inside Python objects that are not containers: {paths}; \
+                     `--root` can name such an object"
+                )),
+            });
+        }
+        let is_plain_value = |edge: &&Edge| {
+            let is_none = matches!(self.pickle.node(edge.child).value(), Value::None);
+            edge.access == Access::Listed && !is_none && self.follow(edge, Access::Aside).is_none()
+        };
+        let values = self.edges(root.vertex).iter().filter(is_plain_value).enumerate();
+        let name =
+            |(index, edge)| if index < NAMED { self.path(root.path.as_deref(), edge) } else { String::new() };
+        let values = text::list(values.map(name));
+        if !values.is_empty() {
+            notices.push(Notice::note(format!("left out values that are not tensors: {values}")));
+        }
+        Ok(notices)
+    }
+
+    /// The keys beside the way down to the root, those with tensors first.
+    fn left_outside(&self, root: &Root) -> Result<Vec<String>> {
+        let mut beside = Vec::new();
+        for (index, (parent, path)) in root.ancestors.iter().enumerate() {
+            let taken = root.ancestors.get(index + 1).map_or(root.vertex, |next| next.0);
+            self.pickle.spend(self.edges(*parent).len())?;
+            for edge in self.edges(*parent).iter().filter(|edge| self.target(edge) != Some(taken)) {
+                let holder = self.follow(edge, Access::Aside);
+                if holder.is_some() || edge.access == Access::Listed {
+                    beside.push((holder, path.as_deref(), edge));
+                }
+            }
+        }
+        beside.sort_by_key(|(holder, ..)| holder.is_none());
+        let mut names = vec![String::new(); beside.len()];
+        for (name, (holder, parent, edge)) in names.iter_mut().zip(beside).take(NAMED) {
+            *name = self.path(parent, edge);
+            if let Some(holder) = holder {
+                *name += &format!(" ({})", text::count(self.count_tensors(holder)?, "tensor"));
+            }
+        }
+        Ok(names)
+    }
+
+    /// The tensors under the root that get no name: the paths of those in unknown objects, and of those in
+    /// modules. Paths that a list would not show are empty.
+    pub(super) fn left_inside(&self, root: &Root) -> Result<Vec<(Access, Vec<String>)>> {
+        let read = self.access_as_root(root.vertex).unwrap_or(Access::Listed);
+        let mut came_from: Vec<Option<(usize, &Edge)>> = vec![None; self.vertices.len()];
+        let mut seen = vec![false; self.vertices.len()];
+        root.ancestors.iter().for_each(|(vertex, _)| seen[*vertex] = true);
+        seen[root.vertex] = false;
+        let mut groups = [(Access::Aside, Vec::new()), (Access::Unlisted, Vec::new())];
+        // What is read goes to the front, so that all of it is seen before anything that is left out.
+        let mut queue = VecDeque::from([(root.vertex, None, None)]);
+        while let Some((vertex, way_in, group)) = queue.pop_front() {
+            if std::mem::replace(&mut seen[vertex], true) {
+                continue;
+            }
+            came_from[vertex] = way_in;
+            if let Some((_, paths)) = group.filter(|_| self.is_tensor(vertex)).map(|g: usize| &mut groups[g])
+            {
+                let upwards = std::iter::successors(way_in, |(parent, _)| came_from[*parent]);
+                let edges: Vec<_> =
+                    upwards.take_while(|_| paths.len() < NAMED).map(|(_, edge)| edge).collect();
+                let start = root.path.clone().filter(|_| paths.len() < NAMED);
+                let path =
+                    edges.iter().rev().fold(start, |path, edge| Some(self.path(path.as_deref(), edge)));
+                paths.push(path.unwrap_or_default());
+            }
+            self.pickle.spend(self.edges(vertex).len())?;
+            for edge in self.edges(vertex) {
+                let Some(child) = self.follow(edge, Access::Aside).filter(|&child| !seen[child]) else {
+                    continue;
+                };
+                let leaves_off = (edge.access < read).then_some(usize::from(edge.access == Access::Unlisted));
+                match group.or(leaves_off) {
+                    None => queue.push_front((child, Some((vertex, edge)), None)),
+                    group => queue.push_back((child, Some((vertex, edge)), group)),
+                }
+            }
+        }
+        Ok(groups.into_iter().filter(|group| !group.1.is_empty()).collect())
+    }
+
+    /// The top level, unless it is only tensors, and the containers of tensors on the next.
+    pub(super) fn outline(&self) -> Result<Vec<Outline>> {
+        let is_tensor = |edge: &&Edge| self.target(edge).is_some_and(|vertex| self.is_tensor(vertex));
+        let (tensors, mut shown): (Vec<&Edge>, Vec<&Edge>) =
+            self.edges(TOP).iter().filter(|edge| edge.access >= Access::Attribute).partition(is_tensor);
+        if !shown.is_empty() && tensors.len() <= LOOSE_TENSORS {
+            shown.extend(tensors);
+        }
+        shown.sort_by_key(|edge| self.follow(edge, Access::Aside).is_none());
+        shown.truncate(OUTLINE_WIDTH[0]);
+        // Edges lie in the order of the file.
+        shown.sort_by_key(|&edge| std::ptr::from_ref(edge));
+
+        let mut outline = Vec::new();
+        for edge in shown {
+            let entry = self.outline_entry(None, edge)?;
+            let path = entry.path.clone();
+            outline.push(entry);
+            let inner = self.follow(edge, Access::Attribute).map_or(&[][..], |vertex| self.edges(vertex));
+            self.pickle.spend(inner.len())?;
+            let nested = inner
+                .iter()
+                .filter(|edge| self.follow(edge, Access::Attribute).is_some() && !is_tensor(edge));
+            for edge in nested.take(OUTLINE_WIDTH[1]) {
+                outline.push(self.outline_entry(Some(&path), edge)?);
+            }
+        }
+        Ok(outline)
+    }
+
+    fn outline_entry(&self, parent: Option<&str>, edge: &Edge) -> Result<Outline> {
+        let vertex = self.target(edge);
+        let summary = match vertex.and_then(|vertex| self.vertices[vertex].tensor.as_ref()) {
+            Some(Ok(tensor)) => format!("{} {:?}", tensor.dtype(), tensor.shape()),
+            Some(Err(_)) => "damaged tensor".into(),
+            None => self.pickle.node(edge.child).summary(),
+        };
+        let tensors = vertex.map_or(Ok(0), |vertex| self.count_tensors(vertex))?;
+        Ok(Outline::new(self.path(parent, edge), summary, tensors))
+    }
+
+    /// A container that is there twice counts once, which keeps this linear.
+    fn count_tensors(&self, top: usize) -> Result<usize> {
+        let Some(access) = self.vertices[top].reach else { return Ok(0) };
+        let (mut pending, mut seen, mut count) = (vec![top], HashSet::from([TOP, top]), 0);
+        while let Some(vertex) = pending.pop() {
+            if self.is_tensor(vertex) {
+                count += 1;
+                continue;
+            }
+            self.pickle.spend(self.edges(vertex).len())?;
+            let children = self.edges(vertex).iter().filter_map(|edge| self.follow(edge, access));
+            pending.extend(children.filter(|&child| self.is_tensor(child) || seen.insert(child)));
+        }
+        Ok(count)
+    }
+}

@@ -9,9 +9,11 @@ use std::time::{Duration, Instant};
 use tensorferry_store::{Error, ErrorKind, Limit, Limits, Result, text};
 use ureq::http::{HeaderValue, Method, Request, Uri};
 use ureq::tls::{Certificate, TlsConfig};
+use ureq::unversioned::transport::DefaultConnector;
 use ureq::{Agent, Body};
 
 use crate::fault::Fault;
+use crate::resolver::CachingResolver;
 use crate::settings::Settings;
 use crate::{lock, url};
 
@@ -57,7 +59,7 @@ impl Client {
             .timeout_per_write(timeout);
         Self {
             settings,
-            agent: config.build().new_agent(),
+            agent: Agent::with_parts(config.build(), DefaultConnector::new(), CachingResolver::default()),
             transferred: AtomicU64::new(0),
             has_answered: AtomicBool::new(false),
             paused_until: Mutex::new(Instant::now()),

@@ -19,9 +19,9 @@
 //!
 //! Inside a range that [`Source::will_read`](store::Source::will_read) has announced, as reading a tensor
 //! does, bytes are fetched ahead in large, parallel requests. Elsewhere little more is fetched than is read.
-//! Fetched bytes wait in one nameless file in the temporary folder (`TMPDIR`). It takes under 100 MiB while
-//! tensors are read in order. It grows to hold a tensor that is read across its rows, but never past 256 MiB
-//! and twice the largest tensor. Only a server that ignores ranges has its files kept there whole.
+//! Fetched bytes wait in one nameless file in the temporary folder (`TMPDIR`), which stays at about 100 MiB
+//! or less while tensors are read in order. It grows to hold a tensor that is read across its rows, but never
+//! past 256 MiB plus twice the largest tensor. Only a server that ignores ranges has its files kept whole.
 //!
 //! Dropped connections are resumed, and server errors and rate limits are waited out. The token goes only to
 //! the endpoint's own scheme, host and port, wherever that redirects.
@@ -36,6 +36,7 @@ mod fault;
 mod hub;
 mod remote;
 mod repo;
+mod resolver;
 mod settings;
 mod spool;
 mod url;

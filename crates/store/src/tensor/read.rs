@@ -77,6 +77,11 @@ impl Tensor {
                 Some((&*stored.source, range))
             }
             Node::Slice { input, axis, start } => input.verbatim(&shifted(region, *axis, *start)),
+            Node::Map { input, kernel: Kernel::Bitcast }
+                if input.dtype().block_bytes() == self.dtype().block_bytes() =>
+            {
+                input.verbatim(region)
+            }
             Node::Concat { parts, axis } => match &overlaps(parts, *axis, region).collect::<Vec<_>>()[..] {
                 [(part, piece, _)] => part.verbatim(piece),
                 _ => None,

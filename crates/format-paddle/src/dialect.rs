@@ -7,6 +7,9 @@ use tensorferry_store::{DType, Error, Result, Tensor};
 
 use crate::{NAME_TABLE, SLICE_TABLE};
 
+/// Paddle's slices have 1 GiB each, and every use of a tensor costs time for each of them.
+const MOST_SLICES: usize = 1024;
+
 #[derive(Default)]
 pub(crate) struct Paddle<'a> {
     /// The joined tensor for each description in a slice table.
@@ -96,6 +99,9 @@ impl<'a> Paddle<'a> {
         let (Some(shape), Some(names)) = (shape, description.get("slices")) else {
             return Err(Error::malformed("the description of its slices is damaged"));
         };
+        if names.item(MOST_SLICES).is_some() {
+            return Err(Error::unsupported(format!("it is in more than {MOST_SLICES} slices")));
+        }
         let mut slices = Vec::new();
         for name in names.items().map(|name| name.as_str().unwrap_or("?")) {
             let slice = unused.remove(name).map(|slice| self.array(slice)).transpose()?.flatten();

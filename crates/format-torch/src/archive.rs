@@ -13,6 +13,8 @@ use crate::extent::Extent;
 use crate::zip::{self, Entry};
 
 const PICKLE: &str = "data.pkl";
+/// A `torch.package` archive has this, and may have a `data.pkl` of another kind.
+const PACKAGE_MARK: &str = "/.data/extern_modules";
 /// A larger pickle probably has arrays in it, which opening should not fetch.
 const PREFETCHED_PICKLE: u64 = 8 << 20;
 
@@ -105,8 +107,10 @@ fn find_folder(entries: &[Entry]) -> Result<&str> {
     let mut folders: Vec<&str> = entries.iter().filter_map(|entry| entry.name.strip_suffix(PICKLE)).collect();
     folders.retain(|folder| folder.is_empty() || folder.ends_with('/'));
     folders.sort_by_cached_key(|folder| folder.matches('/').count());
+    if folders.is_empty() || entries.iter().any(|entry| entry.name.ends_with(PACKAGE_MARK)) {
+        return Err(not_a_checkpoint(entries));
+    }
     match folders[..] {
-        [] => Err(not_a_checkpoint(entries)),
         [first, second, ..]
             if first != second && first.matches('/').count() == second.matches('/').count() =>
         {
@@ -116,7 +120,7 @@ fn find_folder(entries: &[Entry]) -> Result<&str> {
             ))
             .with_help("zip each folder on its own"))
         }
-        [folder, ..] => Ok(folder),
+        _ => Ok(folders[0]),
     }
 }
 
@@ -130,7 +134,7 @@ fn not_a_checkpoint(entries: &[Entry]) -> Error {
         )
     } else if has("/archive_format") || has("serialized_exported_program.json") {
         ("a torch.export archive".into(), SAVE_AGAIN)
-    } else if has("/.data/extern_modules") {
+    } else if has(PACKAGE_MARK) {
         ("a torch.package archive".into(), SAVE_AGAIN)
     } else if has("/model.json") && has("/version") {
         ("a TorchScript archive from before torch 1.3".into(), SAVE_AGAIN)

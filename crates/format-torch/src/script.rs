@@ -7,6 +7,7 @@ use tensorferry_pickle::{Node, Reading};
 use tensorferry_store::Result;
 
 use crate::archive::Archive;
+use crate::module;
 
 /// The parameters and buffers of a module class, each with its place in `state_dict()`.
 type Members = HashMap<String, usize>;
@@ -23,7 +24,8 @@ impl<'a> Classes<'a> {
         let places: Vec<_> = state.entries().map(|(name, _)| members.get(name.as_str()?).copied()).collect();
         let (mut listed, mut unlisted) = (Vec::new(), Vec::new());
         for (place, (name, value)) in places.into_iter().zip(state.entries()) {
-            match place.or(self.members(archive, value)?.map(|_| usize::MAX)) {
+            let is_child = module::is_packed_weights(value) || self.members(archive, value)?.is_some();
+            match place.or(is_child.then_some(usize::MAX)) {
                 Some(place) => listed.push((place, (name, value))),
                 None => unlisted.push((name, value)),
             }
@@ -36,6 +38,8 @@ impl<'a> Classes<'a> {
         let name = node.callable().filter(|name| name.starts_with("__torch__."));
         let Some((module, class)) = name.and_then(|name| name.rsplit_once('.')) else { return Ok(None) };
         if !self.0.contains_key(module) {
+            // Should reading fail, it is not tried again for each instance.
+            self.0.insert(module, HashMap::new());
             // A slash would let many modules name one file, and each would have it read again.
             let path = (!module.contains('/')).then(|| format!("code/{}.py", module.replace('.', "/")));
             let code = path.map(|path| archive.read_record(&path)).transpose()?.flatten().unwrap_or_default();

@@ -4,7 +4,7 @@ use tensorferry_pickle::Node;
 use tensorferry_store::{DType, Error, Result, Tensor};
 
 use crate::dialect::Torch;
-use crate::dtype;
+use crate::{dtype, module};
 
 /// torch nests three calls at most: a subclass, of a parameter, of a device's tensor.
 const MOST_WRAPPERS: usize = 8;
@@ -62,6 +62,14 @@ impl<'a> Torch<'a> {
             },
             ("torch.nn.parameter", "UninitializedParameter" | "UninitializedBuffer") => {
                 unreadable(None, None, "it belongs to a lazy module that was never run, so it has no values")?
+            }
+            _ if module::is_packed_weights(node) => {
+                attributes = node.state();
+                unreadable(
+                    None,
+                    None,
+                    "it is the packed weights of a quantised layer; save the model unquantised",
+                )?
             }
             _ if attributes.is_some() => unreadable(None, None, format!("only `{function}` can rebuild it"))?,
             _ => return Ok(None),

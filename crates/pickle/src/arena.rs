@@ -115,9 +115,9 @@ impl Pickle {
             _ => {
                 let mut machine = Machine::new(source.clone(), 0..source.size().min(1024), &limits);
                 match machine.run() {
-                    Ok(()) => Ok(machine.pushes() >= 4 || machine.finish().end == source.size()),
+                    Ok(()) => Ok(machine.steps >= 4 || machine.finish().end == source.size()),
                     Err(error) if error.kind() == ErrorKind::Io => Err(error),
-                    Err(error) => Ok(error.kind() == ErrorKind::Truncated && machine.pushes() >= 4),
+                    Err(error) => Ok(error.kind() == ErrorKind::Truncated && machine.steps >= 4),
                 }
             }
         }

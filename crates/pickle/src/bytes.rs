@@ -33,6 +33,10 @@ impl Node<'_> {
         if let Some(source) = pickle.decoded.borrow().get(&string.id) {
             return Ok(Some((source.clone(), 0..source.size())));
         }
+        if matches!(string.value(), Value::String(..) | Value::StringInFile(StringKind::Unicode, _)) {
+            // Should decoding fail, the next reference finds nothing instead of paying for it again.
+            pickle.decoded.borrow_mut().insert(string.id, Arc::new(MemorySource::new("", [])));
+        }
         let source: Arc<dyn Source> = match string.value() {
             Value::StringInFile(StringKind::Unicode, index) => Arc::new(decode_lazily(
                 pickle.source.clone(),

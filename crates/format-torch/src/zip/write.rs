@@ -85,21 +85,74 @@ impl ZipWriter {
     }
 
     pub(crate) fn finish(self) -> Layout {
-        let Self { mut layout, directory: mut tail, entries, crc_places } = self;
-        let (offset, len) = (layout.size(), tail.len() as u64);
+        let Self { mut layout, directory, entries, crc_places } = self;
+        let (offset, len) = (layout.size(), directory.len() as u64);
         crc_places.into_iter().for_each(|(tensor, place)| layout.patch_crc32(tensor, offset + place));
-
-        // torch writes the zip64 records however small the archive is.
-        tail.extend(END_64);
-        put(&mut tail, &[(44, 8), (VERSIONS[1], 2), (VERSIONS[1], 2), (0, 8)]);
-        put(&mut tail, &[(entries, 8), (entries, 8), (len, 8), (offset, 8)]);
-        tail.extend(END_64_LOCATOR);
-        put(&mut tail, &[(0, 4), (offset + len, 8), (1, 4)]);
-        tail.extend(END);
-        let entries = entries.min(u16::MAX.into());
-        put(&mut tail, &[(0, 4), (entries, 2), (entries, 2)]);
-        put(&mut tail, &[(len.min(IN_ZIP64_FIELD), 4), (offset.min(IN_ZIP64_FIELD), 4), (0, 2)]);
-        layout.push_bytes(&tail);
+        layout.push_bytes(&directory);
+        layout.push_bytes(&end_records(entries, offset, len));
         layout
+    }
+}
+
+/// What follows a directory of `len` bytes at `offset`. Like torch's, it has the zip64 records however small
+/// the archive is.
+fn end_records(entries: u64, offset: u64, len: u64) -> Vec<u8> {
+    let mut tail = END_64.to_vec();
+    put(&mut tail, &[(44, 8), (VERSIONS[1], 2), (VERSIONS[1], 2), (0, 8)]);
+    put(&mut tail, &[(entries, 8), (entries, 8), (len, 8), (offset, 8)]);
+    tail.extend(END_64_LOCATOR);
+    put(&mut tail, &[(0, 4), (offset + len, 8), (1, 4)]);
+    tail.extend(END);
+    let entries = entries.min(u16::MAX.into());
+    put(&mut tail, &[(0, 4), (entries, 2), (entries, 2)]);
+    put(&mut tail, &[(len.min(IN_ZIP64_FIELD), 4), (offset.min(IN_ZIP64_FIELD), 4), (0, 2)]);
+    tail
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use tensorferry_store::{Limits, Source};
+
+    use super::*;
+
+    /// Zeros, and then `tail`.
+    struct Sparse {
+        zeros: u64,
+        tail: Vec<u8>,
+    }
+
+    impl Source for Sparse {
+        fn name(&self) -> &str {
+            "sparse"
+        }
+
+        fn size(&self) -> u64 {
+            self.zeros + self.tail.len() as u64
+        }
+
+        fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
+            for (at, byte) in (offset..).zip(buffer) {
+                *byte = at.checked_sub(self.zeros).map_or(0, |at| self.tail[at as usize]);
+            }
+            Ok(())
+        }
+    }
+
+    #[test]
+    fn sizes_and_offsets_can_exceed_4_gib() -> Result<()> {
+        for len in [IN_ZIP64_FIELD - 1, IN_ZIP64_FIELD, 5 << 30] {
+            let mut zip = ZipWriter::default();
+            zip.push_tensor("big", "big", Tensor::full(0u8, &[len as usize])?)?;
+            zip.push_bytes("after", b"abc");
+            let zeros = zip.layout.size();
+            let tail = [zip.directory.clone(), end_records(2, zeros, zip.directory.len() as u64)].concat();
+            let entries = read_directory(&(Arc::new(Sparse { zeros, tail }) as _), &Limits::default())?;
+            let found: Vec<_> =
+                entries.iter().map(|entry| (&*entry.name, entry.len, entry.packed_len)).collect();
+            assert_eq!(found, [("big", len, len), ("after", 3, 3)]);
+        }
+        Ok(())
     }
 }

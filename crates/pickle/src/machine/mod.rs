@@ -22,6 +22,8 @@ pub(crate) struct Machine {
     marks: Vec<usize>,
     memo: Memo,
     global_ids: HashMap<Arc<str>, Id>,
+    /// How many opcodes have made sense so far.
+    pub(crate) steps: u64,
     /// Counted against `Limit::PickleValues`.
     made: u64,
     /// Counted against `Limit::HeaderBytes`.
@@ -39,14 +41,10 @@ impl Machine {
             marks: Vec::new(),
             memo: Memo::default(),
             global_ids: HashMap::new(),
+            steps: 0,
             made: 0,
             held_bytes: 0,
         }
-    }
-
-    /// About how many opcodes have made sense so far.
-    pub(crate) fn pushes(&self) -> u64 {
-        self.made
     }
 
     pub(crate) fn finish(mut self) -> Pickle {
@@ -60,6 +58,7 @@ impl Machine {
                 STOP => return self.pop().map(|root| self.pickle.root = root),
                 opcode => self.step(opcode)?,
             }
+            self.steps += 1;
         }
     }
 

@@ -45,7 +45,9 @@ impl Graph<'_> {
         let name =
             |(index, edge)| if index < NAMED { self.path(root.path.as_deref(), edge) } else { String::new() };
         let values = text::list(values.map(name));
-        if !values.is_empty() {
+        // What a module holds without tensors is its layers without weights, which nobody misses.
+        let is_dict = !self.pickle.node(self.vertices[root.vertex].node).body().entries.is_empty();
+        if is_dict && !values.is_empty() {
             notices.push(Notice::note(format!("left out values that are not tensors: {values}")));
         }
         Ok(notices)

@@ -122,6 +122,8 @@ impl Machine {
     pub(super) fn counted_string(&mut self, kind: StringKind, width: usize) -> Result<()> {
         let len = self.input.number(width)?;
         if kind == StringKind::Bytes || len > SHORT_STRING as u64 {
+            // The range takes as much memory as the value.
+            self.charge(1)?;
             let index = self.pickle.ranges.len() as u32;
             self.pickle.ranges.push(self.input.skip(len)?);
             return self.push(Value::StringInFile(kind, index));

@@ -67,6 +67,13 @@ impl Tensor {
             return Ok(self.clone());
         }
         let kernel = Kernel::Cast(Cast::new(self.dtype(), dtype, allow_overflow)?);
+        if let Node::Map { input, kernel: Kernel::Cast(_) } = &self.0.node
+            && self.dtype() == DType::F32
+            && matches!(input.dtype(), DType::F16 | DType::BF16)
+        {
+            // The widening was exact, so the pass over it can be saved.
+            return input.cast_with(dtype, allow_overflow);
+        }
         if self.dtype().is_quantised() && dtype.is_quantised() {
             return self.cast(DType::F32)?.cast(dtype);
         }

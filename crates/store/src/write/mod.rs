@@ -108,7 +108,8 @@ impl Writer {
         self
     }
 
-    /// Calls `report` with the bytes done and the total, often and from any thread.
+    /// Calls `report` with the bytes done and the total, often and from any thread. The first call comes
+    /// before anything is created.
     #[must_use]
     pub fn on_progress(mut self, report: impl Fn(u64, u64) + Send + Sync + 'static) -> Self {
         self.progress = Some(Arc::new(report));
@@ -118,7 +119,6 @@ impl Writer {
     /// Writes every file under a temporary name, and then moves them all into place. Missing folders are
     /// created. Too little disk space is reported before anything is written.
     pub fn write(&self, set: &FileSet) -> Result<()> {
-        let mut staging = commit::Staging::begin(set, self.overwrite, self.sync)?;
         let (done, total) = (AtomicU64::new(0), set.size());
         let advance = |bytes: u64| {
             let done = done.fetch_add(bytes, Ordering::Relaxed) + bytes;
@@ -134,6 +134,8 @@ impl Writer {
             0 => std::thread::available_parallelism().map_or(1, usize::from),
             chosen => chosen,
         };
+        advance(0)?;
+        let mut staging = commit::Staging::begin(set, self.overwrite, self.sync)?;
         for member in &set.files {
             staging
                 .stage(member, |file| fill::fill(file, &member.path, &member.layout, threads, &advance))?;

@@ -1,0 +1,104 @@
+//! The dtype policy: a rule's `cast`, then the first `[[cast]]` that fits, then the dtype that was asked for.
+
+use tensorferry_store::text::{count, folded_list};
+use tensorferry_store::{DType, Error, Metadata, Notice, Result, TensorMap};
+
+use super::Made;
+use super::scope::Scope;
+use crate::recipe::rule::FLOATS;
+use crate::{Origin, suggest};
+
+/// The name of the dtype or mix for the tensors that the policy does not fix.
+pub(super) fn requested(scope: &Scope<'_>) -> Result<Option<String>> {
+    match (&scope.inputs.dtype, &scope.section.dtype) {
+        (None, Some(expr)) => scope
+            .eval_as(expr, |name| (!name.is_null()).then(|| name.as_text().map(str::to_owned)).transpose()),
+        (given, _) => Ok(given.clone()),
+    }
+}
+
+pub(super) fn apply(
+    mut made: Vec<Made>,
+    metadata: Metadata,
+    requested: Option<&str>,
+    scope: &Scope<'_>,
+    notices: &mut Vec<Notice>,
+) -> Result<(TensorMap, Vec<Origin>)> {
+    fix_by_policy(&mut made, scope)?;
+    let mut tensors = TensorMap::new();
+    *tensors.metadata_mut() = metadata;
+    for made in &mut made {
+        tensors.insert(std::mem::take(&mut made.name), made.tensor.clone())?;
+    }
+    let defaults = match requested {
+        None => vec![None; made.len()],
+        Some(name) => choose(name, &tensors, scope, notices)?,
+    };
+
+    let mut integers = Vec::new();
+    for (((name, tensor), made), default) in tensors.iter_mut().zip(&mut made).zip(defaults) {
+        let convertible = made.natural.is_float() || made.natural.is_quantised();
+        // Arithmetic widens a tensor, and it goes back if nothing else is asked of it.
+        let natural = Some(made.natural).filter(|dtype| FLOATS.contains(dtype));
+        let dtype = made.fixed.or(default.filter(|_| convertible)).or(natural).unwrap_or(tensor.dtype());
+        let cast = if scope.inputs.allow_overflow {
+            tensor.cast_allowing_overflow(dtype)
+        } else {
+            tensor.cast(dtype)
+        };
+        *tensor = cast.map_err(|error| error.in_tensor(name))?;
+        if dtype != made.natural {
+            made.origin.steps.push(format!("{} to {dtype}", made.natural));
+            integers.extend(made.natural.is_integer().then(|| name.to_owned()));
+        }
+    }
+    if !integers.is_empty() {
+        let (number, names) = (count(integers.len(), "integer tensor"), folded_list(integers));
+        notices.push(Notice::warning(format!(
+            "cast {number} to a floating type, which rounds large values: {names}"
+        )));
+    }
+    Ok((tensors, made.into_iter().map(|made| made.origin).collect()))
+}
+
+fn fix_by_policy(made: &mut [Made], scope: &Scope<'_>) -> Result<()> {
+    for cast in &scope.section.casts {
+        if !scope.holds(&cast.when)? {
+            continue;
+        }
+        let names = cast.names.iter().map(|text| scope.pattern(text)).collect::<Result<Vec<_>>>()?;
+        for made in made.iter_mut().filter(|made| made.fixed.is_none()) {
+            let dtype_fits = match &cast.from[..] {
+                [] => made.natural.is_float() || made.natural.is_quantised(),
+                listed => listed.iter().any(|name| name == made.natural.name()),
+            };
+            if dtype_fits
+                && (cast.ranks.is_empty() || cast.ranks.contains(&made.tensor.shape().len()))
+                && (names.is_empty() || super::matches_any(&names, &made.name, scope)?)
+            {
+                made.fixed = Some(cast.to);
+            }
+        }
+    }
+    Ok(())
+}
+
+fn choose(
+    name: &str,
+    tensors: &TensorMap,
+    scope: &Scope<'_>,
+    notices: &mut Vec<Notice>,
+) -> Result<Vec<Option<DType>>> {
+    let mixes = &scope.builtins.mixes;
+    if let Some(dtype) = FLOATS.into_iter().find(|dtype| dtype.name() == name && !mixes.contains_key(name)) {
+        return Ok(vec![Some(dtype); tensors.len()]);
+    }
+    let mix = mixes.get(name).ok_or_else(|| {
+        let known = FLOATS.iter().map(|dtype| dtype.name()).chain(mixes.keys().map(String::as_str));
+        Error::invalid(format!("`{name}` is not a dtype that can be written")).with_help(suggest(name, known))
+    })?;
+    let (mut dtypes, remarks) = mix(tensors)?;
+    notices.extend(remarks);
+    dtypes.resize(tensors.len(), None);
+    Ok(dtypes)
+}

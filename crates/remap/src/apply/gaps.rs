@@ -1,0 +1,80 @@
+//! Everything that keeps a conversion from being complete, reported at once.
+
+use std::fmt::Write as _;
+
+use tensorferry_store::text::{count, fold, printable};
+use tensorferry_store::{Error, Notice, Result};
+
+use crate::closest;
+
+/// Rows shown of each kind, after folding.
+const SHOWN: usize = 100;
+
+#[derive(Default)]
+pub(super) struct Gaps {
+    /// Source tensors that no rule takes.
+    pub(super) unused: Vec<String>,
+    pub(super) missing: Vec<String>,
+    /// With what is wrong.
+    pub(super) misshapen: Vec<(String, String)>,
+    /// Outputs that the template does not have.
+    pub(super) unwanted: Vec<String>,
+    /// Outputs that a template passed over, which may be what a missing one was meant to be.
+    pub(super) passed_over: Vec<String>,
+}
+
+impl Gaps {
+    /// An error that lists them all, or warnings if only tolerated kinds are there.
+    pub(super) fn into_warnings(self, recipe: &str, allow_incomplete: bool) -> Result<Vec<Notice>> {
+        let plain = |names: &[String]| fold(names.iter().map(|name| (name, String::new())));
+        let (unused, unwanted) = (plain(&self.unused), plain(&self.unwanted));
+        let passed_over = plain(&self.passed_over);
+        let candidates =
+            || unused.iter().chain(&unwanted).chain(&passed_over).take(10 * SHOWN).map(|row| row.0.as_str());
+        let mut missing = plain(&self.missing);
+        for (name, hint, _) in missing.iter_mut().take(SHOWN) {
+            *hint = closest(name, candidates()).map_or(String::new(), |near| format!("there is `{near}`"));
+        }
+        let misshapen = fold(self.misshapen);
+
+        let describe = |(name, detail, _): &(String, String, usize)| match detail.as_str() {
+            "" => printable(name).into_owned(),
+            _ => printable(&format!("{name}: {detail}")).into_owned(),
+        };
+        let incomplete = !missing.is_empty() || !misshapen.is_empty();
+        if unused.is_empty() && unwanted.is_empty() && (allow_incomplete || !incomplete) {
+            let rows = missing
+                .iter()
+                .map(|row| ("missing", row))
+                .chain(misshapen.iter().map(|row| ("mis-shaped", row)));
+            return Ok(rows
+                .map(|(kind, row)| Notice::warning(format!("left out, because {kind}: {}", describe(row))))
+                .collect());
+        }
+
+        let mut message = "the tensors do not fit the recipe".to_owned();
+        for (title, rows) in [
+            ("missing", &missing),
+            ("mis-shaped", &misshapen),
+            ("used by no rule", &unused),
+            ("not in the template", &unwanted),
+        ] {
+            if !rows.is_empty() {
+                let _ = write!(message, "\n{} {title}:", count(rows.iter().map(|row| row.2).sum(), "tensor"));
+            }
+            rows.iter().take(SHOWN).for_each(|row| message += &format!("\n  {}", describe(row)));
+            if rows.len() > SHOWN {
+                let _ = write!(message, "\n  and {} more", rows.len() - SHOWN);
+            }
+        }
+        let helps = [
+            (incomplete && !allow_incomplete)
+                .then_some("`--allow-incomplete` goes on without missing and mis-shaped tensors"),
+            (!unused.is_empty() || !unwanted.is_empty())
+                .then_some("`--rename` or `--exclude` a stray tensor, or give it a rule"),
+        ];
+        Err(Error::invalid(message)
+            .in_file(recipe)
+            .with_help(helps.into_iter().flatten().collect::<Vec<_>>().join("; ")))
+    }
+}

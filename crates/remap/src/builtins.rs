@@ -1,0 +1,81 @@
+//! The named pieces of Rust that a recipe may call for what cannot be data.
+
+use std::fmt;
+use std::sync::Arc;
+
+use indexmap::IndexMap;
+use tensorferry_store::{DType, Limits, Metadata, Notice, Result, TensorStore};
+
+use crate::Input;
+
+type Function = dyn Fn(&Call<'_>) -> Result<Built> + Send + Sync;
+type Mix = dyn Fn(&dyn TensorStore) -> Result<(Vec<Option<DType>>, Vec<Notice>)> + Send + Sync;
+
+/// A set of built-ins. The `tensorferry` crate has the standard one, which the built-in recipes need.
+#[derive(Clone, Default)]
+pub struct Builtins {
+    pub(crate) functions: IndexMap<String, Arc<Function>>,
+    pub(crate) mixes: IndexMap<String, Arc<Mix>>,
+}
+
+impl Builtins {
+    /// The empty set.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Adds a function that a recipe's `[builtins]` can call by `name`.
+    #[must_use]
+    pub fn with_function(
+        mut self,
+        name: impl Into<String>,
+        function: impl Fn(&Call<'_>) -> Result<Built> + Send + Sync + 'static,
+    ) -> Self {
+        self.functions.insert(name.into(), Arc::new(function));
+        self
+    }
+
+    /// Adds a quantisation mix, which [`Inputs::dtype`](crate::Inputs::dtype) can name. Given the finished
+    /// output, `choose` gives each tensor's dtype, in order; `None` leaves a tensor as it is.
+    #[must_use]
+    pub fn with_mix(
+        mut self,
+        name: impl Into<String>,
+        choose: impl Fn(&dyn TensorStore) -> Result<(Vec<Option<DType>>, Vec<Notice>)> + Send + Sync + 'static,
+    ) -> Self {
+        self.mixes.insert(name.into(), Arc::new(choose));
+        self
+    }
+}
+
+impl fmt::Debug for Builtins {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_list().entries(self.functions.keys().chain(self.mixes.keys())).finish()
+    }
+}
+
+/// What a built-in function is given.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Call<'a> {
+    /// The input that the recipe points it at.
+    pub input: &'a Input<'a>,
+    /// Its arguments: `i64`, `f64`, `bool`, strings, or arrays of one of those. A null one is absent.
+    pub args: Metadata,
+    /// The limits of this run.
+    pub limits: &'a Limits,
+}
+
+/// What a built-in function gives.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Built {
+    /// Values for the recipe's expressions, as `name.key`.
+    pub values: Metadata,
+    /// Metadata for the output. The recipe's own keys win.
+    pub metadata: Metadata,
+    /// Files to write beside the output, by name.
+    pub files: Vec<(String, Vec<u8>)>,
+    /// What the user should know.
+    pub notices: Vec<Notice>,
+}

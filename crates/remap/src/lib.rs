@@ -1,0 +1,62 @@
+//! Store to store: renames, splits, fuses, permutes and casts tensors by a [`Recipe`], and proves that the
+//! result is complete. Nothing is read or written here; the output is lazy tensors again.
+//!
+//! ```
+//! use tensorferry_remap::store::{Tensor, TensorMap, TensorStore};
+//! use tensorferry_remap::{Builtins, Inputs, Recipe};
+//!
+//! let recipe: Recipe = r#"
+//!     format = 1
+//!     [tensors]
+//!     "blocks.{i}.qkv" = { split = 0, to = ["h.{i}.q", "h.{i}.k", "h.{i}.v"] }
+//! "#.parse()?;
+//!
+//! let mut model = TensorMap::new();
+//! model.insert("blocks.0.qkv", Tensor::from_vec(vec![1.0f32, 2.0, 3.0], &[3])?)?;
+//!
+//! let plan = recipe.apply(&Inputs::new(&model), &Builtins::new())?;
+//! assert_eq!(plan.outputs[0].tensors.tensor("h.0.k")?.to_vec::<f32>()?, [2.0]);
+//! # Ok::<(), tensorferry_remap::store::Error>(())
+//! ```
+//!
+//! The engine knows no model. Those that tensorferry knows are TOML files: see [`Recipe::built_in`].
+#![forbid(unsafe_code)]
+
+mod apply;
+mod builtins;
+mod expr;
+mod filter;
+mod inputs;
+mod pattern;
+mod plan;
+mod rearrange;
+mod recipe;
+
+pub use builtins::{Built, Builtins, Call};
+pub use filter::NameFilter;
+pub use inputs::{Input, Inputs};
+pub use pattern::escape;
+pub use plan::{Origin, Output, Plan};
+pub use recipe::{InputKind, InputSpec, Recipe, RecipeBuilder, RuleBuilder, Setting};
+pub use tensorferry_store as store;
+
+/// The candidate most like `word`, if any is near enough to be what was meant.
+fn closest<'a>(word: &str, candidates: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
+    let comparable = |text: &str| text.len() <= 200;
+    let scored = candidates.into_iter().filter(|candidate| comparable(candidate) && comparable(word));
+    let scored = scored.map(|candidate| (strsim::normalized_damerau_levenshtein(word, candidate), candidate));
+    scored
+        .filter(|(score, _)| *score >= 0.6)
+        .max_by(|a, b| a.0.total_cmp(&b.0))
+        .map(|(_, candidate)| candidate)
+}
+
+/// The help for a `word` that is none of the `known` ones.
+fn suggest<'a>(word: &str, known: impl IntoIterator<Item = &'a str>) -> String {
+    let known: Vec<&str> = known.into_iter().collect();
+    match closest(word, known.iter().copied()) {
+        Some(near) => format!("did you mean `{near}`?"),
+        None if known.is_empty() => "there are none".to_owned(),
+        None => format!("choose from {}", known.join(", ")),
+    }
+}

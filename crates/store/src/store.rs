@@ -65,6 +65,11 @@ impl TensorMap {
         self.tensors.shift_remove(name)
     }
 
+    /// Keeps only the tensors for which `keep` is true.
+    pub fn retain(&mut self, mut keep: impl FnMut(&str, &Tensor) -> bool) {
+        self.tensors.retain(|name, tensor| keep(name, tensor));
+    }
+
     /// The names and tensors, in order.
     pub fn iter(&self) -> impl ExactSizeIterator<Item = (&str, &Tensor)> {
         self.tensors.iter().map(|(name, tensor)| (name.as_str(), tensor))

@@ -223,6 +223,11 @@ fn operation(step: &Step, scope: &Scope<'_>) -> Result<Option<(String, Operation
             (words, Box::new(move |tensor| tensor.slice(axis, start..end.unwrap_or(extent(tensor, axis)?))))
         }
         Step::Transpose => ("transpose".to_owned(), Box::new(transpose)),
+        Step::Reshape(shape) => {
+            let shape: Vec<usize> =
+                scope.eval_as(shape, |list| list.as_list()?.iter().map(Val::as_int).collect())?;
+            (format!("reshape to {shape:?}"), Box::new(move |tensor| tensor.reshape(&shape)))
+        }
         Step::Rearrange(rearrange) => {
             let mut known = Vec::new();
             for name in rearrange.grouped_names().filter(|name| scope.section.vars.contains_key(*name)) {

@@ -25,6 +25,7 @@ const KEYS: &[&str] = &[
     "slice",
     "transpose",
     "rearrange",
+    "reshape",
     "scale",
     "offset",
     "grow",
@@ -102,6 +103,7 @@ pub(crate) enum Step {
     },
     Transpose,
     Rearrange(Rearrange),
+    Reshape(Expr),
     Affine {
         scale: Option<Expr>,
         offset: Option<Expr>,
@@ -258,6 +260,7 @@ fn read_steps(table: &Table<'_>) -> Result<Vec<Step>> {
     let rearrange = table.get("rearrange", |node| {
         Rearrange::parse(node.text()?).map(Step::Rearrange).map_err(|error| node.place.blame(error))
     })?;
+    let reshape = table.get("reshape", Expr::read)?.map(Step::Reshape);
     let (scale, offset) = (table.get("scale", Expr::read)?, table.get("offset", Expr::read)?);
     let affine =
         (scale.is_some() || offset.is_some()).then_some(Step::Affine { scale, offset, inverse: false });
@@ -269,7 +272,7 @@ fn read_steps(table: &Table<'_>) -> Result<Vec<Step>> {
         })?;
         Ok(Step::Grow { rows: table.require("rows", Expr::read)?, fill })
     })?;
-    Ok([slice, table.flag("transpose")?.then_some(Step::Transpose), rearrange, affine, grow]
+    Ok([slice, table.flag("transpose")?.then_some(Step::Transpose), rearrange, reshape, affine, grow]
         .into_iter()
         .flatten()
         .collect())
@@ -316,6 +319,9 @@ impl Rule {
             match step {
                 Step::Slice { .. } => return Err(one_way("a slice loses values")),
                 Step::Grow { .. } => return Err(one_way("the size before growing is not known")),
+                Step::Reshape(_) => {
+                    return Err(one_way("`reshape` forgets the old shape, which `rearrange` does not"));
+                }
                 Step::Transpose => {}
                 Step::Rearrange(rearrange) => *rearrange = rearrange.inverse(),
                 Step::Affine { inverse, .. } => *inverse = !*inverse,

@@ -7,10 +7,8 @@ use indexmap::IndexMap;
 use serde::de::{Deserializer, MapAccess, Visitor};
 use serde::{Deserialize, Serialize};
 
-use crate::text::{count, list};
-use crate::{
-    Checkpoint, Error, Folder, Layout, Limit, Limits, Notice, Result, Source, TensorMap, TensorStore,
-};
+use crate::text::list;
+use crate::{Checkpoint, Error, Folder, Layout, Limits, Notice, Result, Source, TensorMap, TensorStore};
 
 #[derive(Deserialize)]
 struct Index {
@@ -52,10 +50,10 @@ pub fn read_index(
     read: impl Fn(Arc<dyn Source>) -> Result<Checkpoint>,
 ) -> Result<Checkpoint> {
     let pairs = crate::json::read::<Index>(index, limits)?.weight_map.0;
-    join(&pairs, folder, limits, read).map_err(|error| error.in_file(index.name()))
+    read_listed(&pairs, folder, limits, read).map_err(|error| error.in_file(index.name()))
 }
 
-fn join(
+fn read_listed(
     pairs: &[(String, String)],
     folder: &dyn Folder,
     limits: &Limits,
@@ -68,37 +66,27 @@ fn join(
         }
     }
     let files: std::collections::BTreeSet<&str> = homes.values().copied().collect();
-    let mut whole: Option<Checkpoint> = None;
     let (mut unlisted, mut stale) = (Vec::new(), Vec::new());
-    for &file in &files {
-        let shard = read(folder.require(file)?)?;
-        let whole = whole.get_or_insert_with(|| Checkpoint::new(shard.format, "", TensorMap::new()));
-        for (name, tensor) in shard.tensors.iter() {
-            match homes.get(name) {
-                Some(&home) if home != file => {
-                    stale.push(format!("{name} in {file}"));
-                    continue;
-                }
-                Some(_) => {}
-                None => unlisted.push(name.to_owned()),
+    let shards = files.into_iter().map(|file| {
+        let mut shard = read(folder.require(file)?)?;
+        shard.tensors.retain(|name, _| match homes.get(name) {
+            Some(&home) if home != file => {
+                stale.push(format!("{name} in {file}"));
+                false
             }
-            whole.tensors.insert(name, tensor.clone())?;
-        }
-        limits.check(Limit::Tensors, whole.tensors.len() as u64)?;
-        whole.tensors.metadata_mut().extend(shard.metadata().iter().map(|(key, value)| (key, value.clone())));
-        whole.notices.extend(shard.notices);
-        whole.checksums.extend(shard.checksums);
-        whole.callables.extend(shard.callables);
-    }
-    let mut whole = whole.ok_or_else(|| Error::malformed("the index lists no tensors"))?;
+            home => {
+                unlisted.extend(home.is_none().then(|| name.to_owned()));
+                true
+            }
+        });
+        Ok(shard)
+    });
+    let mut whole = super::join(shards, limits)?;
     if let Some((name, file)) = homes.iter().find(|(name, _)| whole.get(name).is_none()) {
         return Err(Error::malformed(format!("the index puts it in {file}, where it is missing"))
             .in_tensor(name)
             .with_help("the index and the shards may be of different versions; download them together"));
     }
-    whole.callables.sort_by(|a, b| a.name.cmp(&b.name));
-    whole.callables.dedup();
-    whole.variant = count(files.len(), "shard");
     for (names, what) in [
         (unlisted, "kept tensors that the index does not list"),
         (stale, "ignored copies of tensors that the index puts in another shard"),

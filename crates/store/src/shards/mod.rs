@@ -6,7 +6,29 @@ mod index;
 #[cfg(feature = "json")]
 pub use index::{index_layout, read_index};
 
-use crate::{Result, TensorMap, TensorStore};
+use crate::{Checkpoint, Error, Limit, Limits, Result, TensorMap, TensorStore};
+
+/// One checkpoint of all the shards' tensors. A name in two of them is an error.
+pub fn join(shards: impl IntoIterator<Item = Result<Checkpoint>>, limits: &Limits) -> Result<Checkpoint> {
+    let mut shards = shards.into_iter();
+    let mut whole = shards.next().ok_or_else(|| Error::malformed("there are no shards"))??;
+    let mut count = 1;
+    for shard in shards {
+        let shard = shard?;
+        shard.tensors.iter().try_for_each(|(name, tensor)| whole.tensors.insert(name, tensor.clone()))?;
+        limits.check(Limit::Tensors, whole.tensors.len() as u64)?;
+        whole.tensors.metadata_mut().extend(shard.metadata().iter().map(|(key, value)| (key, value.clone())));
+        whole.notices.extend(shard.notices);
+        whole.checksums.extend(shard.checksums);
+        whole.callables.extend(shard.callables);
+        count += 1;
+    }
+    whole.callables.sort_by(|a, b| a.name.cmp(&b.name));
+    whole.callables.dedup();
+    whole.outline.clear();
+    whole.variant = crate::text::count(count, "shard");
+    Ok(whole)
+}
 
 /// Divides a store, in order, into parts of at most `max_bytes` of tensor data. A larger tensor gets a part
 /// to itself. There is always at least one part, and each has all the metadata.

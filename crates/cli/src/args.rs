@@ -1,0 +1,253 @@
+//! The command line.
+
+use std::path::PathBuf;
+
+use clap::{Args, Parser, Subcommand, ValueHint};
+use tensorferry::{Error, Format, Limit, MetadataEdit, Result};
+
+const EXAMPLES: &str = "\
+Examples:
+  tensorferry inspect model.pt
+  tensorferry convert model.pt model.safetensors
+  tensorferry convert my-llama/ my-llama.gguf --dtype q4_k_m
+  tensorferry diff model.pt model.safetensors
+
+Exit status: 0 done or the same, 1 `diff` found a difference, 2 an error.";
+
+const CONVERT_EXAMPLES: &str = "\
+Examples:
+  tensorferry convert last.ckpt model.safetensors --root ema --dtype bf16
+  tensorferry convert model.pt model.safetensors --rename 'module.*=*'
+  tensorferry convert my-llama/ my-llama.gguf --dtype q4_k_m
+  tensorferry convert hf://HuggingFaceTB/SmolLM2-135M-Instruct smol.gguf
+  tensorferry convert my-llama.gguf my-llama/ --dtype bf16
+  tensorferry convert a.gguf b.gguf --meta tokenizer.chat_template=@chat.jinja
+  tensorferry convert model.pt out/ --recipe mine.toml --dry-run
+
+A PATTERN matches a whole name: `*` is any text, `{name}` one part between dots,
+and `{name:a|b}` a choice. In --rename, TO takes what FROM captured.";
+
+/// Convert, quantise, inspect and compare model weights: safetensors, PyTorch, Paddle, GGUF and GGML.
+#[derive(Debug, Parser)]
+#[command(name = "tensorferry", version, after_help = EXAMPLES, max_term_width = 110)]
+pub(crate) struct Cli {
+    #[command(subcommand)]
+    pub(crate) command: Command,
+}
+
+#[derive(Debug, Subcommand)]
+pub(crate) enum Command {
+    /// Convert a checkpoint or a model's folder to another format, layout or precision
+    #[command(after_help = CONVERT_EXAMPLES)]
+    Convert(Box<Convert>),
+    /// Show what is in a checkpoint, from its headers alone
+    #[command(
+        after_help = "Examples:\n  tensorferry inspect last.ckpt\n  tensorferry inspect download.pt --verify"
+    )]
+    Inspect(Inspect),
+    /// Compare two checkpoints in any formats, and explain how they differ
+    #[command(
+        after_help = "Examples:\n  tensorferry diff original/ port.gguf\n  tensorferry diff a.pt b.safetensors --atol 1e-3"
+    )]
+    Diff(Diff),
+    /// List the built-in recipes, or print one to start from
+    #[command(after_help = "Example:\n  tensorferry recipes llama > mine.toml")]
+    Recipes {
+        /// The recipe to print
+        name: Option<String>,
+    },
+    /// Print the recipe that turns A into B, given the same weights in two layouts
+    #[command(after_help = "Example:\n  tensorferry infer base/ official-port.gguf > port.toml")]
+    Infer(Pair),
+    /// Print a shell's completion script
+    #[command(after_help = "Example:\n  source <(tensorferry completions bash)")]
+    Completions {
+        /// The shell
+        shell: clap_complete::Shell,
+    },
+}
+
+#[derive(Debug, Args)]
+pub(crate) struct Convert {
+    /// A file, a folder, an index, or hf://org/name[@revision][/file]
+    #[arg(value_hint = ValueHint::AnyPath)]
+    #[allow(rustdoc::broken_intra_doc_links, reason = "this is help text")]
+    pub(crate) input: PathBuf,
+    /// A file, or a folder if it ends in /
+    #[arg(value_hint = ValueHint::AnyPath)]
+    pub(crate) output: PathBuf,
+
+    /// safetensors, torch, paddle, ggml or gguf [default: the recipe's, else OUTPUT's extension]
+    #[arg(long, value_name = "FORMAT", help_heading = "Output")]
+    pub(crate) to: Option<Format>,
+    /// For floating and quantised tensors: f32, f16, bf16, f64, q8_0, q6_k, q5_k_m, q5_k_s, q5_1, q5_0, q4_k_m,
+    /// q4_k_s, q4_1, q4_0, q3_k_l, q3_k_m, q3_k_s or q2_k
+    #[arg(long, value_name = "TYPE", help_heading = "Output")]
+    pub(crate) dtype: Option<String>,
+    /// Let a cast turn finite values infinite
+    #[arg(long, help_heading = "Output")]
+    pub(crate) allow_overflow: bool,
+    /// Put torch or Paddle output under a key
+    #[arg(long, value_name = "KEY", help_heading = "Output")]
+    pub(crate) wrap: Option<String>,
+    /// Set a metadata key; @FILE as the value reads a file
+    #[arg(long, value_name = "KEY[:TYPE]=VALUE", help_heading = "Output")]
+    pub(crate) meta: Vec<MetadataEdit>,
+    /// Remove a metadata key, or with a * at the end, all that begin so
+    #[arg(long, value_name = "KEY", help_heading = "Output")]
+    pub(crate) drop_meta: Vec<String>,
+    /// Write shards and an index, or a split GGUF: 5GB, 500MiB
+    #[arg(long, value_name = "SIZE", value_parser = size, help_heading = "Output")]
+    pub(crate) max_shard_size: Option<u64>,
+
+    /// The sub-tree of a nested checkpoint; . is all of it
+    #[arg(long, value_name = "PATH", help_heading = "Tensors")]
+    pub(crate) root: Option<String>,
+    /// Keep only the tensors that match
+    #[arg(long, value_name = "PATTERN", help_heading = "Tensors")]
+    pub(crate) include: Vec<String>,
+    /// Leave out the tensors that match
+    #[arg(long, value_name = "PATTERN", help_heading = "Tensors")]
+    pub(crate) exclude: Vec<String>,
+    /// Rename the tensors that match; several apply in turn
+    #[arg(long, value_name = "FROM=TO", value_parser = pair, help_heading = "Tensors")]
+    pub(crate) rename: Vec<(String, String)>,
+
+    /// A built-in recipe, a TOML file, or none [default: chosen for a folder to GGUF, and back]
+    #[arg(long, value_name = "NAME|FILE|none", help_heading = "Recipe")]
+    pub(crate) recipe: Option<PathBuf>,
+    /// Run the recipe backwards
+    #[arg(long, help_heading = "Recipe")]
+    pub(crate) reverse: bool,
+    /// One of the recipe's further inputs
+    #[arg(long, value_name = "NAME=PATH", value_parser = pair, help_heading = "Recipe")]
+    pub(crate) with: Vec<(String, String)>,
+    /// Override one of the recipe's variables
+    #[arg(long, value_name = "NAME=VALUE", value_parser = pair, help_heading = "Recipe")]
+    pub(crate) set: Vec<(String, String)>,
+    /// Go on, with a warning for each, though tensors are missing or mis-shaped
+    #[arg(long, help_heading = "Recipe")]
+    pub(crate) allow_incomplete: bool,
+
+    /// Print the plan and write nothing
+    #[arg(long)]
+    pub(crate) dry_run: bool,
+    /// Print the report as JSON
+    #[arg(long)]
+    pub(crate) json: bool,
+    /// Replace files that exist
+    #[arg(long, short)]
+    pub(crate) force: bool,
+    /// Sync new files to disk before finishing
+    #[arg(long)]
+    pub(crate) sync: bool,
+    /// [default: one for each core]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..))]
+    pub(crate) threads: Option<u16>,
+    /// Print only warnings and errors
+    #[arg(long, short)]
+    pub(crate) quiet: bool,
+    #[command(flatten)]
+    pub(crate) limits: Limits,
+}
+
+#[derive(Debug, Args)]
+pub(crate) struct Inspect {
+    /// A file, a folder, an index, or an hf:// address
+    #[arg(value_hint = ValueHint::AnyPath)]
+    pub(crate) input: PathBuf,
+    /// The sub-tree of a nested checkpoint; . is all of it
+    #[arg(long, value_name = "PATH")]
+    pub(crate) root: Option<String>,
+    /// Read the values, for their min, max, mean, and NaN and Inf counts
+    #[arg(long)]
+    pub(crate) stats: bool,
+    /// Read every byte, check the checksums that the file has, and report NaN and Inf
+    #[arg(long)]
+    pub(crate) verify: bool,
+    /// Print JSON, with every tensor and all the metadata
+    #[arg(long)]
+    pub(crate) json: bool,
+    #[command(flatten)]
+    pub(crate) limits: Limits,
+}
+
+#[derive(Debug, Args)]
+pub(crate) struct Diff {
+    #[command(flatten)]
+    pub(crate) pair: Pair,
+    /// Count values as the same within this distance; dtypes and metadata may then differ
+    #[arg(long, value_name = "X")]
+    pub(crate) atol: Option<f64>,
+    /// Likewise, as a fraction of B's value
+    #[arg(long, value_name = "X")]
+    pub(crate) rtol: Option<f64>,
+    /// Print JSON, with every tensor
+    #[arg(long)]
+    pub(crate) json: bool,
+}
+
+#[derive(Debug, Args)]
+pub(crate) struct Pair {
+    /// A file, a folder, an index, or an hf:// address
+    #[arg(value_hint = ValueHint::AnyPath)]
+    pub(crate) a: PathBuf,
+    /// Another
+    #[arg(value_hint = ValueHint::AnyPath)]
+    pub(crate) b: PathBuf,
+    /// The sub-tree of A, if it is nested
+    #[arg(long, value_name = "PATH")]
+    pub(crate) root_a: Option<String>,
+    /// The sub-tree of B
+    #[arg(long, value_name = "PATH")]
+    pub(crate) root_b: Option<String>,
+    #[command(flatten)]
+    pub(crate) limits: Limits,
+}
+
+#[derive(Debug, Args)]
+pub(crate) struct Limits {
+    /// Change a limit on what an input may ask for, as an error names it
+    #[arg(long = "limit", value_name = "NAME=N", value_parser = limit, help_heading = "Options")]
+    pub(crate) changes: Vec<(Limit, u64)>,
+}
+
+fn pair(text: &str) -> Result<(String, String)> {
+    let (left, right) = text.split_once('=').ok_or_else(|| Error::invalid("it needs an `=`"))?;
+    Ok((left.to_owned(), right.to_owned()))
+}
+
+fn limit(text: &str) -> Result<(Limit, u64)> {
+    let (name, value) = pair(text)?;
+    Ok((name.parse()?, size(&value)?))
+}
+
+/// `5GB` is decimal and `5GiB` binary, as in transformers.
+fn size(text: &str) -> Result<u64> {
+    let (number, unit) = text.split_at(text.find(|c: char| c.is_ascii_alphabetic()).unwrap_or(text.len()));
+    let unit = unit.to_ascii_uppercase();
+    let unit = unit.strip_suffix('B').unwrap_or(&unit);
+    let (prefix, base) = unit.strip_suffix('I').map_or((unit, 1000f64), |prefix| (prefix, 1024.0));
+    let power = ["", "K", "M", "G", "T"].iter().position(|known| *known == prefix);
+    let bytes =
+        number.trim().parse::<f64>().ok().zip(power).map(|(number, power)| number * base.powi(power as i32));
+    bytes
+        .filter(|bytes| *bytes >= 1.0)
+        .map(|bytes| bytes as u64)
+        .ok_or_else(|| Error::invalid("expected a size such as 5GB, 500MiB or 4096"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::size;
+
+    #[test]
+    fn sizes_are_decimal_or_binary() {
+        for (text, bytes) in
+            [("5GB", 5_000_000_000), ("1.5 KiB", 1536), ("200m", 200_000_000), ("4096", 4096)]
+        {
+            assert_eq!(size(text).unwrap(), bytes);
+        }
+        assert!(["", "0", "-1GB", "5XB", "GB"].iter().all(|text| size(text).is_err()));
+    }
+}

@@ -1,0 +1,78 @@
+//! `convert`: the plan, and the line at the end.
+
+use std::path::Path;
+use std::time::Duration;
+
+use tensorferry::Report;
+use tensorferry::store::text::{count, printable, size};
+
+use super::table::Table;
+use super::{figure, fold_names, folded, unnumbered};
+
+pub(crate) fn plan(report: &Report) -> String {
+    let mut text = format!(
+        "{}: nothing is written\n",
+        printable(&describe(report, &format!("Plan for {}", report.input)))
+    );
+    for output in &report.outputs {
+        let mut table = Table::new(format!("{} ({})", output.path, output.format), "lllrl").wrapping();
+        let rows = folded(&output.tensors, |tensor| {
+            let sources: Vec<_> = tensor.sources.iter().map(|source| unnumbered(source)).collect();
+            (&tensor.name, (tensor.dtype, &tensor.shape, &tensor.steps, sources))
+        });
+        for (name, group) in rows {
+            let (first, sources) =
+                (group[0], fold_names(group.iter().flat_map(|tensor| &tensor.sources).map(String::as_str)));
+            let origin: Vec<&str> = [&sources]
+                .into_iter()
+                .chain(&first.steps)
+                .map(String::as_str)
+                .filter(|part| !part.is_empty())
+                .collect();
+            let bytes = size(first.bytes.saturating_mul(group.len() as u64));
+            table.row([
+                name,
+                first.dtype.to_string(),
+                format!("{:?}", first.shape),
+                bytes,
+                format!("<- {}", origin.join("; ")),
+            ]);
+        }
+        text += &table.to_string();
+    }
+    let mut files = Table::new("Files", "lr");
+    report.files.iter().for_each(|file| files.row([file.path.clone(), size(file.bytes)]));
+    format!("{text}{files}")
+}
+
+pub(crate) fn summary(report: &Report, output: &Path, took: Duration) -> String {
+    let path = if let [only] = &report.files[..] { only.path.clone() } else { output.display().to_string() };
+    let distance = report.distance.as_ref().map_or(String::new(), |distance| {
+        format!(
+            "; L2 distance to `{}`: total {}, average {}",
+            distance.reference,
+            figure(distance.total_l2),
+            figure(distance.average_l2)
+        )
+    });
+    format!(
+        "{} in {:.2} s{distance}\n",
+        printable(&describe(report, &format!("Wrote {path}"))),
+        took.as_secs_f64()
+    )
+}
+
+fn describe(report: &Report, subject: &str) -> String {
+    let recipe = report.recipe.as_ref().map_or(String::new(), |name| format!(", recipe {name}"));
+    let files = if report.files.len() > 1 {
+        format!(", {}", count(report.files.len(), "file"))
+    } else {
+        String::new()
+    };
+    let format = report.outputs.first().map_or("", |output| output.format.name());
+    format!(
+        "{subject} ({format}{recipe}, {}{files}, {})",
+        count(report.tensor_count(), "tensor"),
+        size(report.bytes())
+    )
+}

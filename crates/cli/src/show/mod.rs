@@ -1,0 +1,121 @@
+//! Printing for people. Results are returned as text; notices and errors go to standard error at once.
+
+mod convert;
+mod diff;
+mod inspect;
+mod table;
+
+use std::io::Write as _;
+
+use console::style;
+pub(crate) use convert::{plan, summary};
+pub(crate) use diff::diff;
+pub(crate) use inspect::inspection;
+use tensorferry::store::text::count;
+use tensorferry::{Error, Inference, Notice, NoticeKind, Recipe, Result};
+
+use self::table::Table;
+
+fn tell(line: std::fmt::Arguments<'_>) {
+    // With standard error closed, there is nobody left to tell.
+    let _ = writeln!(std::io::stderr(), "{line}");
+}
+
+pub(crate) fn error(error: &Error) {
+    tell(format_args!("{} {error}", style("error:").for_stderr().red().bold()));
+}
+
+pub(crate) fn notices<'a>(notices: impl IntoIterator<Item = &'a Notice>) {
+    for notice in notices {
+        let label =
+            if notice.kind == NoticeKind::Note { style("note:").cyan() } else { style("warning:").yellow() };
+        tell(format_args!("{} {notice}", label.for_stderr().bold()));
+    }
+}
+
+pub(crate) fn shortfall(inference: &Inference) {
+    for (names, what) in
+        [(&inference.unexplained, "does not make"), (&inference.inexact, "does not exactly reproduce")]
+    {
+        if !names.is_empty() {
+            notices([&Notice::warning(format!(
+                "the recipe {what} {}; its comments list them",
+                count(names.len(), "tensor")
+            ))]);
+        }
+    }
+}
+
+pub(crate) fn json(report: &impl serde::Serialize) -> Result<String> {
+    let text = serde_json::to_string_pretty(report).map_err(|error| Error::invalid(error.to_string()))?;
+    // JSON escapes only the ASCII controls, and a terminal obeys others too.
+    let escaped = |c: char| {
+        c > '~' && tensorferry::store::text::printable(c.encode_utf8(&mut [0; 4])).starts_with('\\')
+    };
+    if !text.contains(escaped) {
+        return Ok(text + "\n");
+    }
+    Ok(text
+        .chars()
+        .map(|c| if escaped(c) { format!("\\u{:04x}", u32::from(c)) } else { c.into() })
+        .collect::<String>()
+        + "\n")
+}
+
+pub(crate) fn recipes(recipes: &[Recipe]) -> String {
+    let mut table = Table::new("", "ll").wrapping();
+    for recipe in recipes {
+        table.row([recipe.name().to_owned(), recipe.about().to_owned()]);
+        for input in recipe.inputs().filter(|input| {
+            input.name != "config" || !recipe.is_automatic() && !recipe.about().starts_with("Shared")
+        }) {
+            let optional = if input.optional { " (optional)" } else { "" };
+            table.row([String::new(), format!("--with {}=PATH{optional}: {}", input.name, input.about)]);
+        }
+    }
+    table.to_string()
+}
+
+/// `1.07B`, as model cards count parameters.
+fn parameters(number: u64) -> String {
+    let unit = [(1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "K")]
+        .into_iter()
+        .find(|(size, _)| number as f64 >= *size);
+    unit.map_or_else(|| number.to_string(), |(size, suffix)| format!("{:.2}{suffix}", number as f64 / size))
+}
+
+/// Four significant digits.
+fn figure(value: f64) -> String {
+    match value.abs() {
+        0.0 => "0".to_owned(),
+        size if (1e-2..1e4).contains(&size) => {
+            format!("{value:.*}", (3 - size.log10().floor() as i32) as usize)
+        }
+        _ => format!("{value:.3e}"),
+    }
+}
+
+/// Folds rows over layers, and gives each folded name with the rows that it stands for.
+fn folded<'a, T, K: std::hash::Hash + Eq>(
+    rows: &'a [T],
+    key: impl Fn(&'a T) -> (&'a str, K),
+) -> Vec<(String, Vec<&'a T>)> {
+    let mut places = std::collections::HashMap::new();
+    let mut groups: Vec<Vec<&T>> = Vec::new();
+    for row in rows {
+        let (name, rest) = key(row);
+        let place = *places.entry((unnumbered(name), rest)).or_insert(groups.len());
+        groups.resize_with(groups.len().max(place + 1), Vec::new);
+        groups[place].push(row);
+    }
+    groups.into_iter().map(|group| (fold_names(group.iter().map(|row| key(row).0)), group)).collect()
+}
+
+/// The parts of a name, with its numbers blanked.
+fn unnumbered(name: &str) -> Vec<&str> {
+    name.split('.').map(|part| if part.parse::<u32>().is_ok() { "" } else { part }).collect()
+}
+
+fn fold_names<'a>(names: impl IntoIterator<Item = &'a str>) -> String {
+    tensorferry::store::text::folded_list(names)
+}

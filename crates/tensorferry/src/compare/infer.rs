@@ -1,0 +1,161 @@
+//! Writing the recipe from one layout of a model to another.
+
+use std::collections::HashSet;
+
+use tensorferry_quant::Mix;
+use tensorferry_remap::{Inputs, RecipeBuilder, Setting};
+use tensorferry_store::text::{count, fold};
+
+use super::diff::readable;
+use super::matcher::{self, Link, Named};
+use super::measure::{Measure, Tolerance};
+use super::rules;
+use crate::convert::audit::main_dtype;
+use crate::numbers::parallel_map;
+use crate::{DType, Error, Metadata, Model, Recipe, Result, TensorMap, TensorStore, Value};
+
+/// A recipe that was worked out from two models, and how well it did on them.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Inference {
+    /// The recipe. Its comments say what the fields below do.
+    pub recipe: Recipe,
+    /// The tensors of B that the recipe makes, but not with exactly B's dtype and values.
+    pub inexact: Vec<String>,
+    /// The tensors of B that it does not make.
+    pub unexplained: Vec<String>,
+}
+
+/// Given one model in two layouts, writes the recipe that turns `a` into `b`, and checks it against `b`.
+///
+/// Tensors are matched by their values, so `a` should be trained or at least random.
+pub fn infer(a: &Model, b: &Model) -> Result<Inference> {
+    let (in_a, in_b) = (readable(a)?, readable(b)?);
+    let links = matcher::link(&in_a, &in_b)?;
+    if links.is_empty() {
+        return Err(Error::invalid(format!("none of its tensors has the values of one in {}", a.path()))
+            .in_file(b.path())
+            .with_help("give the same weights in two layouts, such as a model and its official port"));
+    }
+
+    let changes = |link: &Link| in_a[link.a].1.dtype() != in_b[link.b].1.dtype();
+    let main = main_dtype(&b.checkpoint().tensors).filter(|_| links.iter().any(changes));
+    let default = main.and_then(|main| dtype_name(main, b.metadata()));
+    let cast = |link: &Link| {
+        let dtype = in_b[link.b].1.dtype();
+        let writable = matches!(dtype, DType::F16 | DType::BF16 | DType::F32 | DType::F64);
+        (writable && if default.is_some() { default != Some(dtype.name()) } else { changes(link) })
+            .then_some(dtype)
+    };
+    let rules = rules::generalise(rules::drafts(&in_a, &in_b, &links, cast), &in_a);
+    let mut builder =
+        default.iter().fold(Recipe::builder(), |builder, name| builder.set("dtype", format!("'{name}'")));
+    builder = rules.into_iter().fold(with_metadata(builder, a, b), RecipeBuilder::rule);
+
+    let run = |builder: &RecipeBuilder| {
+        builder.build()?.apply(&Inputs::new(a.as_input()).limits(a.limits().clone()), &crate::builtins())
+    };
+    let mut remarks = Vec::new();
+    if let Some(tokens) = b
+        .metadata()
+        .get("tokenizer.ggml.tokens")
+        .and_then(Value::as_array)
+        .filter(|_| a.metadata().get("tokenizer.ggml.tokens").is_none())
+    {
+        let call = Setting::table([
+            ("call", "tokenizer".into()),
+            ("args", Setting::table([("size", tokens.len().into())])),
+        ]);
+        let extended = builder.clone().set("builtins", Setting::table([("tokenizer", call)]));
+        match run(&extended) {
+            Ok(_) => builder = extended,
+            Err(error) => remarks
+                .push(format!("It writes no tokenizer: {}.", error.message().lines().next().unwrap_or(""))),
+        }
+    }
+    let (inexact, unexplained) = check(&run(&builder)?.outputs[0].tensors, &in_b)?;
+
+    let exact = in_b.len() - inexact.len() - unexplained.len();
+    builder = builder
+        .comment(format!("Inferred from {} and {}.", a.path(), b.path()))
+        .comment(format!("Checked: it reproduces {exact} of {} exactly.", count(in_b.len(), "tensor")));
+    builder = remarks.into_iter().fold(builder, RecipeBuilder::comment);
+    let linked: HashSet<usize> = links.iter().map(|link| link.a).collect();
+    let dropped = in_a
+        .iter()
+        .enumerate()
+        .filter(|(index, _)| !linked.contains(index))
+        .map(|(_, (name, _))| (*name).to_owned());
+    let guessed = links.iter().filter(|link| link.by_name).map(|link| in_b[link.b].0.to_owned());
+    for (title, names) in [
+        ("Made, but not with exactly the same values:", inexact.clone()),
+        ("Not explained, and so not made:", unexplained.clone()),
+        ("Not found in the target, and so dropped:", dropped.collect()),
+        ("Matched by name, because several tensors have these values:", guessed.collect()),
+    ] {
+        let rows =
+            fold(names.iter().map(|name| (name, ()))).into_iter().map(|(name, ..)| format!("  {name}"));
+        builder = (!names.is_empty())
+            .then(|| title.to_owned())
+            .into_iter()
+            .chain(rows)
+            .fold(builder, RecipeBuilder::comment);
+    }
+    Ok(Inference { recipe: builder.build()?, inexact, unexplained })
+}
+
+/// What `--dtype` would call the precision of a model that is mostly of `main`.
+fn dtype_name(main: DType, metadata: &Metadata) -> Option<&'static str> {
+    if !main.is_quantised() {
+        return Some(main.name()).filter(|_| main.block_bytes() > 1);
+    }
+    let file_type = metadata.get("general.file_type").and_then(Value::as_integer);
+    let stated = Mix::ALL.iter().copied().find(|mix| Some(mix.file_type()) == file_type);
+    stated.or_else(|| main.name().parse().ok()).map(Mix::name)
+}
+
+/// B's hyperparameters, which a fine-tune shares. Its name, licence and tokenizer are its own.
+fn with_metadata(mut builder: RecipeBuilder, a: &Model, b: &Model) -> RecipeBuilder {
+    let own = |key: &str| {
+        key == "format" || ["general.", "tokenizer.", "quantize."].iter().any(|start| key.starts_with(start))
+    };
+    let shared =
+        |key: &str| !own(key) || key == "general.architecture" || key == "tokenizer.ggml.token_type_count";
+    for (key, value) in b
+        .metadata()
+        .iter()
+        .filter(|(key, value)| shared(key) && !key.contains("${") && a.metadata().get(key) != Some(value))
+    {
+        let setting = match value {
+            Value::Bool(flag) => Some(Setting::from(*flag)),
+            Value::String(text) => (!text.contains('\'')).then(|| format!("'{text}'").into()),
+            Value::F32(_) | Value::F64(_) => value.to_string().parse::<f64>().ok().map(Setting::from),
+            _ => value.as_integer::<i64>().map(Setting::from),
+        };
+        if let Some(setting) = setting {
+            builder = builder.metadata(key, value.type_name(), setting);
+        }
+    }
+    builder
+}
+
+/// The tensors of B that `made` has otherwise, and those that it lacks.
+fn check(made: &TensorMap, wanted: &[Named<'_>]) -> Result<(Vec<String>, Vec<String>)> {
+    let exact = parallel_map(wanted, |(name, wanted)| {
+        let Some(made) = made.get(name) else { return Ok(None) };
+        let comparable = made.dtype() == wanted.dtype() && made.shape() == wanted.shape();
+        Ok(Some(
+            comparable
+                && Measure::of(&made, wanted, Tolerance::default())?.is_some_and(|measure| !measure.exceeds),
+        ))
+    })?;
+    let names = |state: Option<bool>| {
+        wanted
+            .iter()
+            .zip(&exact)
+            .filter(|(_, exact)| **exact == state)
+            .map(|((name, _), _)| (*name).to_owned())
+            .collect()
+    };
+    Ok((names(Some(false)), names(None)))
+}

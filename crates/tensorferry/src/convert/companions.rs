@@ -1,0 +1,91 @@
+//! The files beside the weights: carrying them along, and keeping the config's dtype true.
+
+use std::sync::Arc;
+
+use indexmap::IndexMap;
+use serde_json::Value as Json;
+use tensorferry_store::text::list;
+use tensorferry_store::{Folder, Layout, MemorySource, Source, json};
+
+use crate::open::folder::is_weights;
+use crate::{DType, Limits, Notice, Result};
+
+/// The endings of configs, tokenizers, templates, model code and documents.
+const CARRIED: [&str; 12] = [
+    ".json",
+    ".txt",
+    ".model",
+    ".jinja",
+    ".tiktoken",
+    ".spm",
+    ".vocab",
+    ".codes",
+    ".py",
+    ".md",
+    ".yaml",
+    ".yml",
+];
+const DTYPE_NAMES: [(DType, &str); 4] =
+    [(DType::F16, "float16"), (DType::BF16, "bfloat16"), (DType::F32, "float32"), (DType::F64, "float64")];
+
+/// The files for an output folder, by their relative paths. `made` win over those `carried` from a folder.
+pub(super) fn gather(
+    carried: Option<&dyn Folder>,
+    made: Vec<(String, Vec<u8>)>,
+    dtype: Option<DType>,
+    limits: &Limits,
+    notices: &mut Vec<Notice>,
+) -> Result<Vec<(String, Layout)>> {
+    let mut files: IndexMap<String, Arc<dyn Source>> = IndexMap::new();
+    if let Some(folder) = carried {
+        for path in paths_to_carry(folder, limits, notices)? {
+            files.insert(path.clone(), folder.require(&path)?);
+        }
+    }
+    for (name, bytes) in made {
+        files.insert(name.clone(), Arc::new(MemorySource::new(name, bytes)));
+    }
+    if let Some((_, name)) = DTYPE_NAMES.iter().find(|(known, _)| Some(*known) == dtype)
+        && let Some(config) = files.get_mut("config.json")
+    {
+        let old = config.read_text(limits)?;
+        let new = with_dtype(&old, name);
+        if new != old {
+            *config = Arc::new(MemorySource::new("config.json", new));
+        }
+    }
+    files.into_iter().map(|(path, source)| Ok((path, Layout::from_source(source)?))).collect()
+}
+
+fn paths_to_carry(folder: &dyn Folder, limits: &Limits, notices: &mut Vec<Notice>) -> Result<Vec<String>> {
+    let is_companion = |name: &String| {
+        CARRIED.iter().any(|ending| name.ends_with(ending))
+            || ["LICENSE", "NOTICE", "tokenizer"].iter().any(|start| name.starts_with(start))
+    };
+    let others = folder.list("")?.into_iter().filter(|name| !is_weights(name) && !name.starts_with('.'));
+    let (mut paths, left): (Vec<String>, Vec<String>) = others.partition(is_companion);
+    if !left.is_empty() {
+        notices.push(Notice::note(format!("not carried along: {}", list(left))));
+    }
+    // A sentence-transformers model lists its further layers, each of which is a sub-folder.
+    let modules: Option<Json> =
+        folder.open("modules.json")?.map(|file| json::read(&*file, limits)).transpose()?;
+    let modules =
+        modules.iter().filter_map(Json::as_array).flatten().filter_map(|module| module["path"].as_str());
+    for under in modules.filter(|path| !path.is_empty()).chain(["additional_chat_templates"]) {
+        paths.extend(folder.list(under)?.into_iter().map(|name| format!("{under}/{name}")));
+    }
+    Ok(paths)
+}
+
+/// Edits the text and not the parsed JSON, so that all else stays as its author wrote it.
+fn with_dtype(config: &str, name: &str) -> String {
+    let mut pieces: Vec<&str> = config.split('"').collect();
+    for at in 2..pieces.len() {
+        let is_dtype = ["torch_dtype", "dtype"].contains(&pieces[at - 2]) && pieces[at - 1].trim() == ":";
+        if is_dtype && DTYPE_NAMES.iter().any(|(_, known)| *known == pieces[at]) {
+            pieces[at] = name;
+        }
+    }
+    pieces.join("\"")
+}

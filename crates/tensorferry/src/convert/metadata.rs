@@ -1,0 +1,177 @@
+//! Editing the output's metadata.
+
+use std::str::FromStr;
+
+use serde_json::Value as Json;
+use tensorferry_quant::Mix;
+use tensorferry_store::{FileSource, Source};
+
+use crate::{DType, Error, Limits, Metadata, Notice, Result, Value};
+
+/// A change to the output's metadata.
+///
+/// It parses from `KEY[:TYPE]=VALUE`. The types are `u8` to `i64`, `f32`, `f64`, `bool`, `string`, and arrays
+/// such as `[u32]`, whose value is JSON. Without one, a key keeps its type. `@FILE` as the value reads a file,
+/// and `@@` is a literal `@`.
+#[derive(Clone, Debug)]
+pub struct MetadataEdit {
+    key: String,
+    change: Change,
+}
+
+#[derive(Clone, Debug)]
+enum Change {
+    Set(Value),
+    /// Its type depends on what is there.
+    SetFromText(String),
+    Remove,
+}
+
+impl MetadataEdit {
+    /// Sets a key.
+    pub fn set(key: impl Into<String>, value: impl Into<Value>) -> Self {
+        Self { key: key.into(), change: Change::Set(value.into()) }
+    }
+
+    /// Removes a key, or with a `*` at the end, all that begin so.
+    pub fn remove(key: impl Into<String>) -> Self {
+        Self { key: key.into(), change: Change::Remove }
+    }
+
+    /// `typed` says whether the format has types, so that a new key's is worth guessing.
+    pub(super) fn apply(
+        &self,
+        metadata: &mut Metadata,
+        typed: bool,
+        notices: &mut Vec<Notice>,
+    ) -> Result<()> {
+        let key = &self.key;
+        let value = match &self.change {
+            Change::Set(value) => value.clone(),
+            Change::SetFromText(text) => match metadata.get(key) {
+                Some(old) => parse(key, old.type_name(), text)?,
+                None if typed => guess(key, text, notices),
+                None => text.as_str().into(),
+            },
+            Change::Remove => {
+                let matches =
+                    |name: &str| key.strip_suffix('*').map_or(name == key, |start| name.starts_with(start));
+                let before = metadata.len();
+                *metadata = metadata
+                    .iter()
+                    .filter(|(name, _)| !matches(name))
+                    .map(|(name, value)| (name, value.clone()))
+                    .collect();
+                notices.extend(
+                    (metadata.len() == before)
+                        .then(|| Notice::warning(format!("there is no metadata key `{key}` to drop"))),
+                );
+                return Ok(());
+            }
+        };
+        metadata.insert(key, value);
+        Ok(())
+    }
+}
+
+impl FromStr for MetadataEdit {
+    type Err = Error;
+
+    fn from_str(edit: &str) -> Result<Self> {
+        let (left, text) = edit
+            .split_once('=')
+            .filter(|(left, _)| !left.is_empty())
+            .ok_or_else(|| Error::invalid("expected KEY[:TYPE]=VALUE"))?;
+        let text = match text.strip_prefix('@') {
+            Some(path) if !path.starts_with('@') => {
+                <dyn Source>::read_text(&FileSource::open(path)?, &Limits::default())?
+            }
+            unescaped => unescaped.unwrap_or(text).to_owned(),
+        };
+        Ok(match left.rsplit_once(':') {
+            Some((key, kind)) => Self::set(key, parse(key, kind, &text)?),
+            None => Self { key: left.to_owned(), change: Change::SetFromText(text) },
+        })
+    }
+}
+
+fn parse(key: &str, kind: &str, text: &str) -> Result<Value> {
+    fn typed<T: FromStr>(items: &[String], array: bool) -> Option<Value>
+    where
+        Value: From<T> + From<Vec<T>>,
+    {
+        let mut parsed = items.iter().map(|item| item.parse().ok()).collect::<Option<Vec<T>>>()?;
+        if array { Some(parsed.into()) } else { parsed.pop().map(Value::from) }
+    }
+
+    let wrong = || {
+        let shown: String = text.chars().take(60).collect();
+        Error::invalid(format!("`{shown}` is not a {kind}, for the metadata key `{key}`"))
+            .with_help(format!("choose the type with `{key}:TYPE=VALUE`"))
+    };
+    let (item, array) = kind
+        .strip_prefix('[')
+        .and_then(|kind| kind.strip_suffix(']'))
+        .map_or((kind, false), |item| (item, true));
+    let items: Vec<String> = match (array, item) {
+        (true, _) => {
+            let listed: Vec<Json> = serde_json::from_str(text).map_err(|_| wrong())?;
+            listed.iter().map(|json| json.as_str().map_or_else(|| json.to_string(), str::to_owned)).collect()
+        }
+        (false, "string" | "str") => vec![text.to_owned()],
+        _ => vec![text.trim().to_ascii_lowercase()],
+    };
+    let value = match item {
+        "u8" => typed::<u8>(&items, array),
+        "i8" => typed::<i8>(&items, array),
+        "u16" => typed::<u16>(&items, array),
+        "i16" => typed::<i16>(&items, array),
+        "u32" => typed::<u32>(&items, array),
+        "i32" => typed::<i32>(&items, array),
+        "u64" => typed::<u64>(&items, array),
+        "i64" => typed::<i64>(&items, array),
+        "f32" => typed::<f32>(&items, array),
+        "f64" => typed::<f64>(&items, array),
+        "bool" => typed::<bool>(&items, array),
+        "string" | "str" => typed::<String>(&items, array),
+        _ => {
+            return Err(Error::invalid(format!("`{kind}` is not a metadata type"))
+                .with_help("choose from u8, i8, u16, i16, u32, i32, u64, i64, f32, f64, bool, string, or an array such as [u32]"));
+        }
+    };
+    value.ok_or_else(wrong)
+}
+
+/// The type that llama.cpp would most likely want. The descriptive `general.` keys are all text.
+fn guess(key: &str, text: &str, notices: &mut Vec<Notice>) -> Value {
+    let descriptive = key
+        .strip_prefix("general.")
+        .is_some_and(|name| !["file_type", "alignment", "quantization_version"].contains(&name));
+    let plausible =
+        !descriptive && (text.contains(|c: char| c.is_ascii_digit()) || text == "true" || text == "false");
+    let guessed = ["bool", "u32", "i32", "u64", "f32"]
+        .iter()
+        .filter(|_| plausible)
+        .find_map(|kind| parse(key, kind, text).ok());
+    let Some(value) = guessed else { return text.into() };
+    notices.push(Notice::note(format!(
+        "the new key `{key}` is a {}; `{key}:TYPE=…` chooses another type",
+        value.type_name()
+    )));
+    value
+}
+
+/// Records the precision as llama.cpp's `general.file_type`, by the mix's name or else by the main dtype.
+pub(super) fn set_file_type(metadata: &mut Metadata, requested: Option<&str>, main: Option<DType>) {
+    let file_type = match (requested.and_then(|name| name.parse::<Mix>().ok()), main) {
+        (Some(mix), _) => {
+            metadata.insert("general.quantization_version", 2u32);
+            mix.file_type()
+        }
+        (None, Some(DType::F32)) => 0,
+        (None, Some(DType::F16)) => 1,
+        (None, Some(DType::BF16)) => 32,
+        _ => return,
+    };
+    metadata.insert("general.file_type", file_type);
+}

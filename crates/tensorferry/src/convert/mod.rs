@@ -1,0 +1,294 @@
+//! Converting: from an opened model, through a recipe, to a set of files.
+
+pub(crate) mod audit;
+mod choose;
+mod companions;
+mod destination;
+mod metadata;
+mod options;
+mod report;
+
+use std::collections::HashSet;
+use std::path::Path;
+
+use indexmap::IndexMap;
+pub use metadata::MetadataEdit;
+pub use options::{ConvertOptions, RecipeChoice};
+pub use report::{Distance, PlannedFile, PlannedOutput, PlannedTensor, Report};
+use tensorferry_remap::{Input, InputKind, Inputs, Output, RuleBuilder};
+use tensorferry_store::text::list;
+use tensorferry_store::{FileSet, Folder};
+
+use self::destination::{Destination, Weights};
+use crate::builtins::mix;
+use crate::{
+    Checkpoint, Error, ErrorKind, Format, Model, Notice, Recipe, Result, TensorMap, TensorStore, Writer,
+};
+
+/// Converts a file, a folder or an address. An `output` that ends in `/` is a folder.
+pub fn convert(
+    input: impl AsRef<Path>,
+    output: impl AsRef<Path>,
+    options: &ConvertOptions,
+) -> Result<Report> {
+    Conversion::plan(&crate::open(input)?, output, options)?.write()
+}
+
+/// Writes any store in the format that the path's extension names, replacing a file that exists.
+pub fn save(store: &dyn TensorStore, path: impl AsRef<Path>) -> Result<Report> {
+    let options = ConvertOptions {
+        recipe: RecipeChoice::None,
+        writer: Writer::new().overwrite(true),
+        ..ConvertOptions::default()
+    };
+    Conversion::plan(&Model::from_store("store", store)?, path, &options)?.write()
+}
+
+/// A conversion that has been planned from headers and found complete, and is yet to be written.
+#[derive(Debug)]
+pub struct Conversion {
+    files: FileSet,
+    writer: Writer,
+    report: Report,
+    /// The reference's name, the output, and the reference.
+    comparison: Option<(String, TensorMap, TensorMap)>,
+}
+
+/// A recipe's further inputs, by name.
+type Further = IndexMap<String, (Input<'static>, Option<Checkpoint>)>;
+
+impl Conversion {
+    /// Works out every output tensor and file. Nothing is written.
+    pub fn plan(model: &Model, output: impl AsRef<Path>, options: &ConvertOptions) -> Result<Self> {
+        let destination = Destination::new(output.as_ref())?;
+        let mut notices = model.checkpoint().notices.clone();
+        let (source, filtered) =
+            options.filter.apply(model, model.limits()).map_err(|error| error.in_file(model.path()))?;
+        notices.extend(filtered);
+
+        let given = choose::given(options)?;
+        let further = open_further(model, given.as_ref(), options, &mut notices)?;
+        let inputs =
+            inputs(model.as_input().with_store(&source), &further, options).limits(model.limits().clone());
+        let recipe = match given {
+            Some(recipe) => Some(recipe),
+            None => choose::automatic(model, &inputs, &destination, options, &mut notices)?,
+        };
+        let plan = match &recipe {
+            Some(recipe) => recipe.apply(&inputs, &options.builtins)?,
+            None => without_recipe(&source, &inputs, choose::format(options, None, &destination)?, options)?,
+        };
+        notices.extend(plan.notices);
+        if plan.outputs.len() > 1 && !destination.is_folder {
+            return Err(Error::invalid(format!("the recipe writes {} files", plan.outputs.len()))
+                .in_file(destination.path.display())
+                .with_help("give a folder as the output, ending in /"));
+        }
+
+        let recipe = recipe.map(|recipe| recipe.name().to_owned());
+        let report = Report {
+            input: model.path().to_owned(),
+            recipe,
+            written: false,
+            outputs: Vec::new(),
+            files: Vec::new(),
+            distance: None,
+            notices,
+        };
+        let mut conversion =
+            Self { files: FileSet::new(), writer: options.writer.clone(), report, comparison: None };
+        let context =
+            Context { model, source: &source, further: &further, destination: &destination, options };
+        for output in plan.outputs {
+            conversion.add(output, &context)?;
+        }
+        let files = conversion
+            .files
+            .iter()
+            .map(|(path, layout)| PlannedFile { path: path.display().to_string(), bytes: layout.size() });
+        conversion.report.files = files.collect();
+        let mut said = HashSet::new();
+        conversion.report.notices.retain(|notice| said.insert(notice.clone()));
+        Ok(conversion)
+    }
+
+    /// The plan.
+    pub fn report(&self) -> &Report {
+        &self.report
+    }
+
+    /// Writes the files, all of them or none.
+    pub fn write(mut self) -> Result<Report> {
+        if let Some((reference, output, tensors)) = self.comparison {
+            let (total_l2, average_l2) = crate::compare::distance(&output, &tensors)?;
+            self.report.distance = Some(Distance { reference, total_l2, average_l2 });
+        }
+        self.writer.write(&self.files).map_err(|error| match error.kind() {
+            ErrorKind::Cancelled => error,
+            _ => error.in_file(&self.report.input),
+        })?;
+        self.report.written = true;
+        Ok(self.report)
+    }
+
+    fn add(&mut self, mut output: Output, context: &Context<'_>) -> Result<()> {
+        let Context { model, destination, options, .. } = *context;
+        let notices = &mut self.report.notices;
+        let format = choose::format(options, output.format.as_deref(), destination)?;
+        notices.extend(
+            choose::misleading_name(&destination.path, format, options).filter(|_| !destination.is_folder),
+        );
+        for (name, tensor) in output.tensors.iter() {
+            tensor.check_readable().map_err(|error| error.in_tensor(name).in_file(model.path()))?;
+        }
+        let takes_wrap = matches!(format, Format::Torch | Format::Paddle);
+        if options.wrap.is_some() && !takes_wrap {
+            return Err(Error::invalid(format!(
+                "{format} has no nesting, so `--wrap` is for torch and paddle only"
+            )));
+        }
+
+        let main_dtype = audit::main_dtype(&output.tensors);
+        let made_by_recipe =
+            self.report.recipe.is_some() && output.tensors.metadata().get("general.file_type").is_none();
+        if mix::is_for_llama_cpp(&output.tensors)
+            && (output.dtype.is_some() || made_by_recipe && format == Format::Gguf)
+        {
+            metadata::set_file_type(output.tensors.metadata_mut(), output.dtype.as_deref(), main_dtype);
+        }
+        for edit in &options.metadata {
+            edit.apply(output.tensors.metadata_mut(), format.is_ggml_family(), notices)?;
+        }
+        notices.extend(audit::untied(&output.tensors, format));
+        notices.extend(output.dtype.as_ref().and_then(|_| audit::unscaled_fp8(context.source)));
+
+        let wrap = options.wrap.as_deref().or(output.wrap.as_deref()).filter(|_| takes_wrap);
+        let weights = Weights {
+            tensors: &output.tensors,
+            format,
+            file: output.file.as_deref(),
+            wrap,
+            max_shard_size: options.max_shard_size,
+        };
+        let path = destination.add(&weights, &mut self.files, notices)?;
+        if destination.is_folder {
+            let carried = output.carry.as_deref().and_then(|input| context.folder(input));
+            let dtype = main_dtype.filter(|_| output.dtype.is_some() || self.report.recipe.is_some());
+            for (name, layout) in companions::gather(carried, output.files, dtype, model.limits(), notices)? {
+                if !self.files.iter().any(|(path, _)| path == destination.path.join(&name)) {
+                    self.files.push(destination.path.join(name), layout);
+                }
+            }
+        } else if !output.files.is_empty() {
+            let names = list(output.files.iter().map(|(name, _)| name));
+            notices.push(Notice::note(format!(
+                "only the weights are written; an output ending in / also gets {names}"
+            )));
+        }
+
+        let tensors =
+            output.tensors.iter().zip(output.origins).map(|((name, tensor), origin)| PlannedTensor {
+                name: name.to_owned(),
+                dtype: tensor.dtype(),
+                shape: tensor.shape().to_vec(),
+                bytes: tensor.byte_len(),
+                sources: origin.sources,
+                steps: origin.steps,
+            });
+        self.report.outputs.push(PlannedOutput {
+            path: path.display().to_string(),
+            format,
+            tensors: tensors.collect(),
+        });
+        if let Some(name) = output.compare_with
+            && let Some((_, Some(reference))) = context.further.get(&name)
+        {
+            self.comparison = Some((name, output.tensors, reference.tensors.clone()));
+        }
+        Ok(())
+    }
+}
+
+/// What every output of one conversion is planned from.
+struct Context<'a> {
+    model: &'a Model,
+    /// The model's tensors after the filter.
+    source: &'a TensorMap,
+    further: &'a Further,
+    destination: &'a Destination,
+    options: &'a ConvertOptions,
+}
+
+impl Context<'_> {
+    /// The folder to carry files from. A lone file's neighbours are not its own.
+    fn folder(&self, input: &str) -> Option<&dyn Folder> {
+        match self.further.get(input) {
+            Some((input, _)) => input.folder.as_deref(),
+            None => self.model.folder.as_deref().filter(|_| input == "input" && self.model.is_folder),
+        }
+    }
+}
+
+fn open_further(
+    model: &Model,
+    recipe: Option<&Recipe>,
+    options: &ConvertOptions,
+    notices: &mut Vec<Notice>,
+) -> Result<Further> {
+    let mut further = Further::new();
+    for (name, path) in &options.with {
+        let declared =
+            recipe.and_then(|recipe| recipe.inputs().find(|spec| spec.name == *name)).map(|spec| spec.kind);
+        // An input that the recipe does not declare is left for it to refuse.
+        let (mut input, checkpoint) = match declared.or((name == "config").then_some(InputKind::Json)) {
+            Some(kind) => model.opener.open_input(path, kind)?,
+            None => (Input::new(name), None),
+        };
+        if let Some(checkpoint) = &checkpoint {
+            input.root.clone_from(&checkpoint.root);
+            notices.extend(checkpoint.notices.iter().cloned().map(|mut notice| {
+                notice.message = format!("in `{name}`: {}", notice.message);
+                notice
+            }));
+        }
+        if further.insert(name.clone(), (input, checkpoint)).is_some() {
+            return Err(Error::invalid(format!("the input `{name}` is given twice")));
+        }
+    }
+    Ok(further)
+}
+
+fn inputs<'a>(main: Input<'a>, further: &'a Further, options: &ConvertOptions) -> Inputs<'a> {
+    let mut inputs =
+        Inputs::new(main).allow_incomplete(options.allow_incomplete).allow_overflow(options.allow_overflow);
+    for (name, (input, checkpoint)) in further {
+        let mut input: Input<'a> = input.clone();
+        input.store = checkpoint.as_ref().map(|checkpoint| checkpoint as &dyn TensorStore);
+        inputs = inputs.with(name, input);
+    }
+    inputs = options.set.iter().fold(inputs, |inputs, (name, value)| inputs.set(name, value));
+    options.dtype.iter().fold(inputs, |inputs, name| inputs.dtype(choose::dtype_name(name)))
+}
+
+/// Runs the recipe that keeps everything, so that dtypes are chosen in one place.
+fn without_recipe(
+    source: &TensorMap,
+    inputs: &Inputs<'_>,
+    format: Format,
+    options: &ConvertOptions,
+) -> Result<tensorferry_remap::Plan> {
+    if options.reverse || !options.with.is_empty() || !options.set.is_empty() {
+        return Err(Error::invalid(
+            "`--reverse`, `--with` and `--set` are for a recipe, and this conversion has none",
+        )
+        .with_help("name one with `--recipe`; `tensorferry recipes` lists them"));
+    }
+    let mut builtins = options.builtins.clone();
+    if format.is_ggml_family()
+        && mix::is_for_llama_cpp(source)
+        && matches!(options.recipe, RecipeChoice::Automatic)
+    {
+        builtins = mix::with_halves_for_llama_cpp(builtins);
+    }
+    Recipe::builder().rule(RuleBuilder::new("*").optional()).build()?.apply(inputs, &builtins)
+}

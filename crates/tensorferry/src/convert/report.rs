@@ -1,0 +1,91 @@
+//! What a conversion will do, or did.
+
+use serde::Serialize;
+
+use crate::{DType, Format, Notice, report};
+
+/// The plan of a conversion, and once it is written, its result.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Report {
+    /// The input's path or address.
+    pub input: String,
+    /// The recipe that was run.
+    pub recipe: Option<String>,
+    /// Whether the files have been written.
+    pub written: bool,
+    /// The checkpoints.
+    pub outputs: Vec<PlannedOutput>,
+    /// Every file: weights, shards, indexes, configs and tokenizers.
+    pub files: Vec<PlannedFile>,
+    /// The distance from the recipe's reference, once written.
+    pub distance: Option<Distance>,
+    /// Everything that was left out, changed or could not be held.
+    #[serde(serialize_with = "report::notices")]
+    pub notices: Vec<Notice>,
+}
+
+impl Report {
+    /// The tensors of all outputs.
+    pub fn tensor_count(&self) -> usize {
+        self.outputs.iter().map(|output| output.tensors.len()).sum()
+    }
+
+    /// The size of all files.
+    pub fn bytes(&self) -> u64 {
+        self.files.iter().map(|file| file.bytes).fold(0, u64::saturating_add)
+    }
+}
+
+/// One checkpoint of a [`Report`].
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct PlannedOutput {
+    /// The file to open it by: the index or the first part, if it is in several.
+    pub path: String,
+    /// Its format.
+    pub format: Format,
+    /// Its tensors.
+    pub tensors: Vec<PlannedTensor>,
+}
+
+/// One tensor of a [`PlannedOutput`].
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct PlannedTensor {
+    /// Its name.
+    pub name: String,
+    /// Its dtype.
+    #[serde(serialize_with = "report::dtype")]
+    pub dtype: DType,
+    /// Its row-major shape.
+    pub shape: Vec<usize>,
+    /// Its size.
+    pub bytes: u64,
+    /// The tensors that it is made from. Those of a further input are written `input:name`.
+    pub sources: Vec<String>,
+    /// What is done to them, in words.
+    pub steps: Vec<String>,
+}
+
+/// One file of a [`Report`].
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct PlannedFile {
+    /// Its path.
+    pub path: String,
+    /// Its size.
+    pub bytes: u64,
+}
+
+/// How far an output is from a reference, as in a [`Diff`](crate::Diff).
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Distance {
+    /// The name of the recipe's input that is the reference.
+    pub reference: String,
+    /// The sum of the L2 norms of the tensors' differences.
+    pub total_l2: f64,
+    /// That over the number of elements compared.
+    pub average_l2: f64,
+}

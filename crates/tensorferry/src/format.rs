@@ -1,0 +1,143 @@
+//! The five formats behind one dispatch.
+
+use std::fmt;
+use std::path::Path;
+use std::str::FromStr;
+use std::sync::Arc;
+
+use serde::Serialize;
+use tensorferry_store::{Folder, Layout, ReadOptions, Source};
+
+use crate::{Checkpoint, Error, Result, TensorStore};
+
+/// A file format.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Format {
+    /// Hugging Face's safetensors.
+    Safetensors,
+    /// PyTorch's `torch.save`.
+    Torch,
+    /// PaddlePaddle's `paddle.save`.
+    Paddle,
+    /// The ggml, ggmf and ggjt files that came before GGUF.
+    Ggml,
+    /// llama.cpp's GGUF.
+    Gguf,
+}
+
+/// Calls a function that every format's crate has, or gives `$absent` if that one is not built in.
+macro_rules! dispatch {
+    ($format:expr, $function:ident($($arg:expr),*), $absent:expr) => {
+        match $format {
+            #[cfg(feature = "safetensors")]
+            Format::Safetensors => tensorferry_safetensors::$function($($arg),*),
+            #[cfg(feature = "torch")]
+            Format::Torch => tensorferry_torch::$function($($arg),*),
+            #[cfg(feature = "paddle")]
+            Format::Paddle => tensorferry_paddle::$function($($arg),*),
+            #[cfg(feature = "ggml")]
+            Format::Ggml => tensorferry_ggml::$function($($arg),*),
+            #[cfg(feature = "gguf")]
+            Format::Gguf => tensorferry_gguf::$function($($arg),*),
+            #[allow(unreachable_patterns, reason = "reachable when a feature is off")]
+            _ => {
+                let _ = ($($arg),*);
+                $absent
+            }
+        }
+    };
+}
+
+impl Format {
+    /// In the order in which they are tried. A safetensors file can begin like any other, and any pickle
+    /// that is not torch's counts as Paddle's.
+    const ALL: [Self; 5] = [Self::Safetensors, Self::Gguf, Self::Ggml, Self::Torch, Self::Paddle];
+
+    /// The name, the weights' name in a folder, and the extensions.
+    fn facts(self) -> (&'static str, &'static str, &'static [&'static str]) {
+        match self {
+            Self::Safetensors => ("safetensors", "model.safetensors", &["safetensors", "sft"]),
+            Self::Torch => ("torch", "pytorch_model.bin", &["pt", "pth", "ckpt", "bin"]),
+            Self::Paddle => ("paddle", "model_state.pdparams", &["pdparams", "pdtensor", "pdopt"]),
+            Self::Ggml => ("ggml", "ggml-model.bin", &["ggml"]),
+            Self::Gguf => ("gguf", "model.gguf", &["gguf"]),
+        }
+    }
+
+    /// The name that `--to` takes.
+    pub fn name(self) -> &'static str {
+        self.facts().0
+    }
+
+    pub(crate) fn name_in_folder(self) -> &'static str {
+        self.facts().1
+    }
+
+    pub(crate) fn from_extension(path: &Path) -> Option<Self> {
+        let extension = path.extension()?.to_str()?.to_ascii_lowercase();
+        Self::ALL.into_iter().find(|format| format.facts().2.contains(&extension.as_str()))
+    }
+
+    /// Whether its metadata has types, and llama.cpp's keys mean something in it.
+    pub(crate) fn is_ggml_family(self) -> bool {
+        matches!(self, Self::Gguf | Self::Ggml)
+    }
+
+    pub(crate) fn detect(source: &Arc<dyn Source>) -> Result<Option<Self>> {
+        for format in Self::ALL {
+            let sniffed: Result<bool> = dispatch!(format, sniff(source), Ok(false));
+            if sniffed? {
+                return Ok(Some(format));
+            }
+        }
+        Ok(None)
+    }
+
+    /// Reads the file called `name` in `folder`, with the other parts of its set if it has any.
+    pub(crate) fn read(
+        self,
+        source: Arc<dyn Source>,
+        beside: Option<(&dyn Folder, &str)>,
+        options: &ReadOptions,
+    ) -> Result<Checkpoint> {
+        match (self, beside) {
+            #[cfg(feature = "gguf")]
+            (Self::Gguf, Some((folder, name))) => tensorferry_gguf::read_in(source, folder, name, options),
+            _ => dispatch!(self, read(source, options), Err(self.not_built())),
+        }
+    }
+
+    pub(crate) fn layout(self, store: &dyn TensorStore, wrap: Option<&str>) -> Result<Layout> {
+        match (self, wrap) {
+            #[cfg(feature = "torch")]
+            (Self::Torch, Some(key)) => tensorferry_torch::layout_under(store, key),
+            #[cfg(feature = "paddle")]
+            (Self::Paddle, Some(key)) => tensorferry_paddle::layout_under(store, key),
+            _ => dispatch!(self, layout(store), Err(self.not_built())),
+        }
+    }
+
+    pub(crate) fn not_built(self) -> Error {
+        Error::unsupported(format!("this build has no {self}"))
+            .with_help(format!("turn on the feature `{self}`"))
+    }
+}
+
+impl fmt::Display for Format {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
+    }
+}
+
+impl FromStr for Format {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        Self::ALL.into_iter().find(|format| format.name() == name).ok_or_else(|| {
+            Error::invalid(format!("`{name}` is not a format"))
+                .with_help(format!("choose from {}", Self::ALL.map(Self::name).join(", ")))
+        })
+    }
+}

@@ -1,0 +1,85 @@
+//! Saying what a file is when it is not a checkpoint.
+
+use tensorferry_store::text::size;
+use tensorferry_store::{Limits, Source};
+
+use crate::{Error, Result};
+
+/// A file's first bytes, what it is, and the way out.
+const KNOWN: [(&[u8], &str, &str); 10] = [
+    (b"\x1f\x8b", "compressed with gzip", "decompress it first"),
+    (b"\x28\xb5\x2f\xfd", "compressed with zstd", "decompress it first"),
+    (b"\xfd7zXZ", "compressed with xz", "decompress it first"),
+    (b"BZh", "compressed with bzip2", "decompress it first"),
+    (b"7z\xbc\xaf", "a 7-Zip archive", "unpack it first"),
+    (b"Rar!", "a RAR archive", "unpack it first"),
+    (
+        b"\x89HDF",
+        "an HDF5 file, such as Keras writes",
+        "save the weights as safetensors with the framework that made it",
+    ),
+    (b"\x93NUMPY", "a numpy .npy file", "save the array as safetensors with numpy"),
+    (b"{", "JSON, and not a shard index", "give the model's folder, or its weights"),
+    (&[0; 32], "zeros at its start", "the download or copy did not finish; fetch the file again"),
+];
+
+fn head(source: &dyn Source) -> Result<Vec<u8>> {
+    source.read_vec(0, source.size().min(1024), &Limits::default())
+}
+
+/// As text, whether it is UTF-8 or UTF-16.
+fn ascii(head: &[u8]) -> String {
+    head.iter()
+        .filter(|byte| (1..0x80).contains(*byte))
+        .map(|&byte| char::from(byte))
+        .collect::<String>()
+        .trim()
+        .to_lowercase()
+}
+
+pub(super) fn is_index(source: &dyn Source, name: &str) -> Result<bool> {
+    let text = ascii(&head(source)?);
+    Ok(text.starts_with('{') && (name.ends_with(".index.json") || text.contains("\"weight_map\"")))
+}
+
+pub(super) fn explain(source: &dyn Source) -> Error {
+    head(source).map_or_else(|error| error, |head| identify(&head, source.size())).in_file(source.name())
+}
+
+fn identify(head: &[u8], len: u64) -> Error {
+    let text = ascii(head);
+    if len == 0 {
+        return Error::truncated("it is empty (0 bytes)");
+    }
+    if text.starts_with("version https://git-lfs") {
+        let stated = text.lines().find_map(|line| line.strip_prefix("size ")?.trim().parse().ok());
+        let file = stated.map_or("file".to_owned(), |bytes| format!("{} file", size(bytes)));
+        return Error::malformed(format!("it is a Git LFS pointer, not the {file} that it stands for"))
+            .with_help("run `git lfs pull`");
+    }
+    if ["<!doctype", "<html", "<?xml", "<head", "<body"].iter().any(|tag| text.starts_with(tag)) {
+        return Error::malformed("it is a web page (HTML), not weights")
+            .with_help("the download gave a login or error page; log in, or use the link to the raw file");
+    }
+    if let Some((_, what, help)) = KNOWN.iter().find(|(magic, ..)| head.starts_with(magic)) {
+        return Error::unsupported(format!("it is {what}")).with_help(*help);
+    }
+    if len < 16 && !head.is_ascii() || len < 10 {
+        return Error::truncated(format_args!("{len} bytes are too short for any checkpoint"));
+    }
+    let formats = "tensorferry reads safetensors, PyTorch, Paddle, GGUF and GGML";
+    match std::str::from_utf8(head)
+        .ok()
+        .filter(|text| !text.contains(|c: char| c.is_control() && !c.is_whitespace()))
+    {
+        Some(text) => {
+            let line: String = text.trim().lines().next().unwrap_or("").chars().take(80).collect();
+            Error::malformed(format!("it is text, not weights: \"{line}\"")).with_help(formats)
+        }
+        None => Error::unsupported(format!(
+            "its format is unknown: it begins with `{}`",
+            head[..8].escape_ascii()
+        ))
+        .with_help(formats),
+    }
+}

@@ -1,0 +1,97 @@
+//! Finding the weights in a folder.
+
+use std::path::Path;
+
+use tensorferry_store::text::list;
+use tensorferry_store::{Folder, ReadOptions, shards};
+
+use super::read_file;
+use crate::{Checkpoint, Error, Format, Notice, Result};
+
+/// The names that frameworks give the weights, best first.
+const STANDARD: [&str; 6] = [
+    "model.safetensors.index.json",
+    "model.safetensors",
+    "pytorch_model.bin.index.json",
+    "pytorch_model.bin",
+    "model_state.pdparams.index.json",
+    "model_state.pdparams",
+];
+/// Otherwise, the endings to look for, best first.
+const ENDINGS: [&[&str]; 6] = [
+    &[".index.json"],
+    &[".safetensors", ".sft"],
+    &[".pt", ".pth", ".ckpt", ".pth.tar"],
+    &[".pdparams"],
+    &[".gguf"],
+    &[".bin", ".ggml"],
+];
+/// What a trainer leaves beside the weights.
+const TRAINING_STATE: [&str; 5] = ["training_args", "optimizer", "scheduler", "rng_state", "scaler"];
+
+/// Whether a file of this name holds tensors, or is the index of such files.
+pub(crate) fn is_weights(name: &str) -> bool {
+    Format::from_extension(Path::new(name)).is_some()
+        || ENDINGS.concat().iter().any(|ending| name.ends_with(ending))
+}
+
+/// The name of the checkpoint that a file is, is a part of, or is the index of.
+pub(crate) fn whole_name(name: &str) -> String {
+    shards::parse_part_name(name)
+        .map_or_else(|| name.trim_end_matches(".index.json").to_owned(), |(whole, ..)| whole)
+}
+
+pub(super) fn read(folder: &dyn Folder, options: &ReadOptions) -> Result<Option<Checkpoint>> {
+    let mut names = folder.list("")?;
+    names.retain(|name| {
+        is_weights(name)
+            && !name.starts_with('.')
+            && !TRAINING_STATE.iter().any(|state| name.starts_with(state))
+    });
+    let with_ending = |endings: &[&str]| -> Vec<&str> {
+        names
+            .iter()
+            .map(String::as_str)
+            .filter(|name| endings.iter().any(|ending| name.ends_with(ending)))
+            .collect()
+    };
+    let standard = STANDARD.into_iter().find(|standard| names.iter().any(|name| name == standard));
+    let Some(found) = standard
+        .map(|name| vec![name])
+        .or_else(|| ENDINGS.into_iter().map(with_ending).find(|found| !found.is_empty()))
+    else {
+        return Ok(None);
+    };
+    let whole = whole_name(found[0]);
+    if found.iter().any(|name| whole_name(name) != whole) {
+        return Err(Error::invalid(format!("the folder has several checkpoints: {}", list(&found)))
+            .in_file(folder.name())
+            .with_help("name the one that you mean"));
+    }
+
+    let read = |name: &str| Ok::<_, Error>(read_file(folder.require(name)?, folder, name, options)?.0);
+    let mut checkpoint = match shards::parse_part_name(found[0]).filter(|_| !found.contains(&whole.as_str()))
+    {
+        Some((_, _, parts)) if !whole.ends_with(".gguf") => {
+            // Shards without an index: their names say how many there are.
+            let shards = (0..parts).map(|index| read(&shards::part_name(&whole, index, parts)));
+            shards::join(shards, &options.limits).map_err(|error| error.in_file(folder.name()))?
+        }
+        Some(_) => read(found[0])?,
+        None => read(if found.len() == 1 { found[0] } else { &whole })?,
+    };
+    let is_index = found[0].ends_with(".index.json");
+    let others: Vec<&String> =
+        names.iter().filter(|name| whole_name(name) != whole || is_index && **name == whole).collect();
+    // An index can name its shards anything, so beside one, only the standard names are surely others.
+    let others: Vec<_> =
+        others.into_iter().filter(|name| !is_index || STANDARD.contains(&name.as_str())).collect();
+    if !others.is_empty() {
+        checkpoint.notices.push(Notice::note(format!(
+            "read {}; the folder also has {}",
+            found[0],
+            list(others)
+        )));
+    }
+    Ok(Some(checkpoint))
+}

@@ -10,6 +10,11 @@ const MAX_PARTS: usize = 64;
 /// What each capture stood for. The stars are called `*1`, `*2` and so on.
 pub(crate) type Bindings = BTreeMap<String, String>;
 
+/// Roughly the memory that a copy of `bindings` takes, most of which is the tree's node.
+pub(crate) fn size_of_bindings(bindings: &Bindings) -> usize {
+    256 + bindings.iter().map(|(name, value)| name.len() + value.len()).sum::<usize>()
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Kind {
     /// `{name}`: some text without a dot.
@@ -153,10 +158,6 @@ struct Search<'a> {
 impl<'a> Search<'a> {
     fn run(&mut self, parts: &'a [Part], text: &'a str) -> Result<bool> {
         let Some((part, rest)) = parts.split_first() else { return Ok(text.is_empty()) };
-        self.steps += 1;
-        if self.steps > self.limits.get(Limit::Expression) {
-            self.limits.check(Limit::Expression, self.steps)?;
-        }
         let (name, choices) = match part {
             Part::Literal(literal) => (None, std::slice::from_ref(literal)),
             Part::Spellings(choices) => (None, choices.as_slice()),
@@ -167,6 +168,7 @@ impl<'a> Search<'a> {
                     Kind::Digits => text.find(|c: char| !c.is_ascii_digit()),
                     _ => text.find('.'),
                 };
+                self.charge(if *kind == Kind::Any { 0 } else { longest.unwrap_or(text.len()) / 64 })?;
                 let shortest =
                     usize::from(*kind != Kind::Any).max(if rest.is_empty() { text.len() } else { 0 });
                 for len in
@@ -179,6 +181,7 @@ impl<'a> Search<'a> {
                 return Ok(false);
             }
         };
+        self.charge(choices.len() - 1)?;
         for choice in choices.iter().filter(|choice| text.starts_with(*choice)) {
             if self.take(name, text.split_at(choice.len()), rest)? {
                 return Ok(true);
@@ -187,12 +190,21 @@ impl<'a> Search<'a> {
         Ok(false)
     }
 
+    fn charge(&mut self, steps: usize) -> Result<()> {
+        self.steps += steps as u64;
+        if self.steps > self.limits.get(Limit::Expression) {
+            self.limits.check(Limit::Expression, self.steps)?;
+        }
+        Ok(())
+    }
+
     fn take(
         &mut self,
         name: Option<&'a str>,
         (value, after): (&'a str, &'a str),
         rest: &'a [Part],
     ) -> Result<bool> {
+        self.charge(1)?;
         let Some(name) = name else { return self.run(rest, after) };
         if self.bound.iter().any(|&(known, earlier)| known == name && earlier != value) {
             return Ok(false);

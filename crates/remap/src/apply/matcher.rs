@@ -7,7 +7,7 @@ use tensorferry_store::{Error, Limit, Result, Tensor};
 
 use super::scope::Scope;
 use crate::expr::Val;
-use crate::pattern::{Bindings, Kind, Pattern, shown};
+use crate::pattern::{Bindings, Kind, Pattern, shown, size_of_bindings};
 use crate::recipe::Text;
 use crate::recipe::rule::{Claim, Rule, Seam, Slot};
 
@@ -162,7 +162,7 @@ impl Active {
         let present = |slot: usize| instance.is_some_and(|instance| instance.sources.contains_key(&slot));
         let Some(capture) = stacked(&self.rule.join) else {
             let absent = self.from.iter().enumerate().filter(|(slot, _)| !present(*slot));
-            return Ok(absent.filter_map(|(_, from)| Some(from.name()?.fill(bindings))).collect());
+            return absent.filter_map(|(_, from)| Some(scope.fill(from.name()?, bindings))).collect();
         };
         let seen = instance
             .and_then(|instance| instance.sources.keys().next_back())
@@ -173,7 +173,9 @@ impl Active {
             bindings.clone().into_iter().chain([(capture.to_owned(), index.to_string())]).collect()
         };
         let absent = (0..count).filter(|&index| !present(index));
-        Ok(absent.flat_map(|index| patterns(&self.from).map(move |from| from.fill(&with(index)))).collect())
+        absent
+            .flat_map(|index| patterns(&self.from).map(move |from| scope.fill(from, &with(index))))
+            .collect()
     }
 }
 
@@ -261,6 +263,9 @@ pub(super) fn unmatched(rules: &[Active], scope: &Scope<'_>) -> Result<Vec<Strin
                 _ => continue,
             };
             let values: Vec<String> = values.map_err(|error: Error| active.rule.place.blame(error))?;
+            let each = name.len() + values.iter().map(String::len).max().unwrap_or(0);
+            let bytes: usize = wanted.iter().map(|bindings| size_of_bindings(bindings) + each).sum();
+            scope.hold(bytes.saturating_mul(values.len())).map_err(|error| active.rule.place.blame(error))?;
             let with = |bindings: &Bindings, value: &String| {
                 bindings.clone().into_iter().chain([(name.to_owned(), value.clone())]).collect()
             };

@@ -8,6 +8,7 @@ mod scope;
 mod surroundings;
 mod template;
 
+use std::cell::Cell;
 use std::collections::HashSet;
 
 use indexmap::IndexMap;
@@ -45,8 +46,8 @@ struct Run<'a> {
 }
 
 pub(crate) fn detects(recipe: &Recipe, inputs: &Inputs<'_>) -> Result<bool> {
-    let detect = &recipe.base.detect;
-    Ok(detect.is_some() && Scope::new(recipe, &recipe.base, inputs, &Builtins::new()).holds(detect)?)
+    let (detect, held) = (&recipe.base.detect, Cell::new(0));
+    Ok(detect.is_some() && Scope::new(recipe, &recipe.base, inputs, &Builtins::new(), &held).holds(detect)?)
 }
 
 pub(crate) fn apply(recipe: &Recipe, inputs: &Inputs<'_>, builtins: &Builtins) -> Result<Plan> {
@@ -58,11 +59,12 @@ pub(crate) fn apply(recipe: &Recipe, inputs: &Inputs<'_>, builtins: &Builtins) -
         sections.iter().flat_map(|section| section.vars.keys().map(String::as_str)).collect(),
     )?;
 
+    let held = Cell::new(0);
     let mut run = Run::default();
     run.taken.insert(MAIN.to_owned(), HashSet::new());
     let mut drafts = Vec::new();
     for section in sections {
-        let scope = Scope::new(recipe, section, inputs, builtins);
+        let scope = Scope::new(recipe, section, inputs, builtins, &held);
         if scope.holds(&section.when)? {
             surroundings::run_checks(&scope, &mut run.notices)?;
             drafts.push((make_tensors(&scope, &mut run)?, scope));
@@ -242,6 +244,7 @@ fn run_rule(
             Ok(outputs) => made.extend(outputs.into_iter().map(|output| (instance.position, output))),
             Err(error) if error.kind() == ErrorKind::Invalid => {
                 let name = qualified(&active.rule.input, error.tensor().unwrap_or(first));
+                scope.hold(error.message().len())?;
                 run.gaps.misshapen.push((name, error.message().to_owned()));
             }
             Err(error) => return Err(error.in_tensor(first)),

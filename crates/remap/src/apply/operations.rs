@@ -1,6 +1,6 @@
 //! What a rule does to the tensors that it has matched.
 
-use tensorferry_store::{DType, Error, Limit, Limits, Notice, Result, Tensor};
+use tensorferry_store::{DType, Error, Limit, Notice, Result, Tensor};
 
 use super::Made;
 use super::matcher::{Active, Instance};
@@ -8,7 +8,7 @@ use super::scope::Scope;
 use crate::Origin;
 use crate::expr::Val;
 use crate::inputs::MAIN;
-use crate::pattern::{Bindings, Pattern};
+use crate::pattern::{Bindings, Pattern, size_of_bindings};
 use crate::recipe::Expr;
 use crate::recipe::rule::{Seam, Slot, Step};
 
@@ -17,7 +17,7 @@ type Operation = Box<dyn Fn(&Tensor) -> Result<Tensor>>;
 /// A rule with its expressions evaluated. What fails from here on is the fault of a tensor's shape.
 pub(super) struct Pipeline<'a> {
     active: &'a Active,
-    limits: &'a Limits,
+    scope: &'a Scope<'a>,
     /// `None` for an extent that may be anything.
     shapes: [Option<Vec<Option<usize>>>; 2],
     sizes: Option<Vec<usize>>,
@@ -28,7 +28,7 @@ pub(super) struct Pipeline<'a> {
 }
 
 impl<'a> Pipeline<'a> {
-    pub(super) fn new(active: &'a Active, scope: &Scope<'a>) -> Result<Self> {
+    pub(super) fn new(active: &'a Active, scope: &'a Scope<'a>) -> Result<Self> {
         let rule = &active.rule;
         let shape = |expr: &Option<Expr>| {
             let extent =
@@ -52,7 +52,7 @@ impl<'a> Pipeline<'a> {
         });
         Ok(Self {
             active,
-            limits: &scope.inputs.limits,
+            scope,
             shapes: [shape(&rule.shapes[0])?, shape(&rule.shapes[1])?],
             sizes: sizes.transpose()?,
             constant: constant.transpose()?,
@@ -93,8 +93,13 @@ impl<'a> Pipeline<'a> {
             origin.steps.push(words.clone());
         }
 
+        let sources = instance.sources.values().map(|(_, source)| source.byte_len());
+        let limits = &self.scope.inputs.limits;
+        limits.check_growth(Limit::Expansion, sources.fold(0, u64::saturating_add), tensor.byte_len())?;
+
         let mut made = Vec::new();
         for Part { slot, bindings, tensor, words } in self.part(&tensor, bindings)? {
+            self.scope.hold(origin.sources.iter().chain(&origin.steps).map(String::len).sum())?;
             match slot {
                 Slot::Fill(value) if is_all(&tensor, *value)? => {}
                 Slot::Fill(value) => notices.push(Notice::warning(format!(
@@ -105,7 +110,8 @@ impl<'a> Pipeline<'a> {
                     check_shape(&tensor, &self.shapes[1])?;
                     let mut origin = origin.clone();
                     origin.steps.extend((!words.is_empty()).then_some(words));
-                    made.push(Made { name: pattern.fill(&bindings), tensor, origin, natural, fixed: rule.cast });
+                    let name = self.scope.fill(pattern, &bindings)?;
+                    made.push(Made { name, tensor, origin, natural, fixed: rule.cast });
                 }
             }
         }
@@ -167,7 +173,8 @@ impl<'a> Pipeline<'a> {
             None => Ok(vec![part(&slots[0], tensor.clone(), String::new())]),
             Some(Seam::Capture(capture)) => {
                 let count = extent(tensor, 0)?;
-                self.limits.check(Limit::Tensors, count as u64)?;
+                self.scope.inputs.limits.check(Limit::Tensors, count as u64)?;
+                self.scope.hold(count.saturating_mul(size_of_bindings(bindings) + capture.len()))?;
                 let item = |index: usize| {
                     let tensor = tensor.slice(0, index..index + 1)?.reshape(&tensor.shape()[1..])?;
                     let mut part = part(&slots[0], tensor, "unstack".to_owned());

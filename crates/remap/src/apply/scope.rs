@@ -8,7 +8,7 @@ use tensorferry_store::{Error, Limit, Metadata, Result, TensorStore, json};
 
 use crate::expr::{self, Context, Val};
 use crate::inputs::MAIN;
-use crate::pattern::{Pattern, escape};
+use crate::pattern::{Bindings, Pattern, escape};
 use crate::recipe::section::{BuiltinCall, Section};
 use crate::recipe::{Expr, Text};
 use crate::{Built, Builtins, Call, InputKind, Inputs, Recipe, suggest};
@@ -27,6 +27,8 @@ pub(super) struct Scope<'a> {
     built: RefCell<HashMap<String, Built>>,
     depth: Cell<u64>,
     steps: Cell<u64>,
+    /// Bytes of values and names made so far, for all outputs.
+    held: &'a Cell<u64>,
 }
 
 impl<'a> Scope<'a> {
@@ -35,9 +37,26 @@ impl<'a> Scope<'a> {
         section: &'a Section,
         inputs: &'a Inputs<'a>,
         builtins: &'a Builtins,
+        held: &'a Cell<u64>,
     ) -> Self {
         let (known, built, depth, steps) = Default::default();
-        Self { recipe, section, inputs, builtins, known, built, depth, steps }
+        Self { recipe, section, inputs, builtins, known, built, depth, steps, held }
+    }
+
+    /// Counts memory against the whole run's limit: each expression is bounded, but a recipe has many.
+    pub(super) fn hold(&self, bytes: usize) -> Result<()> {
+        self.held.update(|so_far| so_far.saturating_add(bytes as u64));
+        self.inputs.limits.check(Limit::HeaderBytes, self.held.get())
+    }
+
+    fn hold_values(&self, weight: u64) -> Result<()> {
+        self.hold(usize::try_from(weight).unwrap_or(usize::MAX).saturating_mul(size_of::<Val>()))
+    }
+
+    /// [`Pattern::fill`], counted as held.
+    pub(super) fn fill(&self, pattern: &Pattern, bindings: &Bindings) -> Result<String> {
+        let name = pattern.fill(bindings);
+        self.hold(name.len()).map(|()| name)
     }
 
     /// Evaluates and converts; a failure of either is shown at the expression's line.
@@ -46,7 +65,12 @@ impl<'a> Scope<'a> {
             self.steps.set(0);
         }
         expr::evaluate(&expr.ast, self)
-            .and_then(|value| convert(&value))
+            .and_then(|value| {
+                // Variables are remembered, so a chain of them can nest deeper than any one expression.
+                self.inputs.limits.check(Limit::Depth, value.depth())?;
+                self.hold_values(value.weight())?;
+                convert(&value)
+            })
             .map_err(|error| expr.place.blame(error))
     }
 
@@ -151,6 +175,8 @@ impl<'a> Scope<'a> {
         let built = function(&Call { input, args, limits: &self.inputs.limits })
             .map_err(|error| call.place.blame(error))?;
         let values = Val::from(&built.values);
+        self.hold_values(values.weight() + Val::from(&built.metadata).weight())?;
+        self.hold(built.files.iter().map(|(_, bytes)| bytes.len()).sum())?;
         self.built.borrow_mut().insert(name.to_owned(), built);
         Ok(values)
     }
@@ -237,6 +263,7 @@ impl Context for Scope<'_> {
 
     fn charge(&self, steps: u64) -> Result<()> {
         self.steps.update(|so_far| so_far.saturating_add(steps));
-        self.inputs.limits.check(Limit::Expression, self.steps.get())
+        self.inputs.limits.check(Limit::Expression, self.steps.get())?;
+        self.hold_values(steps)
     }
 }

@@ -42,7 +42,14 @@ pub(crate) fn evaluate(ast: &Ast, context: &dyn Context) -> Result<Val> {
             let settled = if *symbol == "??" { !left.is_null() } else { left.is_true() == (*symbol == "or") };
             if settled { Ok(left) } else { eval(&parts[1]) }
         }
-        Ast::Binary(symbol, parts) => binary(symbol, &part(&parts[0])?, &part(&parts[1])?),
+        Ast::Binary(symbol, parts) => {
+            let (left, right) = (part(&parts[0])?, eval(&parts[1])?);
+            // Looking a key up costs nothing, even in metadata with a vocabulary.
+            if !matches!((*symbol, &right), ("in", Val::Map(_))) {
+                context.charge(right.weight())?;
+            }
+            binary(symbol, &left, &right)
+        }
     })
 }
 

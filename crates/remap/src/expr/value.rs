@@ -110,7 +110,17 @@ impl Val {
         1 + match self {
             Self::Text(text) => text.len() as u64,
             Self::List(items) => items.iter().map(Self::weight).sum(),
-            Self::Map(entries) => entries.values().map(Self::weight).sum(),
+            Self::Map(entries) => entries.iter().map(|(key, value)| key.len() as u64 + value.weight()).sum(),
+            Self::Long(items) => items.len() as u64,
+            _ => 0,
+        }
+    }
+
+    /// Levels of lists and tables.
+    pub(crate) fn depth(&self) -> u64 {
+        match self {
+            Self::List(items) => 1 + items.iter().map(Self::depth).max().unwrap_or(0),
+            Self::Map(entries) => 1 + entries.values().map(Self::depth).max().unwrap_or(0),
             _ => 0,
         }
     }

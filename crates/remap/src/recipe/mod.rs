@@ -23,6 +23,8 @@ use crate::{Builtins, Inputs, Plan, suggest};
 
 /// The newest recipe format that this release reads.
 const FORMAT: usize = 1;
+/// Each output holds a copy of the shared rules.
+const MAX_OUTPUTS: usize = 64;
 
 /// A model's conversion, as data.
 #[derive(Clone, Debug)]
@@ -179,6 +181,10 @@ impl Recipe {
         recipe.outputs.iter_mut().for_each(|output| output.extend(&own));
         let way_back = table.get("reverse", |node| Section::read(&node.table(section::KEYS)?))?;
         recipe.way_back.extend(&way_back.unwrap_or_default());
+        if let Some(extra) = table.get("outputs", Node::entries)?.and_then(|all| all.get(MAX_OUTPUTS)) {
+            let message = format!("a recipe has at most {MAX_OUTPUTS} outputs");
+            return Err(extra.key_place.error(message, "divide it into several recipes"));
+        }
         let outputs: Vec<(String, Section)> = table.map("outputs", |entry| {
             let table = entry.value.table(&[section::KEYS, &["extends"]].concat())?;
             table.require("file", Ok)?;

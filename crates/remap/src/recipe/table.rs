@@ -10,6 +10,9 @@ use toml::de::{DeTable, DeValue};
 use crate::expr::Val;
 use crate::suggest;
 
+/// Bounds all recursion over the tree. TOML's own bound lets dotted keys and inline tables multiply.
+const MAX_DEPTH: usize = 64;
+
 #[derive(Debug)]
 pub(crate) struct Document {
     pub(crate) name: String,
@@ -92,12 +95,15 @@ impl Node {
                 "names with dots or braces go in quotes",
             )
         })?;
-        Self::convert(Spanned::new(0..0, DeValue::Table(root.into_inner())), document)
+        Self::convert(Spanned::new(0..0, DeValue::Table(root.into_inner())), document, 0)
     }
 
-    fn convert(value: Spanned<DeValue<'_>>, document: &Arc<Document>) -> Result<Self> {
+    fn convert(value: Spanned<DeValue<'_>>, document: &Arc<Document>, depth: usize) -> Result<Self> {
         let at = |span| Place { document: document.clone(), span };
         let place = at(value.span());
+        if depth > MAX_DEPTH {
+            return Err(place.error("this value is nested too deeply", "move parts of it into `[vars]`"));
+        }
         let content = match value.into_inner() {
             DeValue::String(text) => Some(Content::Text(text.into_owned())),
             DeValue::Boolean(flag) => Some(Content::Scalar(Val::Bool(flag))),
@@ -107,11 +113,14 @@ impl Node {
             DeValue::Float(x) => x.as_str().parse().ok().map(|x| Content::Scalar(Val::Float(x))),
             DeValue::Datetime(_) => None,
             DeValue::Array(items) => Some(Content::List(
-                items.into_iter().map(|item| Self::convert(item, document)).collect::<Result<_>>()?,
+                items
+                    .into_iter()
+                    .map(|item| Self::convert(item, document, depth + 1))
+                    .collect::<Result<_>>()?,
             )),
             DeValue::Table(table) => {
                 let entries = table.into_iter().map(|(key, value)| {
-                    let (key_place, value) = (at(key.span()), Self::convert(value, document)?);
+                    let (key_place, value) = (at(key.span()), Self::convert(value, document, depth + 1)?);
                     Ok(Entry { key: key.into_inner().into_owned(), key_place, value })
                 });
                 Some(Content::Table(entries.collect::<Result<_>>()?))

@@ -8,7 +8,9 @@ use serde::de::{Deserializer, MapAccess, Visitor};
 use serde::{Deserialize, Serialize};
 
 use crate::text::list;
-use crate::{Checkpoint, Error, Folder, Layout, Limits, Notice, Result, Source, TensorMap, TensorStore};
+use crate::{
+    Checkpoint, Error, Folder, Layout, Limit, Limits, Notice, Result, Source, TensorMap, TensorStore,
+};
 
 #[derive(Deserialize)]
 struct Index {
@@ -32,8 +34,12 @@ impl<'de> Visitor<'de> for Pairs {
     }
 
     fn visit_map<A: MapAccess<'de>>(mut self, mut map: A) -> Result<Self, A::Error> {
-        while let Some(pair) = map.next_entry()? {
-            self.0.push(pair);
+        while let Some((name, mut file)) = map.next_entry::<String, String>()? {
+            // Otherwise one shard would be read once for each spelling of its path.
+            if file.contains("./") {
+                file = file.split('/').filter(|part| *part != ".").collect::<Vec<_>>().join("/");
+            }
+            self.0.push((name, file));
         }
         Ok(self)
     }
@@ -79,6 +85,7 @@ fn read_listed(
                 true
             }
         });
+        limits.check(Limit::Tensors, stale.len() as u64)?;
         Ok(shard)
     });
     let mut whole = super::join(shards, limits)?;
@@ -119,4 +126,16 @@ pub fn index_layout<'a>(shards: impl IntoIterator<Item = (&'a str, &'a TensorMap
     }
     let text = serde_json::to_string_pretty(&index).map_err(|error| Error::invalid(error.to_string()))?;
     Ok(Layout::from_bytes(text + "\n"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn spellings_of_one_path_are_one_shard() {
+        let text = r#"{"weight_map": {"a": "x/s", "b": "./x/././s", "c": "../s"}}"#;
+        let pairs = crate::json::parse::<Index>(text).unwrap().weight_map.0;
+        assert_eq!(pairs.iter().map(|(_, file)| file).collect::<Vec<_>>(), ["x/s", "x/s", "../s"]);
+    }
 }

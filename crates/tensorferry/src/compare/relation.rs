@@ -225,7 +225,8 @@ fn sample(tensor: &Tensor) -> Result<Option<Vec<f64>>> {
     let (mut values, mut budget, mut lens) = (Vec::new(), 256, Vec::new());
     for (axis, &extent) in tensor.shape().iter().enumerate().rev() {
         let len = extent.min(if axis == 0 { budget } else { budget.min(16) }).max(1);
-        budget = (budget / len).max(2);
+        // Only the first few axes are sure of two indexes, or the box would double with each axis.
+        budget = (budget / len).max(if axis < 4 { 2 } else { 1 });
         lens.insert(0, len);
     }
     for eighths in [0, 5] {
@@ -256,4 +257,15 @@ fn affine_guesses(x: &[f64], y: &[f64]) -> Vec<(f64, f64)> {
         [(1.0, round(mean_y - mean_x, digits)), (scale, 0.0), (scale, round(mean_y - scale * mean_x, digits))]
     });
     guesses.concat().into_iter().filter(|(scale, offset)| scale.is_normal() && offset.is_finite()).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_sample_is_small_at_any_rank() {
+        let tensor = Tensor::zeros(DType::U8, &[2; 20]).unwrap();
+        assert_eq!(sample(&tensor).unwrap().unwrap().len(), 4096);
+    }
 }

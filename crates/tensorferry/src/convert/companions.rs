@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use indexmap::IndexMap;
+use indexmap::{IndexMap, IndexSet};
 use serde_json::Value as Json;
 use tensorferry_store::text::list;
 use tensorferry_store::{Folder, Layout, MemorySource, Source, json};
@@ -72,7 +72,10 @@ fn paths_to_carry(folder: &dyn Folder, limits: &Limits, notices: &mut Vec<Notice
         folder.open("modules.json")?.map(|file| json::read(&*file, limits)).transpose()?;
     let modules =
         modules.iter().filter_map(Json::as_array).flatten().filter_map(|module| module["path"].as_str());
-    for under in modules.filter(|path| !path.is_empty()).chain(["additional_chat_templates"]) {
+    // `.` is the folder itself, whose weights stay behind; a sub-folder may be spelled in many ways.
+    let plain = |path: &str| path.split('/').filter(|part| *part != ".").collect::<Vec<_>>().join("/");
+    let folders: IndexSet<String> = modules.chain(["additional_chat_templates"]).map(plain).collect();
+    for under in folders.iter().filter(|path| !path.is_empty()) {
         paths.extend(folder.list(under)?.into_iter().map(|name| format!("{under}/{name}")));
     }
     Ok(paths)
@@ -88,4 +91,23 @@ fn with_dtype(config: &str, name: &str) -> String {
         }
     }
     pieces.join("\"")
+}
+
+#[cfg(test)]
+mod tests {
+    use tensorferry_store::LocalFolder;
+
+    use super::*;
+
+    #[test]
+    fn modules_cannot_carry_the_old_weights_or_a_file_twice() {
+        let root = tempfile::tempdir().unwrap();
+        std::fs::create_dir(root.path().join("pool")).unwrap();
+        let modules = r#"[{"path": "."}, {"path": "pool"}, {"path": "./pool"}]"#;
+        for name in ["modules.json", "model.safetensors", "pool/config.json"] {
+            std::fs::write(root.path().join(name), modules).unwrap();
+        }
+        let paths = paths_to_carry(&LocalFolder::new(root.path()), &Limits::default(), &mut Vec::new());
+        assert_eq!(paths.unwrap(), ["modules.json", "pool/config.json"]);
+    }
 }

@@ -89,7 +89,7 @@ fn figure(value: f64) -> String {
     match value.abs() {
         0.0 => "0".to_owned(),
         size if (1e-2..1e4).contains(&size) => {
-            format!("{value:.*}", (3 - size.log10().floor() as i32) as usize)
+            format!("{value:.*}", (3.0 - size.log10().floor()) as usize)
         }
         _ => format!("{value:.3e}"),
     }
@@ -118,4 +118,12 @@ fn unnumbered(name: &str) -> Vec<&str> {
 
 fn fold_names<'a>(names: impl IntoIterator<Item = &'a str>) -> String {
     tensorferry::store::text::folded_list(names)
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_figure_whose_logarithm_rounds_up_is_shown() {
+        assert_eq!(super::figure(1e4f64.next_down()), "10000");
+    }
 }

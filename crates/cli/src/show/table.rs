@@ -8,6 +8,8 @@ use tensorferry::store::text::printable;
 const INDENT: &str = "  ";
 /// No column is squeezed below this.
 const NARROWEST: usize = 12;
+/// No column of piped output is padded beyond this, or one long name would lengthen every row.
+const WIDEST: usize = 200;
 
 pub(super) struct Table {
     title: String,
@@ -32,13 +34,13 @@ impl Table {
         self.rows.push(cells.into_iter().map(|cell| printable(&cell).into_owned()).collect());
     }
 
-    /// The widths of the columns, with the widest squeezed until all fit. Piped output is never squeezed.
-    fn widths(&self) -> Vec<usize> {
+    /// The widths of the columns, with the widest squeezed until all fit in the terminal, if there is one.
+    fn widths(&self, terminal: Option<u16>) -> Vec<usize> {
         let widest = |column: usize| {
             self.rows.iter().filter_map(|row| row.get(column)).map(|cell| measure_text_width(cell)).max()
         };
         let mut widths: Vec<usize> = (0..self.alignments.len()).map_while(widest).collect();
-        let Some((_, room)) = Term::stdout().size_checked() else { return widths };
+        let Some(room) = terminal else { return widths.into_iter().map(|width| width.min(WIDEST)).collect() };
         let room = usize::from(room).saturating_sub(INDENT.len() * widths.len());
         widths.iter_mut().for_each(|width| *width = room.max(NARROWEST).min(*width));
         while widths.iter().sum::<usize>() > room
@@ -56,18 +58,19 @@ impl fmt::Display for Table {
         if !self.rows.is_empty() && !self.title.is_empty() {
             writeln!(f, "\n{}", style(printable(&self.title)).bold())?;
         }
-        let widths = self.widths();
+        let terminal = Term::stdout().size_checked().map(|(_, columns)| columns);
+        let widths = self.widths(terminal);
         for row in &self.rows {
             let mut line = String::new();
             for (column, ((cell, &width), alignment)) in
                 row.iter().zip(&widths).zip(self.alignments.chars()).enumerate()
             {
                 line += INDENT;
-                if self.wraps && column + 1 == widths.len() {
+                if terminal.is_some() && self.wraps && column + 1 == widths.len() {
                     line += &wrap(cell, width).join(&format!("\n{}", " ".repeat(measure_text_width(&line))));
                 } else {
                     line += &pad_str(
-                        &shorten(cell, width),
+                        &shorten(cell, if terminal.is_some() { width } else { usize::MAX }),
                         width,
                         if alignment == 'r' { Alignment::Right } else { Alignment::Left },
                         None,
@@ -104,4 +107,16 @@ fn wrap(cell: &str, width: usize) -> Vec<String> {
         }
     }
     lines
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn one_long_name_does_not_widen_every_piped_row() {
+        let mut table = Table::new("", "ll");
+        table.row(["a".repeat(5000), "f32".to_owned()]);
+        assert_eq!(table.widths(None), [WIDEST, 3]);
+    }
 }

@@ -82,14 +82,14 @@ impl<'a> Report<'a> {
                 "{} with rows that are not whole blocks got another type ({}): {}",
                 text::count(self.fallen_back.len(), "tensor"),
                 text::list(changes),
-                text::list(self.fallen_back),
+                text::folded_list(self.fallen_back),
             )));
         }
         if !self.requantised.is_empty() {
             notices.push(Notice::warning(format!(
                 "quantising {} a second time loses more than starting from the original weights: {}",
                 text::count(self.requantised.len(), "tensor"),
-                text::list(self.requantised),
+                text::folded_list(self.requantised),
             )));
         }
         notices

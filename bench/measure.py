@@ -1,0 +1,202 @@
+"""Runs tensorferry and its peers in turn, and prints medians, ratios and peak memory as Markdown."""
+
+import argparse
+import json
+import math
+import os
+import shlex
+import shutil
+import statistics
+import subprocess
+import sys
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+
+TORCH_TO_SAFETENSORS = (
+    "import torch, safetensors.torch as st; st.save_file(torch.load('llama.pt'), 'out/x.safetensors')"
+)
+# The script has its paths written into it, so its three calls are pointed at ours.
+BLIP2_SCRIPT = """
+import os, runpy, sys, torch, paddle
+load, save = torch.load, paddle.save
+torch.load = lambda _: load('blip2/source.pth')
+paddle.save = lambda state, _: save(state, 'out/x.pdparams')
+runpy.run_path(sys.argv[1])
+os._exit(0)
+"""
+
+
+@dataclass
+class Job:
+    title: str
+    ours: str
+    copied: str | None = None
+    peers: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass
+class Result:
+    seconds: float
+    mebibytes: float
+
+    def __str__(self) -> str:
+        shown = f"{self.seconds * 1000:.0f} ms" if self.seconds < 0.2 else f"{self.seconds:.2f} s"
+        return f"{shown}, {self.mebibytes:.0f} MiB"
+
+
+def run_once(command: str) -> Result:
+    shutil.rmtree("out", ignore_errors=True)
+    os.mkdir("out")
+    os.sync()
+    # A child of this process would report this process's memory as its least, and GNU time's is tiny.
+    timed = ["/usr/bin/time", "-f", "%M", "-o", "memory", "sh", "-c", command]
+    start = time.perf_counter()
+    done = subprocess.run(timed, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True, check=False)
+    seconds = time.perf_counter() - start
+    if done.returncode != 0:
+        sys.exit(f"{command} failed:\n{done.stderr[-2000:]}")
+    return Result(seconds, int(Path("memory").read_text()) / 1024)
+
+
+def measure(command: str, runs: int, warm_up: bool = True) -> Result:
+    """The median time and the largest peak of consecutive runs."""
+    results = [run_once(command) for _ in range(runs + warm_up)][warm_up:]
+    return Result(statistics.median(r.seconds for r in results), max(r.mebibytes for r in results))
+
+
+def jobs(converter: Path, scripts: Path | None) -> list[Job]:
+    def convert_hf(outtype: str) -> str:
+        return f"python {shlex.quote(str(converter))} llama --outtype {outtype} --outfile out/x.gguf"
+
+    def script(name: str, command: str) -> dict[str, str]:
+        return {name: command.replace("SCRIPT", shlex.quote(str(scripts / name)))} if scripts else {}
+
+    template = "blip2/blip2_stage2_pretrained.pdparams"
+    quantize = f"{convert_hf('f16')} && llama-quantize out/x.gguf out/q.gguf q4_k_m"
+    return [
+        Job(
+            "Llama, torch to safetensors",
+            "convert llama.pt out/x.safetensors",
+            "llama.pt",
+            {
+                "burn's pytorch-reader": "burn-peer llama.pt out/x.safetensors",
+                "torch + safetensors": f"python -c {shlex.quote(TORCH_TO_SAFETENSORS)}",
+            },
+        ),
+        Job("The same, bf16 to f16", "convert llama.pt out/x.safetensors --dtype f16", "llama.pt"),
+        Job("Llama, safetensors to torch", "convert llama out/x.pt", "llama.pt"),
+        Job("Llama, safetensors to Paddle", "convert llama out/x.pdparams", "llama.pt"),
+        Job("Llama, Paddle to GGUF", "convert llama.pdparams out/x.gguf", "llama.pt"),
+        Job("Llama, GGUF to a folder", "convert llama.gguf out/", "llama.pt"),
+        Job(
+            "Llama to GGUF f16",
+            "convert llama out/x.gguf --dtype f16",
+            "llama.pt",
+            {"convert_hf_to_gguf.py": convert_hf("f16")},
+        ),
+        Job(
+            "Llama to q8_0",
+            "convert llama out/x.gguf --dtype q8_0",
+            peers={"convert_hf_to_gguf.py": convert_hf("q8_0")},
+        ),
+        Job(
+            "Llama to q4_k_m",
+            "convert llama out/x.gguf --dtype q4_k_m",
+            peers={"that, then llama-quantize": quantize},
+        ),
+        Job("Llama, q4_k_m to f16", "convert llama-q4.gguf out/x.safetensors --dtype f16", "llama.pt"),
+        Job(
+            "BLIP-2 vision tower to Paddle",
+            f"convert blip2/source.pth out/x.pdparams --recipe blip2 --with template={template}",
+            template,
+            script("convert_weight.py", f"python -c {shlex.quote(BLIP2_SCRIPT)} SCRIPT"),
+        ),
+        Job(
+            "PaliGemma to two GGUFs",
+            "convert paligemma out/ --recipe paligemma",
+            peers=script("create_paligemma_gguf.py", "cd out && python SCRIPT -d ../paligemma"),
+        ),
+        Job("`diff` of the Llama, equal", "diff llama.pt llama"),
+        Job("`diff`, bf16 against q4_k_m", "diff llama.gguf llama-q4.gguf --atol 1"),
+        *(
+            Job(f"`inspect` of the Llama, {kind}", f"inspect {path}")
+            for kind, path in [
+                ("safetensors", "llama"),
+                ("torch", "llama.pt"),
+                ("Paddle", "llama.pdparams"),
+                ("GGUF", "llama.gguf"),
+            ]
+        ),
+    ]
+
+
+def compare(selected: list[Job], runs: int, peer_runs: int) -> None:
+    for derived in ["llama.pdparams", "llama.gguf", "llama-q4.gguf --dtype q4_k_m"]:
+        if not Path(derived.split()[0]).exists():
+            run_once(f"tensorferry convert llama {derived}")
+    print("| Job | tensorferry | Over `cp` | Peers |\n|---|---|---|---|")
+    for job in selected:
+        copy = measure(f"cp {job.copied} out/x", runs) if job.copied else None
+        ours = measure(f"tensorferry {job.ours}", runs)
+        over_copy = f"{ours.seconds / copy.seconds:.2f} (`cp` {copy.seconds:.2f} s)" if copy else ""
+        peers = {name: measure(command, peer_runs, warm_up=False) for name, command in job.peers.items()}
+        shown = [f"{name} {peer} ({peer.seconds / ours.seconds:.1f} times ours)" for name, peer in peers.items()]
+        print(f"| {job.title} | {ours} | {over_copy} | {'; '.join(shown)} |", flush=True)
+
+
+def write_zeros(path: Path, shapes: dict[str, list[int]]) -> None:
+    """A sparse bf16 safetensors file, which takes no disk."""
+    header, end = {}, 0
+    for name, shape in shapes.items():
+        header[name] = {"dtype": "BF16", "shape": shape, "data_offsets": [end, end := end + 2 * math.prod(shape)]}
+    text = json.dumps(header).encode()
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        file.truncate(file.tell() + end)
+
+
+def scale() -> None:
+    Path("transpose.toml").write_text('format = 1\n[tensors]\n"*" = { transpose = true }\n')
+    convert = "tensorferry convert zeros.safetensors"
+    print("\n| Input | Job | Time and memory |\n|---|---|---|")
+    for title, shapes, job, options in [
+        ("20 GiB model", {f"l.{i}.w": [8192, 8192] for i in range(160)}, "bf16 to f16", ""),
+        ("One 5 GiB tensor", {"w": [65536, 40960]}, "transposed, bf16 to f16", "--recipe transpose.toml"),
+    ]:
+        write_zeros(Path("zeros.safetensors"), shapes)
+        result = run_once(f"{convert} out/x.safetensors --dtype f16 {options}")
+        print(f"| {title} | {job} | {result} |", flush=True)
+    for count in (25_000, 50_000, 100_000, 200_000):
+        write_zeros(Path("zeros.safetensors"), {f"layers.{i}.weight": [16, 16] for i in range(count)})
+        there = measure(f"{convert} zeros.pt --force", 3)
+        back = measure("tensorferry convert zeros.pt out/x.safetensors", 3)
+        print(f"| {count:,} tensors | to torch; and back | {there}; {back} |", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="bench/run", description=__doc__)
+    parser.add_argument("--work", type=Path, required=True, help=argparse.SUPPRESS)
+    parser.add_argument("--converter", type=Path, required=True, help=argparse.SUPPRESS)
+    parser.add_argument("--runs", type=int, default=5, help="timed runs of tensorferry and cp (default 5)")
+    parser.add_argument("--peer-runs", type=int, default=3, help="timed runs of each peer (default 3)")
+    parser.add_argument("--only", help="run only the jobs whose title has this text, or `scale`")
+    parser.add_argument(
+        "--scripts",
+        type=lambda path: Path(path).resolve(),
+        help="a folder with convert_weight.py and create_paligemma_gguf.py, to run as peers too",
+    )
+    args = parser.parse_args()
+    os.chdir(args.work)
+    selected = [job for job in jobs(args.converter, args.scripts) if (args.only or "") in job.title]
+    if not selected and args.only != "scale":
+        parser.error(f"no job's title has {args.only!r}")
+    if selected:
+        compare(selected, args.runs, args.peer_runs)
+    if args.only in (None, "scale"):
+        scale()
+    shutil.rmtree("out")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,173 @@
+"""Published models, downloaded from Hugging Face."""
+
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import pytest
+import torch
+import transformers
+from huggingface_hub import snapshot_download
+from tokenizers import Tokenizer
+
+from harness import (
+    TEXTS,
+    assert_identical,
+    convert,
+    folder_tensors,
+    llama_cpp,
+    llama_program,
+    llama_token_ids,
+    load_whole,
+    relative_error,
+    tensorferry,
+)
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GPT2 = "openai-community/gpt2"
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+T5 = "google-t5/t5-small"
+FLAN = "google/flan-t5-small"
+FILES = [
+    "model.safetensors",
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "spiece.model",
+    "1_Pooling/config.json",
+]
+SPECIAL_TEXTS = {
+    SMOL: [
+        "<|im_start|>user\nHi 123<|im_end|>\n<|im_start|>assistant\n",
+        "한국어 텍스트",
+        "  lead and trail  ",
+    ],
+    GPT2: ["one<|endoftext|>two", "한국어 텍스트", "  lead and trail  "],
+    # No Hangul here: under uncased WordPiece, llama.cpp drops its vowels.
+    MINILM: ["Paris is the [MASK] of France. [SEP] Yes", "  lead and trail  "],
+    T5: ["The <extra_id_0> walks in <extra_id_1> park", "한국어 텍스트", "ﬁne Ｗｉｄｅ ①"],
+}
+PROMPT = "The capital of France is"
+AsGguf = Callable[[str], Path]
+
+
+@cache
+def download(name: str) -> Path:
+    return Path(snapshot_download(name, allow_patterns=FILES))
+
+
+@pytest.fixture(scope="module")
+def as_gguf(tmp_path_factory: pytest.TempPathFactory) -> AsGguf:
+    """Converts a model to f32, once."""
+    return cache(
+        lambda name: convert(download(name), tmp_path_factory.mktemp("real") / "m.gguf", "--dtype", "f32")
+    )
+
+
+def encode(folder: Path, text: str) -> list[int]:
+    """By `tokenizers` itself, because transformers 5 drops SmolLM2's splitting of digits."""
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.no_padding()
+    return list(tokenizer.encode(text).ids)
+
+
+def load(auto_class: Any, name: str) -> Any:
+    return auto_class.from_pretrained(download(name), dtype=torch.float32)
+
+
+def generate(folder: Path) -> str:
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    ids = model.generate(**tokenizer(PROMPT, return_tensors="pt"), max_new_tokens=16, do_sample=False)
+    text: str = tokenizer.decode(ids[0])
+    assert len(text) > len(PROMPT) + 5
+    return text
+
+
+def tensor_hashes(file: Path) -> dict[str, str]:
+    """By llama.cpp's program, since the gguf package takes many seconds over a real vocabulary."""
+    lines = llama_program("llama-gguf-hash", "--xxh64", file).splitlines()
+    hashes = {line.rpartition(":")[2]: line.split()[1] for line in lines if f"{file}:" in line}
+    assert len(hashes) > 100
+    return hashes
+
+
+def test_gpt2_to_torch_and_back(tmp_path: Path) -> None:
+    original = download(GPT2)
+    as_torch = convert(original, tmp_path / "torch", "--to", "torch")
+    back = convert(as_torch, tmp_path / "back", "--to", "safetensors")
+
+    assert_identical(torch.load(as_torch / "pytorch_model.bin", mmap=True), folder_tensors(original))
+    assert_identical(folder_tensors(back), folder_tensors(original))
+    assert generate(original) == generate(as_torch) == generate(back)
+
+
+@pytest.mark.parametrize("name", SPECIAL_TEXTS)
+def test_token_ids(name: str, as_gguf: AsGguf) -> None:
+    texts = TEXTS + SPECIAL_TEXTS[name]
+    assert llama_token_ids(as_gguf(name), texts) == [encode(download(name), text) for text in texts]
+
+
+@pytest.mark.parametrize(("name", "tolerance"), [(SMOL, 1e-3), (GPT2, 2e-2)])
+def test_logits(name: str, tolerance: float, as_gguf: AsGguf) -> None:
+    tokens = encode(download(name), " ".join(TEXTS[:4]))
+    expected = load(transformers.AutoModelForCausalLM, name)(torch.tensor([tokens])).logits[0]
+    assert relative_error(llama_cpp(as_gguf(name), logits=tokens)["logits"], expected) < tolerance
+
+
+def test_minilm_sentence_embedding(as_gguf: AsGguf) -> None:
+    tokens = encode(download(MINILM), TEXTS[1])
+    expected = load(transformers.AutoModel, MINILM)(torch.tensor([tokens])).last_hidden_state[0].mean(0)
+    assert (
+        relative_error(llama_cpp(as_gguf(MINILM), embed=tokens, pooled=True)["embeddings"], expected) < 2e-2
+    )
+
+
+@pytest.mark.parametrize("name", [T5, FLAN])
+def test_t5_logits(name: str, as_gguf: AsGguf) -> None:
+    source = encode(download(name), "translate English to German: The house is wonderful.")
+    target = [0, *encode(download(name), "Das Haus ist wunderbar.")]
+    model = load(transformers.AutoModelForSeq2SeqLM, name)
+    expected = model(torch.tensor([source]), decoder_input_ids=torch.tensor([target])).logits[0]
+    actual = llama_cpp(as_gguf(name), encoder_tokens=source, logits=target)["logits"]
+    if model.config.scale_decoder_outputs:
+        actual *= model.config.d_model**-0.5  # llama.cpp leaves this factor out
+    assert relative_error(actual, expected) < 2e-2
+
+
+def test_smollm2_to_bf16_gguf_and_back(tmp_path: Path) -> None:
+    original = download(SMOL)
+    back = convert(convert(original, tmp_path / "model.gguf", "--dtype", "bf16"), tmp_path / "back")
+
+    assert_identical(folder_tensors(back), folder_tensors(original))
+    assert load_whole(transformers.AutoModelForCausalLM, back).dtype == torch.bfloat16
+    assert generate(back) == generate(original)
+    for text in TEXTS + SPECIAL_TEXTS[SMOL]:
+        assert encode(back, text) == encode(original, text)
+
+
+def test_smollm2_quantised_from_the_hub(as_gguf: AsGguf, tmp_path: Path) -> None:
+    streamed, empty_home = tmp_path / "streamed.gguf", tmp_path / "home"
+    no_cache = {"HF_HOME": str(empty_home), "HF_HUB_CACHE": str(empty_home / "hub")}
+    tensorferry("convert", f"hf://{SMOL}", streamed, "--dtype", "q4_k_m", env=no_cache)
+    assert not list(empty_home.rglob("*.safetensors"))
+
+    tensors = tensor_hashes(streamed)
+    assert tensors == tensor_hashes(convert(download(SMOL), tmp_path / "local.gguf", "--dtype", "q4_k_m"))
+    llama_program("llama-quantize", as_gguf(SMOL), tmp_path / "theirs.gguf", "q4_k_m", 2)
+    assert tensors == tensor_hashes(tmp_path / "theirs.gguf")
+    options = ("--prompt", PROMPT, "--predict", 8, "--temp", 0, "--ctx-size", 256, "--threads", 1, "-no-cnv")
+    assert "Paris" in llama_program("llama-completion", "--model", streamed, *options)
+
+
+@pytest.mark.parametrize("name", [SMOL, GPT2])
+def test_an_inferred_recipe_reproduces_the_gguf(name: str, tmp_path: Path) -> None:
+    port, recipe = convert(download(name), tmp_path / "port.gguf"), tmp_path / "inferred.toml"
+    recipe.write_text(tensorferry("infer", download(name), port))
+    assert len(recipe.read_text().splitlines()) < 60
+    again = convert(download(name), tmp_path / "again.gguf", "--recipe", recipe)
+    assert tensor_hashes(again) == tensor_hashes(port)
+    tensorferry("diff", again, port, "--atol", 0)  # which compares shapes too

@@ -1,0 +1,94 @@
+"""Tiny random models, built and saved by transformers."""
+
+from copy import deepcopy
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from harness import read_json, write_json
+from vocabularies import ROWS
+
+SIZES = {
+    "vocab_size": ROWS,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+}
+VISION_SIZES = {
+    "hidden_size": 16,
+    "intermediate_size": 24,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "image_size": 28,
+    "patch_size": 14,
+}
+
+
+def build(class_name: str, settings: dict[str, Any]) -> Any:
+    """transformers' own initial weights are so small, and its norms and biases so uniform, that a wrong
+    permute or offset would hardly show. With these, every tensor matters to the output."""
+    model_class = getattr(transformers, class_name)
+    model = model_class(model_class.config_class(**deepcopy(settings))).eval()
+    generator = torch.Generator().manual_seed(0)
+    for name, parameter in model.named_parameters():
+        noise = torch.randn(parameter.shape, generator=generator)
+        if parameter.dim() > 1:
+            parameter.copy_(noise * parameter.shape[-1] ** -0.5)
+        elif name.endswith("bias"):
+            parameter.copy_(0.3 * noise)
+        else:
+            parameter.add_(0.3 * noise)
+    return model
+
+
+def token_ids(count: int, seed: int = 0) -> list[int]:
+    return torch.randint(5, 200, (count,), generator=torch.Generator().manual_seed(seed)).tolist()
+
+
+def respell_as_version_4(config: dict[str, Any]) -> None:
+    """Most published models were saved by transformers 4."""
+    if "dtype" in config:
+        config["torch_dtype"] = config.pop("dtype")
+    config.pop("layer_types", None)
+    if "_sliding_window_pattern" in config:
+        config["sliding_window_pattern"] = config.pop("_sliding_window_pattern")
+    if rope := config.pop("rope_parameters", None):
+        if "full_attention" in rope:
+            config["rope_local_base_freq"] = rope["sliding_attention"]["rope_theta"]
+            rope = rope["full_attention"]
+        config["rope_theta"] = rope.pop("rope_theta")
+        if "partial_rotary_factor" in rope:
+            config["partial_rotary_factor"] = rope.pop("partial_rotary_factor")
+        config["rope_scaling"] = None if rope["rope_type"] == "default" else rope
+        if "rope_local_base_freq" not in config:  # Gemma 3 came after this key was renamed.
+            rope["type"] = rope.pop("rope_type")
+    if "text_config" in config:
+        respell_as_version_4(config["text_config"])
+
+
+def keep_only(config: dict[str, Any], settings: dict[str, Any]) -> None:
+    """Leaves what was not set to the defaults of transformers' config class."""
+    for key in config.keys() - settings.keys() - {"model_type", "architectures"}:
+        del config[key]
+    for key, value in settings.items():
+        if key.endswith("_config"):
+            keep_only(config[key], value)
+        else:
+            config[key] = value
+
+
+def save(
+    class_name: str, settings: dict[str, Any], folder: Path, spelling: str = "v5", **options: Any
+) -> Path:
+    build(class_name, settings).save_pretrained(folder, **options)
+    config = read_json(folder / "config.json")
+    if spelling == "v4":
+        respell_as_version_4(config)
+    elif spelling == "sparse":
+        keep_only(config, settings)
+    write_json(folder / "config.json", config)
+    return folder

@@ -10,13 +10,25 @@ use crate::{Error, Result};
 
 /// Escapes whatever could steer a terminal: control characters and bidirectional overrides.
 pub fn printable(text: &str) -> Cow<'_, str> {
-    let steers = |c: char| c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
-    if !text.contains(steers) {
+    escape_where(text, steers, |c| c.escape_default().to_string())
+}
+
+/// The same for JSON, whose own escapes cover only the first 32 control characters. It stays valid JSON.
+pub fn printable_json(json: &str) -> Cow<'_, str> {
+    escape_where(json, |c| c >= ' ' && steers(c), |c| format!("\\u{:04x}", u32::from(c)))
+}
+
+fn steers(c: char) -> bool {
+    c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
+fn escape_where(text: &str, needs: fn(char) -> bool, escape: fn(char) -> String) -> Cow<'_, str> {
+    if !text.contains(needs) {
         return Cow::Borrowed(text);
     }
     let mut safe = String::with_capacity(text.len());
     for c in text.chars() {
-        if steers(c) { safe.extend(c.escape_default()) } else { safe.push(c) }
+        if needs(c) { safe += &escape(c) } else { safe.push(c) }
     }
     Cow::Owned(safe)
 }

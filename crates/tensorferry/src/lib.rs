@@ -50,3 +50,8 @@ pub use tensorferry_store::{
     Checkpoint, DType, Error, ErrorKind, Limit, Limits, Metadata, Notice, NoticeKind, Result, Tensor,
     TensorMap, TensorStore, Value, Writer,
 };
+
+/// Runs the README's Rust.
+#[cfg(doctest)]
+#[doc = include_str!(concat!("../", env!("CARGO_PKG_README")))]
+struct Readme;

@@ -2,10 +2,12 @@
 
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
+use multiversion::multiversion;
+
 use crate::{DType, Result, Tensor};
 
-/// Elements in a tile: large enough for a transposed read to be efficient.
-pub(crate) const TILE: usize = 1 << 18;
+/// Elements in a tile: two of them, as `f64`, fit the second-level cache.
+pub(crate) const TILE: usize = 1 << 16;
 /// Independent sums, so that the loops over a tile vectorise.
 pub(crate) const LANES: usize = 8;
 
@@ -63,23 +65,10 @@ impl Summary {
             self.infinite += (total - nan - values.len()) as u64;
         }
         self.finite += values.len() as u64;
-        let (mut min, mut max, mut sum, mut squares) =
-            ([self.min; LANES], [self.max; LANES], [0.0; LANES], [0.0; LANES]);
-        let mut add = |chunk: &[f64]| {
-            for (lane, &x) in chunk.iter().enumerate() {
-                min[lane] = if x < min[lane] { x } else { min[lane] };
-                max[lane] = if x > max[lane] { x } else { max[lane] };
-                sum[lane] += x;
-                squares[lane] += x * x;
-            }
-        };
-        let (chunks, rest) = values.as_chunks::<LANES>();
-        chunks.iter().for_each(|chunk| add(chunk));
-        add(rest);
-        (self.min, self.max) =
-            (min.into_iter().fold(self.min, f64::min), max.into_iter().fold(self.max, f64::max));
-        self.sum += sum.iter().sum::<f64>();
-        self.squares += squares.iter().sum::<f64>();
+        let [min, max, sum, squares] = moments(values);
+        (self.min, self.max) = (self.min.min(min), self.max.max(max));
+        self.sum += sum;
+        self.squares += squares;
     }
 
     pub(crate) fn mean(&self) -> f64 {
@@ -99,8 +88,46 @@ impl Summary {
     }
 }
 
+/// One value for each lane. Operations on whole arrays are what the compiler vectorises reliably.
+pub(crate) type Lanes = [f64; LANES];
+
+#[inline(always)]
+pub(crate) fn zip(a: Lanes, b: Lanes, f: impl Fn(f64, f64) -> f64) -> Lanes {
+    std::array::from_fn(|lane| f(a[lane], b[lane]))
+}
+
+/// Unlike `f64::max`, a single instruction; no NaN gets this far.
+#[inline(always)]
+pub(crate) fn larger(a: f64, b: f64) -> f64 {
+    if b > a { b } else { a }
+}
+
+/// The least and the greatest value, the sum, and the sum of squares.
+#[multiversion(targets("x86_64+avx2"))]
+fn moments(values: &[f64]) -> [f64; 4] {
+    let [mut negated_min, mut max] = [[f64::NEG_INFINITY; LANES]; 2];
+    let [mut sum, mut squares] = [[0.0; LANES]; 2];
+    let (chunks, rest) = values.as_chunks::<LANES>();
+    for &x in chunks {
+        negated_min = zip(negated_min, x, |most, x| larger(most, -x));
+        max = zip(max, x, larger);
+        sum = zip(sum, x, |sum, x| sum + x);
+        squares = zip(squares, x, |sum, x| sum + x * x);
+    }
+    let rest = rest.iter().copied();
+    [
+        negated_min.into_iter().map(|x| -x).chain(rest.clone()).fold(f64::INFINITY, f64::min),
+        max.into_iter().chain(rest.clone()).fold(f64::NEG_INFINITY, f64::max),
+        sum.into_iter().chain(rest.clone()).sum(),
+        squares.into_iter().chain(rest.map(|x| x * x)).sum(),
+    ]
+}
+
+#[multiversion(targets("x86_64+avx2"))]
 pub(crate) fn all_finite(values: &[f64]) -> bool {
-    values.iter().fold(true, |all, x| all & x.is_finite())
+    // Adding one to an exponent of all ones carries into the sign's place.
+    const EXPONENT: u64 = 0x7ff << 52;
+    values.iter().fold(0, |carries, x| carries | ((x.to_bits() & EXPONENT) + (1 << 52))) >> 63 == 0
 }
 
 pub(crate) fn read(tile: &Tensor, values: &mut Vec<f64>) -> Result<()> {

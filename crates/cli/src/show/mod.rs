@@ -11,7 +11,7 @@ use console::style;
 pub(crate) use convert::{plan, summary};
 pub(crate) use diff::diff;
 pub(crate) use inspect::inspection;
-use tensorferry::store::text::count;
+use tensorferry::store::text::{count, printable_json};
 use tensorferry::{Error, Inference, Notice, NoticeKind, Recipe, Result};
 
 use self::table::Table;
@@ -48,27 +48,14 @@ pub(crate) fn shortfall(inference: &Inference) {
 
 pub(crate) fn json(report: &impl serde::Serialize) -> Result<String> {
     let text = serde_json::to_string_pretty(report).map_err(|error| Error::invalid(error.to_string()))?;
-    // JSON escapes only the ASCII controls, and a terminal obeys others too.
-    let escaped = |c: char| {
-        c > '~' && tensorferry::store::text::printable(c.encode_utf8(&mut [0; 4])).starts_with('\\')
-    };
-    if !text.contains(escaped) {
-        return Ok(text + "\n");
-    }
-    Ok(text
-        .chars()
-        .map(|c| if escaped(c) { format!("\\u{:04x}", u32::from(c)) } else { c.into() })
-        .collect::<String>()
-        + "\n")
+    Ok(format!("{}\n", printable_json(&text)))
 }
 
 pub(crate) fn recipes(recipes: &[Recipe]) -> String {
     let mut table = Table::new("", "ll").wrapping();
     for recipe in recipes {
         table.row([recipe.name().to_owned(), recipe.about().to_owned()]);
-        for input in recipe.inputs().filter(|input| {
-            input.name != "config" || !recipe.is_automatic() && !recipe.about().starts_with("Shared")
-        }) {
+        for input in recipe.inputs() {
             let optional = if input.optional { " (optional)" } else { "" };
             table.row([String::new(), format!("--with {}=PATH{optional}: {}", input.name, input.about)]);
         }

@@ -25,7 +25,12 @@ pub(super) struct Gaps {
 
 impl Gaps {
     /// An error that lists them all, or warnings if only tolerated kinds are there.
-    pub(super) fn into_warnings(self, recipe: &str, allow_incomplete: bool) -> Result<Vec<Notice>> {
+    pub(super) fn into_warnings(
+        self,
+        input: &str,
+        recipe: &str,
+        allow_incomplete: bool,
+    ) -> Result<Vec<Notice>> {
         let plain = |names: &[String]| fold(names.iter().map(|name| (name, String::new())));
         let (unused, unwanted) = (plain(&self.unused), plain(&self.unwanted));
         let passed_over = plain(&self.passed_over);
@@ -52,7 +57,7 @@ impl Gaps {
                 .collect());
         }
 
-        let mut message = "the tensors do not fit the recipe".to_owned();
+        let mut message = format!("the tensors do not fit the recipe `{recipe}`");
         for (title, rows) in [
             ("missing", &missing),
             ("mis-shaped", &misshapen),
@@ -74,7 +79,7 @@ impl Gaps {
                 .then_some("`--rename` or `--exclude` a stray tensor, or give it a rule"),
         ];
         Err(Error::invalid(message)
-            .in_file(recipe)
+            .in_file(input)
             .with_help(helps.into_iter().flatten().collect::<Vec<_>>().join("; ")))
     }
 }

@@ -79,7 +79,7 @@ pub(crate) fn apply(recipe: &Recipe, inputs: &Inputs<'_>, builtins: &Builtins) -
             .filter(|name| !taken.contains(name));
         gaps.unused.extend(unused.map(|name| qualified(input, name)));
     }
-    notices.extend(gaps.into_warnings(recipe.name(), inputs.allow_incomplete)?);
+    notices.extend(gaps.into_warnings(&inputs.main.name, recipe.name(), inputs.allow_incomplete)?);
     let mut seen = HashSet::new();
     dropped.retain(|source| !used.contains(source) && seen.insert(source.clone()));
     if !dropped.is_empty() {
@@ -102,7 +102,7 @@ pub(crate) fn apply(recipe: &Recipe, inputs: &Inputs<'_>, builtins: &Builtins) -
 fn check_request(recipe: &Recipe, inputs: &Inputs<'_>, vars: indexmap::IndexSet<&str>) -> Result<()> {
     let wrong =
         |message: String, help: String| Err(Error::invalid(message).in_file(recipe.name()).with_help(help));
-    let declared = || recipe.inputs().map(|spec| spec.name.as_str());
+    let declared = || recipe.all_inputs().map(|spec| spec.name.as_str());
     if let Some(name) = inputs.further.keys().find(|name| !declared().any(|known| known == *name)) {
         return wrong(format!("the recipe takes no input `{name}`"), suggest(name, declared()));
     }

@@ -122,7 +122,7 @@ impl<'a> Scope<'a> {
         if let Some(value) = inputs.settings.get(name) {
             return Ok(serde_json::from_str::<Json>(value).map_or_else(|_| Val::text(value), Val::from));
         }
-        let spec = self.recipe.inputs().find(|spec| spec.name == name);
+        let spec = self.recipe.all_inputs().find(|spec| spec.name == name);
         if let Some(input) = inputs.get(name) {
             return match (&input.file, spec.map(|spec| spec.kind)) {
                 (Some(file), Some(InputKind::Json)) => {
@@ -147,8 +147,9 @@ impl<'a> Scope<'a> {
             _ if spec.is_some() => Ok(Val::Null(Some(format!("--with {name}").into()))),
             _ => {
                 let declared = section.vars.keys().chain(section.builtins.keys()).map(String::as_str);
-                let names =
-                    declared.chain(self.recipe.inputs().map(|spec| spec.name.as_str())).chain(GIVEN_NAMES);
+                let names = declared
+                    .chain(self.recipe.all_inputs().map(|spec| spec.name.as_str()))
+                    .chain(GIVEN_NAMES);
                 let help =
                     format!("{} (plain text goes in single quotes: \"'{name}'\")", suggest(name, names));
                 Err(Error::invalid(format!("`{name}` is not defined")).with_help(help))
@@ -219,6 +220,9 @@ impl Context for Scope<'_> {
                 .with_help(FUNCTIONS)
         };
         let (name, second) = match args {
+            _ if !["has", "shape", "dtype", "values", "json", "tied"].contains(&function) => {
+                return Err(unknown());
+            }
             [name] => (name.as_text()?, None),
             [name, second] => (name.as_text()?, Some(second.as_text()?)),
             _ => return Err(unknown()),

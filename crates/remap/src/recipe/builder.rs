@@ -3,6 +3,7 @@
 use std::fmt;
 
 use indexmap::IndexMap;
+use tensorferry_store::text::{printable, printable_json};
 use tensorferry_store::{DType, Result};
 
 use crate::Recipe;
@@ -26,8 +27,8 @@ impl Setting {
 
 impl From<&str> for Setting {
     fn from(text: &str) -> Self {
-        // JSON's escapes are TOML's too, but for the one control character that JSON leaves bare.
-        Self(serde_json::Value::from(text).to_string().replace('\x7f', "\\u007f"))
+        // JSON's escapes are TOML's too.
+        Self(printable_json(&serde_json::Value::from(text).to_string()).into_owned())
     }
 }
 
@@ -207,7 +208,7 @@ impl RecipeBuilder {
 impl fmt::Display for RecipeBuilder {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         for comment in &self.comments {
-            writeln!(f, "# {}", tensorferry_store::text::printable(comment))?;
+            writeln!(f, "# {}", printable(comment))?;
         }
         f.write_str("format = 1\n")?;
         self.top.iter().try_for_each(|(name, value)| writeln!(f, "{} = {}", key(name), value.0))?;
@@ -215,7 +216,8 @@ impl fmt::Display for RecipeBuilder {
             writeln!(f, "\n[{table}]")?;
             entries.iter().try_for_each(|(name, value)| writeln!(f, "{} = {}", key(name), value.0))?;
         }
-        for (group, rules) in &self.rules {
+        let (lone, grouped): (Vec<_>, Vec<_>) = self.rules.iter().partition(|(group, _)| group.is_none());
+        for (group, rules) in lone.into_iter().chain(grouped) {
             match group.clone().map(|prefixes| prefixes.map(Setting::from)) {
                 None => writeln!(f, "\n[tensors]")?,
                 Some([from, to]) => {

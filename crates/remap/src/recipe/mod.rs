@@ -9,7 +9,7 @@ mod table;
 
 use std::path::Path;
 use std::str::FromStr;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 pub use builder::{RecipeBuilder, RuleBuilder, Setting};
 pub(crate) use formula::{Expr, Text};
@@ -108,10 +108,20 @@ impl Recipe {
         &self.document.text
     }
 
-    /// The further inputs that it takes. Every recipe takes `config`, a JSON file that stands in for the
-    /// main input's `config.json`.
+    /// The further inputs that it declares. Every recipe also takes `config`, a JSON file that stands in for
+    /// the main input's `config.json`.
     pub fn inputs(&self) -> impl Iterator<Item = &InputSpec> {
         self.inputs.values()
+    }
+
+    pub(crate) fn all_inputs(&self) -> impl Iterator<Item = &InputSpec> {
+        static CONFIG: LazyLock<InputSpec> = LazyLock::new(|| InputSpec {
+            name: "config".to_owned(),
+            kind: InputKind::Json,
+            about: String::new(),
+            optional: true,
+        });
+        self.inputs().chain([&*CONFIG])
     }
 
     /// The format that it writes, if it is for one.
@@ -162,12 +172,10 @@ impl Recipe {
             &[section::KEYS, &["format", "about", "extends", "inputs", "outputs", "reverse"]].concat(),
         )?;
 
-        let about = "a JSON file to use as the model's config.json".to_owned();
-        let config = InputSpec { name: "config".to_owned(), kind: InputKind::Json, about, optional: true };
         let mut recipe = parent(&table)?.unwrap_or_else(|| Self {
             document: document.clone(),
             about: String::new(),
-            inputs: [(config.name.clone(), config)].into(),
+            inputs: IndexMap::new(),
             base: Section::default(),
             outputs: Vec::new(),
             way_back: Section::default(),

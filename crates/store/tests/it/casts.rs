@@ -4,7 +4,9 @@ use tensorferry_store::{BlockType, DType, ErrorKind, Tensor};
 
 /// Four values as four bytes.
 static BYTES: BlockType = BlockType::new("bytes", 4, 4)
-    .with_decoder(|bytes, values| values.iter_mut().zip(bytes).for_each(|(value, &byte)| *value = byte.into()))
+    .with_decoder(|bytes, values| {
+        values.iter_mut().zip(bytes).for_each(|(value, &byte)| *value = byte.into())
+    })
     .with_encoder(|values, bytes| {
         bytes.iter_mut().zip(values).for_each(|(byte, &value)| *byte = value as u8);
         values.iter().all(|&value| value < 256.0)
@@ -27,7 +29,8 @@ fn overflow_is_an_error_that_suggests_bf16_unless_allowed() {
 
 #[test]
 fn the_largest_values_and_infinities_are_no_overflow() {
-    let values = row(&[65519.99f32, f32::INFINITY, f32::NAN]).cast(DType::F16).unwrap().to_vec::<f32>().unwrap();
+    let values =
+        row(&[65519.99f32, f32::INFINITY, f32::NAN]).cast(DType::F16).unwrap().to_vec::<f32>().unwrap();
     assert_eq!(values[..2], [65504.0, f32::INFINITY]);
     assert!(values[2].is_nan());
 }

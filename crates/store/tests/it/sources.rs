@@ -18,7 +18,11 @@ fn a_file_that_shrinks_is_an_error() {
 
 #[test]
 fn a_stream_is_read_at_any_offset_and_must_have_its_stated_size() {
-    let stream = |stated: u64| StreamSource::new("entry", stated, || Ok(Box::new((&[1u8][..]).chain(std::io::repeat(9).take(99_999)))));
+    let stream = |stated: u64| {
+        StreamSource::new("entry", stated, || {
+            Ok(Box::new((&[1u8][..]).chain(std::io::repeat(9).take(99_999))))
+        })
+    };
     let (source, mut two) = (stream(100_000), [0; 2]);
     source.read_at(99_998, &mut two).unwrap();
     assert_eq!(two, [9, 9]);
@@ -35,7 +39,9 @@ fn a_path_cannot_leave_its_folder() {
     std::fs::create_dir(top.path().join("model")).unwrap();
     std::fs::write(top.path().join("secret"), "x").unwrap();
     let folder: Arc<dyn Folder> = Arc::new(LocalFolder::new(top.path().join("model")));
-    for path in ["../secret", top.path().join("secret").to_str().unwrap(), r"..\secret", "C:secret", "a/../../secret"] {
+    for path in
+        ["../secret", top.path().join("secret").to_str().unwrap(), r"..\secret", "C:secret", "a/../../secret"]
+    {
         assert!(folder.open(path).unwrap_err().message().contains("outside"), "{path}");
     }
     assert!(folder.open("secret").unwrap().is_none());

@@ -17,7 +17,11 @@ struct Naive {
 
 impl Naive {
     fn build(shape: Vec<usize>, value: impl Fn(Vec<usize>) -> f32) -> Self {
-        let index = |flat: usize| (0..shape.len()).map(|axis| flat / shape[axis + 1..].iter().product::<usize>() % shape[axis]).collect();
+        let index = |flat: usize| {
+            (0..shape.len())
+                .map(|axis| flat / shape[axis + 1..].iter().product::<usize>() % shape[axis])
+                .collect()
+        };
         Self { values: (0..shape.iter().product()).map(|flat| value(index(flat))).collect(), shape }
     }
 
@@ -39,15 +43,23 @@ fn step((tensor, naive): (Tensor, Naive), [kind, x, y, z]: [usize; 4]) -> (Tenso
         0 => {
             let start = y % shape[axis];
             let len = 1 + z % (shape[axis] - start);
-            let sliced = Naive::build(with(&shape, axis, len), |index| naive.at(&with(&index, axis, index[axis] + start)));
+            let sliced = Naive::build(with(&shape, axis, len), |index| {
+                naive.at(&with(&index, axis, index[axis] + start))
+            });
             (tensor.slice(axis, start..start + len).unwrap(), sliced)
         }
         1 => {
             let mut axes: Vec<usize> = (0..shape.len()).collect();
             axes.swap(axis, y % shape.len());
             axes.rotate_left(z % shape.len());
-            let original = |index: Vec<usize>| (0..axes.len()).map(|old| index[axes.iter().position(|&a| a == old).unwrap()]).collect::<Vec<_>>();
-            let permuted = Naive::build(axes.iter().map(|&axis| shape[axis]).collect(), |index| naive.at(&original(index)));
+            let original = |index: Vec<usize>| {
+                (0..axes.len())
+                    .map(|old| index[axes.iter().position(|&a| a == old).unwrap()])
+                    .collect::<Vec<_>>()
+            };
+            let permuted = Naive::build(axes.iter().map(|&axis| shape[axis]).collect(), |index| {
+                naive.at(&original(index))
+            });
             (tensor.permute(&axes).unwrap(), permuted)
         }
         2 => {
@@ -67,7 +79,10 @@ fn step((tensor, naive): (Tensor, Naive), [kind, x, y, z]: [usize; 4]) -> (Tenso
                 at if at < len + y % 3 => -1.0,
                 _ => naive.at(&with(&index, axis, 0)),
             });
-            (Tensor::concat(&[tensor.clone(), filler, tensor.slice(axis, 0..1).unwrap()], axis).unwrap(), joined)
+            (
+                Tensor::concat(&[tensor.clone(), filler, tensor.slice(axis, 0..1).unwrap()], axis).unwrap(),
+                joined,
+            )
         }
         4 => (tensor.affine(2.0, 1.0).unwrap(), Naive::build(shape, |index| naive.at(&index) * 2.0 + 1.0)),
         _ => (tensor.cast(DType::F64).unwrap().cast(DType::F32).unwrap(), naive),
@@ -114,16 +129,23 @@ fn large_transposes_of_every_width_are_right() {
         let file = tempfile::NamedTempFile::new().unwrap();
         std::fs::write(&file, &bytes).unwrap();
         let stored = Arc::new(tensorferry_store::FileSource::open(&file).unwrap());
-        let transposed = Tensor::from_source(stored, 0, dtype, &[rows, columns]).unwrap().permute(&[1, 0]).unwrap();
-        let expected = (0..columns).flat_map(|column| (0..rows).map(move |row| (row * columns + column) * width));
-        assert!(transposed.to_bytes().unwrap().chunks(width).eq(expected.map(|at| &bytes[at..at + width])), "{dtype}");
+        let transposed =
+            Tensor::from_source(stored, 0, dtype, &[rows, columns]).unwrap().permute(&[1, 0]).unwrap();
+        let expected =
+            (0..columns).flat_map(|column| (0..rows).map(move |row| (row * columns + column) * width));
+        assert!(
+            transposed.to_bytes().unwrap().chunks(width).eq(expected.map(|at| &bytes[at..at + width])),
+            "{dtype}"
+        );
     }
 }
 
 #[test]
 fn strides_may_be_zero_or_overlap_but_not_leave_the_source() {
     let source = Arc::new(MemorySource::new("bytes", [1u8, 2, 3, 4]));
-    let view = |offset, shape: &[usize], strides: &[usize]| Tensor::from_strided(source.clone(), offset, DType::U8, shape, strides);
+    let view = |offset, shape: &[usize], strides: &[usize]| {
+        Tensor::from_strided(source.clone(), offset, DType::U8, shape, strides)
+    };
     assert_eq!(view(1, &[2, 3], &[1, 0]).unwrap().to_bytes().unwrap(), [2, 2, 2, 3, 3, 3]);
     assert_eq!(view(0, &[2, 3], &[1, 1]).unwrap().to_bytes().unwrap(), [1, 2, 3, 2, 3, 4]);
     assert_eq!(view(1, &[2, 3], &[1, 1]).unwrap_err().kind(), ErrorKind::Truncated);
@@ -144,8 +166,16 @@ fn empty_tensors_and_scalars_go_through_every_view() {
 fn wrong_arguments_are_errors() {
     let tensor = Tensor::zeros(DType::F32, &[2, 3]).unwrap();
     let other = Tensor::zeros(DType::F16, &[2, 3]).unwrap();
-    let wrong = [tensor.slice(2, 0..1), tensor.slice(1, 2..4), tensor.permute(&[0, 0]), tensor.reshape(&[4]), Tensor::concat(&[tensor.clone(), other], 0)];
-    assert!(wrong.iter().all(|result| result.as_ref().is_err_and(|error| error.kind() == ErrorKind::Invalid)));
+    let wrong = [
+        tensor.slice(2, 0..1),
+        tensor.slice(1, 2..4),
+        tensor.permute(&[0, 0]),
+        tensor.reshape(&[4]),
+        Tensor::concat(&[tensor.clone(), other], 0),
+    ];
+    assert!(
+        wrong.iter().all(|result| result.as_ref().is_err_and(|error| error.kind() == ErrorKind::Invalid))
+    );
 }
 
 #[test]

@@ -17,7 +17,9 @@ fn set(files: impl IntoIterator<Item = (std::path::PathBuf, Layout)>) -> FileSet
 
 fn contents(folder: &Path) -> Vec<(String, String)> {
     let entries = folder.read_dir().unwrap().map(Result::unwrap);
-    let mut files: Vec<_> = entries.map(|entry| (entry.file_name().into_string().unwrap(), fs::read_to_string(entry.path()).unwrap())).collect();
+    let mut files: Vec<_> = entries
+        .map(|entry| (entry.file_name().into_string().unwrap(), fs::read_to_string(entry.path()).unwrap()))
+        .collect();
     files.sort();
     files
 }
@@ -43,7 +45,9 @@ fn copies_tiles_padding_and_checksums_do_not_depend_on_the_threads() {
     for threads in [1, 5] {
         let (path, done) = (folder.path().join(format!("new/{threads}")), Arc::new(AtomicU64::new(0)));
         let seen = done.clone();
-        let writer = Writer::new().threads(threads).on_progress(move |done, _| _ = seen.fetch_max(done, Ordering::Relaxed));
+        let writer = Writer::new()
+            .threads(threads)
+            .on_progress(move |done, _| _ = seen.fetch_max(done, Ordering::Relaxed));
         writer.write(&set([(path.clone(), layout.clone())])).unwrap();
         assert!(fs::read(path).unwrap() == expected);
         assert_eq!(done.load(Ordering::Relaxed), layout.size());
@@ -82,8 +86,13 @@ fn cancelling_midway_leaves_nothing() {
     let (folder, flag) = (tempfile::tempdir().unwrap(), Arc::new(AtomicBool::new(false)));
     let mut layout = Layout::new();
     layout.push_tensor("zeros", Tensor::zeros(DType::U8, &[1 << 20]).unwrap()).unwrap();
-    let writer = Writer::new().cancel_on(flag.clone()).on_progress(move |done, _| flag.store(done > 0, Ordering::Relaxed));
-    assert_eq!(writer.write(&set([(folder.path().join("file"), layout)])).unwrap_err().kind(), ErrorKind::Cancelled);
+    let writer = Writer::new()
+        .cancel_on(flag.clone())
+        .on_progress(move |done, _| flag.store(done > 0, Ordering::Relaxed));
+    assert_eq!(
+        writer.write(&set([(folder.path().join("file"), layout)])).unwrap_err().kind(),
+        ErrorKind::Cancelled
+    );
     assert_eq!(contents(folder.path()), []);
 }
 

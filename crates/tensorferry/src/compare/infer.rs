@@ -62,10 +62,16 @@ pub fn infer(a: &Model, b: &Model) -> Result<Inference> {
         .and_then(Value::as_array)
         .filter(|_| a.metadata().get("tokenizer.ggml.tokens").is_none())
     {
-        let call = Setting::table([
-            ("call", "tokenizer".into()),
-            ("args", Setting::table([("size", tokens.len().into())])),
-        ]);
+        // A fine-tune may have grown its vocabulary, so the size is its own embedding's.
+        let embedding =
+            links.iter().find(|link| in_b[link.b].0 == "token_embd.weight").map(|link| &in_a[link.a]);
+        let size = match embedding {
+            Some((name, tensor)) if tensor.shape().first() == Some(&tokens.len()) && !name.contains('\'') => {
+                format!("shape('{name}')[0]").into()
+            }
+            _ => tokens.len().into(),
+        };
+        let call = Setting::table([("call", "tokenizer".into()), ("args", Setting::table([("size", size)]))]);
         let extended = builder.clone().set("builtins", Setting::table([("tokenizer", call)]));
         match run(&extended) {
             Ok(_) => builder = extended,
@@ -117,7 +123,9 @@ fn dtype_name(main: DType, metadata: &Metadata) -> Option<&'static str> {
 /// B's hyperparameters, which a fine-tune shares. Its name, licence and tokenizer are its own.
 fn with_metadata(mut builder: RecipeBuilder, a: &Model, b: &Model) -> RecipeBuilder {
     let own = |key: &str| {
-        key == "format" || ["general.", "tokenizer.", "quantize."].iter().any(|start| key.starts_with(start))
+        key == "format"
+            || key.ends_with(".vocab_size")
+            || ["general.", "tokenizer.", "quantize."].iter().any(|start| key.starts_with(start))
     };
     let shared =
         |key: &str| !own(key) || key == "general.architecture" || key == "tokenizer.ggml.token_type_count";

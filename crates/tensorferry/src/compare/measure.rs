@@ -1,6 +1,9 @@
 //! The streamed distance between two tensors of one shape.
 
-use crate::numbers::{self, LANES, TILE};
+use multiversion::multiversion;
+use tensorferry_store::Region;
+
+use crate::numbers::{self, LANES, Lanes, TILE, larger, zip};
 use crate::{Result, Tensor};
 
 /// How far apart two values may be: `absolute + relative * |b|`.
@@ -30,32 +33,22 @@ impl Measure {
     pub(super) fn of(a: &Tensor, b: &Tensor, tolerance: Tolerance) -> Result<Option<Self>> {
         let mut measure = Self::default();
         let same_dtype = a.dtype() == b.dtype();
+        if same_dtype && same_bytes(a, b)? {
+            return Ok(Some(Self { pairs: a.element_count(), ..measure }));
+        }
         let (x, y) = match (numbers::real(a), numbers::real(b)) {
             (Some(x), Some(y)) if x.shape() == y.shape() => (x, y),
-            _ if same_dtype => return Ok(Some(Self { exceeds: !same_bytes(a, b)?, ..measure })),
-            _ => return Ok(None),
+            _ => return Ok(same_dtype.then_some(Self { exceeds: true, ..measure })),
         };
         let (mut xs, mut ys) = (Vec::new(), Vec::new());
-        // The tiles are those of whichever side is transposed, as the other reads well either way.
-        let guide = if x.regions(TILE).take(2).eq(Tensor::zeros(x.dtype(), x.shape())?.regions(TILE).take(2))
-        {
-            &y
-        } else {
-            &x
-        };
-        for region in guide.regions(TILE) {
+        for region in tiles(&x, &y) {
             numbers::read(&x.region(&region)?, &mut xs)?;
             numbers::read(&y.region(&region)?, &mut ys)?;
             measure.add(&mut xs, &mut ys, tolerance);
         }
-        // An f64 cannot tell all 64-bit integers apart.
-        if same_dtype
-            && a.dtype().is_integer()
-            && tolerance.absolute + tolerance.relative == 0.0
-            && !measure.exceeds
-        {
-            measure.exceeds = !same_bytes(a, b)?;
-        }
+        // An f64 cannot tell all 64-bit integers apart, but their bytes did.
+        measure.exceeds |=
+            same_dtype && a.dtype().is_integer() && tolerance.absolute + tolerance.relative == 0.0;
         Ok(Some(measure))
     }
 
@@ -67,29 +60,13 @@ impl Measure {
                 (*x, *y) = (0.0, 0.0);
             }
         }
-        let [mut errors, mut worst, mut excess, mut a_squares, mut b_squares, mut b_sum] =
-            [[0.0f64; LANES]; 6];
-        let mut add = |a: &[f64], b: &[f64]| {
-            for (lane, (&x, &y)) in a.iter().zip(b).enumerate() {
-                let error = (x - y).abs();
-                let over = error - (tolerance.absolute + tolerance.relative * y.abs());
-                errors[lane] += error * error;
-                worst[lane] = if error > worst[lane] { error } else { worst[lane] };
-                excess[lane] = if over > excess[lane] { over } else { excess[lane] };
-                a_squares[lane] += x * x;
-                b_squares[lane] += y * y;
-                b_sum[lane] += y;
-            }
-        };
-        let (a, b) = (a.as_chunks::<LANES>(), b.as_chunks::<LANES>());
-        a.0.iter().zip(b.0).for_each(|(a, b)| add(a, b));
-        add(a.1, b.1);
-        self.error_squares += errors.iter().sum::<f64>();
-        self.a_squares += a_squares.iter().sum::<f64>();
-        self.b_squares += b_squares.iter().sum::<f64>();
-        self.b_sum += b_sum.iter().sum::<f64>();
-        self.max_error = worst.into_iter().fold(self.max_error, f64::max);
-        self.exceeds |= self.unmatched > 0 || excess.iter().any(|&over| over > 0.0);
+        let [errors, a_squares, b_squares, b_sum, worst, excess] = sums(a, b, tolerance);
+        self.error_squares += errors;
+        self.a_squares += a_squares;
+        self.b_squares += b_squares;
+        self.b_sum += b_sum;
+        self.max_error = self.max_error.max(worst);
+        self.exceeds |= self.unmatched > 0 || excess > 0.0;
     }
 
     pub(super) fn l2(&self) -> f64 {
@@ -122,9 +99,56 @@ impl Measure {
     }
 }
 
-pub(super) fn same_bytes(a: &Tensor, b: &Tensor) -> Result<bool> {
-    for region in a.regions(TILE) {
-        if a.region(&region)?.to_bytes()? != b.region(&region)?.to_bytes()? {
+/// The sums of squares of the error, of `a` and of `b`; the sum of `b`; the largest error, and the most by
+/// which one exceeds the tolerance.
+#[multiversion(targets("x86_64+avx2"))]
+fn sums(a: &[f64], b: &[f64], tolerance: Tolerance) -> [f64; 6] {
+    #[inline(always)]
+    fn add(
+        [errors, a, b, sum, worst, excess]: [Lanes; 6],
+        x: Lanes,
+        y: Lanes,
+        tolerance: Tolerance,
+    ) -> [Lanes; 6] {
+        let error = zip(x, y, |x, y| (x - y).abs());
+        let over = zip(error, y, |error, y| error - (tolerance.absolute + tolerance.relative * y.abs()));
+        let square = |sum: f64, x: f64| sum + x * x;
+        let sum = zip(sum, y, |sum, y| sum + y);
+        [
+            zip(errors, error, square),
+            zip(a, x, square),
+            zip(b, y, square),
+            sum,
+            zip(worst, error, larger),
+            zip(excess, over, larger),
+        ]
+    }
+
+    let (a, b) = (a.as_chunks::<LANES>(), b.as_chunks::<LANES>());
+    let padded = |rest: &[f64]| std::array::from_fn(|lane| rest.get(lane).copied().unwrap_or(0.0));
+    let mut lanes = add([[0.0; LANES]; 6], padded(a.1), padded(b.1), tolerance);
+    for (&x, &y) in a.0.iter().zip(b.0) {
+        lanes = add(lanes, x, y, tolerance);
+    }
+    std::array::from_fn(|at| {
+        if at < 4 { lanes[at].iter().sum() } else { lanes[at].into_iter().fold(0.0, f64::max) }
+    })
+}
+
+/// The tiles of whichever side is transposed, as the other reads well either way.
+fn tiles(a: &Tensor, b: &Tensor) -> impl Iterator<Item = Region> + use<> {
+    let height = |tensor: &Tensor| tensor.regions(TILE).next().and_then(|tile| Some(tile.first()?.len()));
+    if height(a) > height(b) { a } else { b }.regions(TILE)
+}
+
+fn same_bytes(a: &Tensor, b: &Tensor) -> Result<bool> {
+    let mut buffers = [Vec::new(), Vec::new()];
+    for region in tiles(a, b) {
+        for (tile, buffer) in [a.region(&region)?, b.region(&region)?].iter().zip(&mut buffers) {
+            buffer.resize(tile.byte_len() as usize, 0);
+            tile.read_bytes_into(buffer)?;
+        }
+        if buffers[0] != buffers[1] {
             return Ok(false);
         }
     }

@@ -248,7 +248,7 @@ impl Draft {
                 .collect::<Vec<_>>()
         };
         let mut rule = match (&from[..], &to[..]) {
-            ([from], []) => RuleBuilder::new(from),
+            ([from], _) if to.is_empty() || to == std::slice::from_ref(from) => RuleBuilder::new(from),
             ([from], [to]) => RuleBuilder::new(from).to(to),
             ([from], _) => RuleBuilder::new(from).set("to", list(to)),
             _ => RuleBuilder::new(&to[0]).set("from", list(from)),

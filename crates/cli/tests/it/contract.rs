@@ -1,0 +1,186 @@
+//! Exit statuses, streams, flags and JSON: what scripts depend on.
+
+use serde_json::{Value, json};
+
+use crate::Workspace;
+
+fn parse(workspace: &Workspace, args: &str) -> Value {
+    serde_json::from_str(&workspace.run(args).out).unwrap()
+}
+
+fn keys(json: &Value) -> String {
+    json.as_object().unwrap().keys().map(String::as_str).collect::<Vec<_>>().join(" ")
+}
+
+#[test]
+fn statuses_are_0_for_done_1_for_different_and_2_for_errors() {
+    let workspace = Workspace::new();
+    for (args, status) in [
+        ("convert samples/checkpoint.pt a.safetensors", 0),
+        ("convert samples/checkpoint.pt a.safetensors", 2),
+        ("diff samples/checkpoint.pt a.safetensors", 0),
+        ("convert samples/checkpoint.pt a.safetensors --dtype bf16 --force --sync --threads 3", 0),
+        ("diff samples/checkpoint.pt a.safetensors", 1),
+        ("diff samples/checkpoint.pt a.safetensors --rtol 0.01", 0),
+        ("diff samples/checkpoint.pt absent.pt", 2),
+        ("convert samples/checkpoint.pt a.unknown", 2),
+        ("convert samples/checkpoint.pt b.pt --no-such-flag", 2),
+        ("recipes nothing", 2),
+    ] {
+        assert_eq!(workspace.run(args).status, Some(status), "{args}");
+    }
+    assert_eq!(workspace.files(), ["a.safetensors"]);
+}
+
+#[test]
+fn results_go_to_stdout_and_notices_to_stderr_and_quiet_keeps_only_warnings() {
+    let workspace = Workspace::new();
+    let run = workspace.run("convert samples/checkpoint.pt a.pt");
+    assert!(
+        run.out.starts_with("Wrote a.pt") && run.out.lines().count() == 1 && run.err.starts_with("note: ")
+    );
+    let quiet = workspace.run("convert samples/checkpoint.pt b.pt --quiet --exclude nothing");
+    assert!(quiet.out.is_empty() && quiet.err.starts_with("warning: ") && quiet.err.lines().count() == 1);
+}
+
+#[test]
+fn each_misuse_says_the_way_out() {
+    let workspace = Workspace::new();
+    for (args, advice) in [
+        ("a.gguf --dtype q4km", "did you mean `q4_k_m`"),
+        ("a.pt --root optimiser", "optimizer"),
+        ("a.safetensors --wrap model", "torch and paddle"),
+        ("a.pt --reverse", "--recipe"),
+        ("a.pt --recipe blip2", "--with template=PATH"),
+        ("a.bin --to ggml", "--meta"),
+        ("a.pt --limit tensors=3", "--limit tensors=N"),
+    ] {
+        let run = workspace.run(&format!("convert samples/checkpoint.pt {args}"));
+        assert!(run.status == Some(2) && run.err.contains(advice), "{args}: {}", run.err);
+    }
+    assert!(workspace.files().is_empty());
+}
+
+#[test]
+fn the_json_of_convert() {
+    let workspace = Workspace::new();
+    let plan = parse(&workspace, "convert samples/tiny-llama out/m.gguf --dtype f16 --json --dry-run");
+    assert_eq!(keys(&plan), "input recipe written outputs files distance notices");
+    assert_eq!(keys(&plan["outputs"][0]), "path format tensors");
+    let embedding = json!({
+        "name": "token_embd.weight", "dtype": "f16", "shape": [272, 32], "bytes": 17408,
+        "sources": ["model.embed_tokens.weight"], "steps": ["bf16 to f16"],
+    });
+    assert_eq!(
+        (&plan["outputs"][0]["tensors"][0], &plan["written"], workspace.files().len()),
+        (&embedding, &json!(false), 0)
+    );
+    let report = parse(&workspace, "convert samples/tiny-llama out/m.gguf --dtype f16 --json");
+    let size = workspace.path("out/m.gguf").metadata().unwrap().len();
+    assert_eq!(
+        (&report["files"], &report["written"]),
+        (&json!([{"path": "out/m.gguf", "bytes": size}]), &json!(true))
+    );
+}
+
+#[test]
+fn the_json_of_inspect() {
+    let found = parse(&Workspace::new(), "inspect samples/checkpoint.pt --json --verify");
+    assert_eq!(
+        keys(&found),
+        "path format variant root parameters bytes dtypes metadata tensors keys callables verified_checksums notices"
+    );
+    assert_eq!(found["dtypes"], json!([{"dtype": "f32", "tensors": 18, "parameters": 946, "bytes": 3784}]));
+    assert_eq!(keys(&found["tensors"][0]), "name dtype shape bytes unreadable stats");
+    assert_eq!(keys(&found["tensors"][0]["stats"]), "min max mean nan inf");
+    assert_eq!(found["keys"][0], json!({"path": "epoch", "summary": "12", "tensors": 0}));
+    assert_eq!(
+        (keys(&found["callables"][0]), keys(&found["notices"][0])),
+        ("name ordinary".into(), "kind message".into())
+    );
+    assert_eq!(
+        parse(&Workspace::new(), "inspect samples/tiny-llama --json")["metadata"],
+        json!({"format": {"type": "string", "value": "pt"}})
+    );
+}
+
+#[test]
+fn the_json_of_diff() {
+    let workspace = Workspace::new();
+    workspace.run("convert samples/checkpoint.pt a.gguf --dtype f16 --meta note=x");
+    let found = parse(&workspace, "diff samples/checkpoint.pt a.gguf --json");
+    assert_eq!(
+        keys(&found),
+        "same total_l2 average_l2 elements_compared only_in_a only_in_b tensors findings metadata vocabulary notices"
+    );
+    assert_eq!(
+        keys(&found["tensors"][0]),
+        "name same dtype_a dtype_b shape_a shape_b l2 max_error cosine non_finite_mismatches"
+    );
+    assert_eq!(keys(&found["findings"][0]), "a b causes relative_error");
+    assert_eq!(found["metadata"], json!([{"key": "note", "a": null, "b": "x"}]));
+}
+
+#[test]
+fn stats_count_nan_and_inf_and_leave_them_out_of_the_rest() {
+    let workspace = Workspace::new();
+    let mut model = tensorferry::TensorMap::new();
+    let values = [f32::NAN, f32::NEG_INFINITY].into_iter().chain((-3..=17).map(|n| n as f32)).collect();
+    model.insert("w", tensorferry::Tensor::from_vec::<f32>(values, &[23]).unwrap()).unwrap();
+    tensorferry::save(&model, workspace.path("m.pt")).unwrap();
+    assert_eq!(
+        parse(&workspace, "inspect m.pt --stats --json")["tensors"][0]["stats"],
+        json!({"min": -3.0, "max": 17.0, "mean": 7.0, "nan": 1, "inf": 1})
+    );
+    assert!(workspace.run("inspect m.pt --verify").err.contains("NaN or Inf in 1 tensor: w"));
+}
+
+#[test]
+fn a_printed_recipe_saved_by_windows_gives_the_same_file() {
+    let workspace = Workspace::new();
+    let text = format!("\u{feff}{}", workspace.run("recipes llama").out.replace('\n', "\r\n"));
+    std::fs::write(
+        workspace.path("é.toml"),
+        text.encode_utf16().flat_map(u16::to_le_bytes).collect::<Vec<u8>>(),
+    )
+    .unwrap();
+    workspace.run("convert samples/tiny-llama a.gguf --threads 1");
+    workspace.run("convert samples/tiny-llama b.gguf --recipe é.toml");
+    assert_eq!(
+        std::fs::read(workspace.path("a.gguf")).unwrap(),
+        std::fs::read(workspace.path("b.gguf")).unwrap()
+    );
+}
+
+#[test]
+fn names_and_metadata_cannot_steer_the_terminal() {
+    let workspace = Workspace::new();
+    let hostile = r"\u001b[2J\u009b\r\u202e";
+    let header = format!(
+        r#"{{"__metadata__":{{"k{hostile}":"{hostile}"}},"w{hostile}":{{"dtype":"F32","shape":[1],"data_offsets":[0,4]}}}}"#
+    );
+    workspace.write_safetensors("m.safetensors", &header, 4);
+    for args in [
+        "inspect #",
+        "inspect # --json",
+        "convert # o.pt --dry-run",
+        "convert # o.pt --include x",
+        "diff # samples/tiny-llama",
+        "infer # #",
+    ] {
+        let run = workspace.run(&args.replace('#', "m.safetensors"));
+        let printed = run.out + &run.err;
+        assert!(
+            printed.contains("[2J") && !printed.contains(['\x1b', '\u{9b}', '\r', '\u{202e}']),
+            "{args}: {printed:?}"
+        );
+    }
+}
+
+#[test]
+fn colour_is_off_unless_forced_and_completions_know_the_flags() {
+    let workspace = Workspace::new();
+    let forced = workspace.command("inspect absent").env("CLICOLOR_FORCE", "1").output().unwrap();
+    assert!(forced.stderr.contains(&0x1b) && !workspace.run("inspect absent").err.contains('\x1b'));
+    assert!(workspace.run("completions bash").out.contains("--max-shard-size"));
+}

@@ -1,0 +1,121 @@
+//! Nothing is lost, missing or mis-shaped without a word.
+
+use tensorferry_remap::Inputs;
+use tensorferry_remap::store::NoticeKind;
+
+use crate::{model, names, plan, run, values};
+
+const LAYERS: &str = r#"ranges = { i = 3 }
+    [tensors]
+    "l.{i}.{m:query|key}" = { shape = [2] }"#;
+
+#[test]
+fn one_error_lists_everything_folded_with_near_misses() {
+    let source = model(&[
+        ("l.0.querry", &[2]),
+        ("l.1.querry", &[2]),
+        ("l.2.query", &[5]),
+        ("l.0.key", &[2]),
+        ("l.1.key", &[2]),
+        ("l.2.key", &[2]),
+        ("l.3.key", &[2]),
+    ]);
+    let expected = "the tensors do not fit the recipe `recipe`\n\
+        2 tensors missing:\n  l.{0..1}.query: there is `l.{0..1}.querry`\n\
+        1 tensor mis-shaped:\n  l.2.query: it is [5], but should be [2]\n\
+        3 tensors used by no rule:\n  l.{0..1}.querry\n  l.3.key";
+    assert_eq!(run(LAYERS, &source).unwrap_err().message(), expected);
+}
+
+#[test]
+fn allow_incomplete_warns_and_leaves_out_but_an_unused_tensor_is_still_an_error() {
+    let source = model(&[("l.0.key", &[2]), ("l.1.key", &[3])]);
+    let plan = plan(LAYERS, &Inputs::new(&source).allow_incomplete(true)).unwrap();
+    assert_eq!(names(&plan.outputs[0].tensors), ["l.0.key"]);
+    assert!(plan.notices.len() == 3 && plan.notices.iter().all(|notice| notice.kind == NoticeKind::Warning));
+    assert!(crate::plan(LAYERS, &Inputs::new(&model(&[("stray", &[1])])).allow_incomplete(true)).is_err());
+}
+
+#[test]
+fn a_layer_that_one_rule_of_a_group_finds_is_wanted_by_all() {
+    let body = "[[group]]\nfrom = 'l.{i}.'\ntensors = { a = {}, b = {}, c = { optional = true } }";
+    let error = run(body, &model(&[("l.0.a", &[1]), ("l.0.b", &[1]), ("l.7.a", &[1])])).unwrap_err();
+    assert!(error.message().ends_with("1 tensor missing:\n  l.7.b"), "{error}");
+}
+
+#[test]
+fn a_part_missing_from_a_stack_or_a_concatenation_is_named() {
+    let stack = run(
+        r#"tensors = { "e.{n}" = { to = "all", stack = "n" } }"#,
+        &model(&[("e.0", &[1]), ("e.2", &[1])]),
+    );
+    assert!(stack.unwrap_err().message().ends_with("e.1"));
+    let concat = run(
+        r#"tensors = { all = { from = ["a", "b"], concat = 0, optional = true } }"#,
+        &model(&[("a", &[1])]),
+    );
+    assert!(concat.unwrap_err().message().ends_with("  b"));
+}
+
+#[test]
+fn overlapping_rules_and_colliding_names_are_errors() {
+    let source = model(&[("ffn_up", &[1]), ("ffn_norm", &[1])]);
+    assert!(
+        run(r#"tensors = { "ffn_{m}" = {}, ffn_norm = {} }"#, &source)
+            .unwrap_err()
+            .message()
+            .contains("matches this rule and")
+    );
+    assert!(
+        run(r#"tensors = { ffn_up = "w", ffn_norm = "w" }"#, &source)
+            .unwrap_err()
+            .message()
+            .contains("both be named `w`")
+    );
+}
+
+#[test]
+fn a_drop_is_reported() {
+    let plan = plan(
+        r#"tensors = { w = {}, "l.{i}.mask" = { drop = true } }"#,
+        &Inputs::new(&model(&[("w", &[1]), ("l.0.mask", &[1]), ("l.1.mask", &[1])])),
+    );
+    assert_eq!(plan.unwrap().notices[0].message, "the recipe drops 2 tensors: l.{0..1}.mask");
+}
+
+#[test]
+fn the_main_input_wins_over_a_further_one_if_their_shapes_agree() {
+    let body = "inputs.base = { kind = 'model' }\ntensors = { '*' = {} }\ngroup = { input = 'base', tensors = { '*' = {} } }";
+    let base = model(&[("frozen", &[1]), ("tuned", &[1])]);
+    let laid_over =
+        |shape: &[usize]| plan(body, &Inputs::new(&model(&[("tuned", shape)])).with("base", &base));
+    let plan = laid_over(&[1]).unwrap();
+    assert_eq!(
+        (names(&plan.outputs[0].tensors), values(&plan.outputs[0].tensors, "tuned")),
+        (vec!["tuned", "frozen"], vec![0.0])
+    );
+    assert!(plan.notices[0].message.ends_with("base:tuned"));
+    assert!(laid_over(&[2]).unwrap_err().message().contains("mis-shaped"));
+}
+
+#[test]
+fn a_template_gives_the_order_and_either_selects_or_insists() {
+    let (source, template) = (
+        model(&[("a", &[1]), ("b", &[1]), ("extra", &[1])]),
+        model(&[("b", &[1]), ("a", &[1]), ("frozen", &[1])]),
+    );
+    let conform = |options: &str| {
+        let body = format!(
+            "inputs.t = {{ kind = 'model' }}\ntemplate = {{ input = 't', {options} }}\ntensors = {{ '*' = {{}} }}"
+        );
+        plan(&body, &Inputs::new(&source).with("t", &template))
+    };
+    let plan = conform("selects = true, optional = 'frozen'").unwrap();
+    assert_eq!((names(&plan.outputs[0].tensors), plan.notices.len()), (vec!["b", "a"], 2));
+    assert!(
+        conform("selects = false")
+            .unwrap_err()
+            .message()
+            .ends_with("missing:\n  frozen\n1 tensor not in the template:\n  extra")
+    );
+}

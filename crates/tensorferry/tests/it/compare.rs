@@ -1,0 +1,214 @@
+//! `diff` and `infer`.
+
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+use tensorferry::remap::{Inputs, RuleBuilder};
+use tensorferry::{DType, Diff, DiffOptions, Model, Recipe, Tensor, TensorMap, TensorStore};
+
+use crate::{Scratch, model, random};
+
+fn in_memory(store: &TensorMap) -> Model {
+    Model::from_store("model", store).unwrap()
+}
+
+fn apply(recipe: &Recipe, store: &TensorMap) -> TensorMap {
+    recipe.apply(&Inputs::new(store), &tensorferry::builtins()).unwrap().outputs.remove(0).tensors
+}
+
+fn diff(a: &TensorMap, b: &TensorMap, atol: Option<f64>) -> Diff {
+    let mut options = DiffOptions::default();
+    options.atol = atol;
+    tensorferry::diff(&in_memory(a), &in_memory(b), &options).unwrap()
+}
+
+fn one<T: tensorferry::store::Element>(values: &[T]) -> TensorMap {
+    let mut store = TensorMap::new();
+    store.insert("w", Tensor::from_vec(values.to_vec(), &[values.len()]).unwrap()).unwrap();
+    store
+}
+
+#[test]
+fn the_figures_are_right() {
+    let found = diff(&one(&[3f32, 0.0, f32::NAN]), &one(&[0f32, 4.0, f32::NAN]), None);
+    let tensor = &found.tensors[0];
+    assert_eq!(
+        (tensor.l2, tensor.max_error, tensor.cosine, tensor.non_finite_mismatches),
+        (Some(5.0), Some(4.0), Some(0.0), 0)
+    );
+    assert_eq!((found.same, found.total_l2, found.average_l2), (false, 5.0, 5.0 / 3.0));
+}
+
+#[test]
+fn what_counts_as_a_difference() {
+    assert!(diff(&one(&[1f32, f32::NAN]), &one(&[1f32, f32::NAN]), None).same);
+    assert!(!diff(&one(&[1f32]), &one(&[f32::NAN]), Some(9.0)).same);
+    assert!(!diff(&one(&[i64::MAX]), &one(&[i64::MAX - 1]), None).same);
+    assert!(
+        !diff(&one(&[1f32]), &one(&[1f64]), None).same && diff(&one(&[1f32]), &one(&[1f64]), Some(0.0)).same
+    );
+    assert!(
+        !diff(&one(&[1f32]), &one(&[1.5f32]), Some(0.4)).same
+            && diff(&one(&[1f32]), &one(&[1.5f32]), Some(0.5)).same
+    );
+    assert!(!diff(&one(&[1f32]), &one(&[1f32, 1.0]), Some(9.0)).same);
+    let mut annotated = one(&[1f32]);
+    annotated.metadata_mut().insert("eos", 2u32);
+    assert!(!diff(&one(&[1f32]), &annotated, None).same);
+}
+
+#[test]
+fn each_usual_cause_is_named() {
+    let source = model(1, "w 24 32, square 16 16, other 24 32");
+    for (rules, dtype, expected) in [
+        ("w = 'v'", "", "renamed"),
+        ("square = { transpose = true }", "", "transposed"),
+        ("w = { reshape = [2, 384] }", "", "reshaped to [2, 384]"),
+        ("w = { rearrange = '(3 2 d) c -> (3 d 2) c' }", "", "rope-permuted, 3 heads"),
+        ("w = { split = 0, sizes = [16, 8], to = ['q', 'k'] }", "", "split, 0..16 of axis 0"),
+        ("both = { from = ['w', 'other'], concat = 1 }", "", "fused, at 0..32 of axis 1"),
+        ("w = { offset = 1 }", "", "offset by 1"),
+        ("w = { scale = 0.125 }", "", "scaled by 0.125"),
+        ("w = { cast = 'bf16' }", "", "cast f32 to bf16"),
+        (
+            "w = { rearrange = '(2 2 d) c -> (2 d 2) c' }",
+            "dtype = \"'q4_0'\"",
+            "rope-permuted, 2 heads; quantised f32 to q4_0",
+        ),
+    ] {
+        let recipe =
+            format!("format = 1\n{dtype}\n[tensors]\n{rules}\n'*' = {{ fallback = true, optional = true }}")
+                .parse()
+                .unwrap();
+        assert_eq!(diff(&source, &apply(&recipe, &source), None).findings[0].causes.join("; "), expected);
+    }
+}
+
+#[test]
+fn unrelated_tensors_get_no_explanation() {
+    assert!(
+        diff(&model(3, "a.# 16 16, c.# 16, e.# 2"), &model(3, "b.# 16 16, d.# 16, f.# 2"), None)
+            .findings
+            .is_empty()
+    );
+}
+
+#[test]
+fn a_folders_vocabulary_is_compared_with_a_ggufs() {
+    let scratch = Scratch::new();
+    scratch.copy("samples/tiny-llama", "hf");
+    scratch
+        .convert("hf", "m.gguf", |options| {
+            options.metadata = vec!["tokenizer.ggml.eos_token_id=5".parse().unwrap()]
+        })
+        .unwrap();
+    let found =
+        tensorferry::diff(&scratch.open("hf"), &scratch.open("m.gguf"), &DiffOptions::default()).unwrap();
+    let keys: Vec<_> =
+        found.vocabulary.iter().map(|key| (&*key.key, key.a.as_deref(), key.b.as_deref())).collect();
+    assert_eq!(keys, [("tokenizer.ggml.eos_token_id", Some("1"), Some("5"))]);
+}
+
+/// Infers a recipe from `base` and its port, and checks it on a deeper model with other values.
+fn recovers(recipe: &Recipe, base: &TensorMap, fine_tune: &TensorMap) {
+    let inferred = tensorferry::infer(&in_memory(base), &in_memory(&apply(recipe, base))).unwrap();
+    let text = inferred.recipe.text();
+    assert!(inferred.inexact.is_empty() && inferred.unexplained.is_empty(), "{text}");
+    assert!(diff(&apply(recipe, fine_tune), &apply(&inferred.recipe, fine_tune), None).same, "{text}");
+}
+
+fn tuned(store: &TensorMap) -> TensorMap {
+    let mut tuned = store.clone();
+    tuned.iter_mut().for_each(|(name, tensor)| *tensor = random(&format!("tuned {name}"), tensor.shape()));
+    tuned
+}
+
+/// The tensors of one kind in each layer, and a rule for them.
+fn kind(choice: usize, name: &str) -> (String, RuleBuilder) {
+    let (rule, to) = (RuleBuilder::new(format!("{name}.w")), format!("new_{name}"));
+    let lines =
+        |parts: &[&str]| parts.iter().map(|part| format!("net.#.{name}.{part} 24 8,")).collect::<String>();
+    let rule = match choice {
+        0 => rule.to(to),
+        1 => rule.to(to).transpose(),
+        2 => rule.to(to).rearrange("(3 2 d) ... -> (3 d 2) ..."),
+        3 => rule.to(to).rearrange("(2 d 2) ... -> (2 2 d) ...").cast(DType::BF16),
+        4 => rule.to(to).set("offset", 1),
+        5 => rule.to(to).set("reshape", vec![4, 48]),
+        6 => rule.split(0, ["q", "k", "v"].map(|part| format!("{to}.{part}"))),
+        7 => rule
+            .transpose()
+            .split(1, ["q", "k", "v"].map(|part| format!("{to}.{part}")))
+            .set("sizes", vec![16, 4, 4]),
+        8 => rule.drop(),
+        9 => {
+            return (
+                lines(&["x", "y"]),
+                RuleBuilder::new(to).concat(
+                    0,
+                    [
+                        format!("{name}.x").into(),
+                        tensorferry::remap::Setting::from(0),
+                        format!("{name}.y").into(),
+                    ],
+                ),
+            );
+        }
+        _ => {
+            return (
+                lines(&["0.w", "1.w", "2.w"]),
+                RuleBuilder::new(format!("{name}.{{e}}.w")).to(to).set("stack", "e"),
+            );
+        }
+    };
+    (lines(&["w"]), rule)
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 40, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
+
+    #[test]
+    fn a_random_recipe_is_recovered(choices in prop::collection::vec(0..11usize, 1..5), layers in 2..4usize) {
+        let (mut lines, mut builder) = ("embed 10 8,".to_owned(), Recipe::builder().rule(RuleBuilder::new("embed").to("tokens")));
+        for (choice, name) in choices.into_iter().zip(["attn", "mlp", "gate", "proj"]) {
+            let (tensors, rule) = kind(choice, name);
+            lines += &tensors;
+            builder = builder.rule(rule.within("net.{i}.", "blk.{i}."));
+        }
+        recovers(&builder.build().unwrap(), &model(layers, &lines), &tuned(&model(layers + 1, &lines)));
+    }
+}
+
+#[test]
+fn equal_tensors_are_settled_by_their_neighbours_names() {
+    let trained = model(
+        3,
+        "l.#.qkv.weight 24 8, l.#.qkv.bias 24, l.#.out.weight 8 8, l.#.out.bias 8, l.#.attn_norm.weight 8, l.#.mlp_norm.weight 8",
+    );
+    let mut fresh = trained.clone();
+    for (name, tensor) in fresh.iter_mut().filter(|(_, tensor)| tensor.shape().len() == 1) {
+        *tensor = Tensor::full(f32::from(name.contains("norm")), tensor.shape()).unwrap();
+    }
+    let rules = r#"format = 1
+        [[group]]
+        from = "l.{i}."
+        to = "blk.{i}."
+        [group.tensors]
+        "qkv.{p}" = { split = 0, to = ["q.{p}", "k.{p}", "v.{p}"] }
+        "out.{p}" = "o.{p}"
+        "{m}_norm.weight" = "norm_{m}.weight""#;
+    recovers(&rules.parse().unwrap(), &fresh, &trained);
+}
+
+#[test]
+fn what_cannot_be_explained_is_said_and_not_guessed() {
+    let inferred = tensorferry::infer(
+        &in_memory(&model(1, "kept 8 8, old 8 8")),
+        &in_memory(&model(1, "kept 8 8, new 8 8")),
+    )
+    .unwrap();
+    assert_eq!(inferred.unexplained, ["new"]);
+    assert!(inferred.recipe.text().contains(
+        "# Not explained, and so not made:\n#   new\n# Not found in the target, and so dropped:\n#   old\n"
+    ));
+    assert!(apply(&inferred.recipe, &model(1, "kept 8 8, old 8 8")).names().eq(["kept"]));
+}

@@ -1,0 +1,117 @@
+//! Folders, shards and the files beside the weights.
+
+use tensorferry::{ErrorKind, Format, TensorStore, Writer};
+
+use crate::{Scratch, model, says, values};
+
+#[test]
+fn a_folder_carries_its_files_and_the_config_keeps_a_true_dtype() {
+    let scratch = Scratch::new();
+    scratch.save(&model(1, "w 2 2"), "in/pytorch_model.bin");
+    scratch.write(
+        "in/config.json",
+        "\u{feff}{\"torch_dtype\" : \"float32\", \"max\": Infinity, \"text\": {\"dtype\":\"float32\"}}\r\n",
+    );
+    scratch.write("in/modules.json", r#"[{"path": ""}, {"path": "1_Pooling"}]"#);
+    ["tokenizer.model", "1_Pooling/config.json", "training_args.bin", "cover.png"]
+        .iter()
+        .for_each(|name| scratch.write(&format!("in/{name}"), "x"));
+    let report = scratch.convert("in", "out/", |options| options.dtype = Some("bf16".into())).unwrap();
+    assert_eq!(
+        scratch.list("out"),
+        ["1_Pooling", "config.json", "model.safetensors", "modules.json", "tokenizer.model"]
+    );
+    let config = std::fs::read_to_string(scratch.path("out/config.json")).unwrap();
+    assert_eq!(
+        config,
+        "{\"torch_dtype\" : \"bfloat16\", \"max\": Infinity, \"text\": {\"dtype\":\"bfloat16\"}}\r\n"
+    );
+    assert!(says(&report, "not carried along: cover.png"));
+}
+
+#[test]
+fn resharding_in_place_leaves_no_stale_file_and_touches_no_other() {
+    let (scratch, source) = (Scratch::new(), model(4, "l.# 4"));
+    scratch.save(&source, "m/model.safetensors");
+    scratch.write("m/adapter.safetensors", "not ours");
+    let reshard = |size: Option<u64>| {
+        scratch.convert("m", "m/", |options| options.max_shard_size = size).unwrap();
+        assert!(source.names().all(|name| values(&scratch.open("m"), name) == values(&source, name)));
+        scratch.list("m").join(" ").replace(".safetensors", "")
+    };
+    assert_eq!(
+        reshard(Some(16)),
+        "adapter model-00001-of-00004 model-00002-of-00004 model-00003-of-00004 model-00004-of-00004 model.index.json"
+    );
+    assert_eq!(reshard(Some(32)), "adapter model-00001-of-00002 model-00002-of-00002 model.index.json");
+    let unforced = scratch.convert("m", "m/", |options| options.writer = Writer::new());
+    assert_eq!(unforced.unwrap_err().kind(), ErrorKind::Exists);
+    assert_eq!(reshard(None), "adapter model");
+}
+
+#[test]
+fn shards_of_each_format_are_read_as_one_and_a_missing_one_is_an_error() {
+    let (scratch, source) = (Scratch::new(), model(3, "l.# 32"));
+    scratch.save(&source, "in.pt");
+    for format in [Format::Safetensors, Format::Torch, Format::Paddle, Format::Gguf] {
+        let folder = format!("{format}/");
+        let report = scratch
+            .convert("in.pt", &folder, |options| {
+                (options.format, options.max_shard_size) = (Some(format), Some(128))
+            })
+            .unwrap();
+        for path in [&folder, &report.outputs[0].path] {
+            assert!(
+                source.names().all(|name| values(&scratch.open(path), name) == values(&source, name)),
+                "{path}"
+            );
+        }
+        std::fs::remove_file(&report.files.iter().find(|file| file.path.contains("00002-of")).unwrap().path)
+            .unwrap();
+        assert!(tensorferry::open(scratch.path(&folder)).unwrap_err().to_string().contains("00002-of-00003"));
+    }
+}
+
+#[test]
+fn shards_without_an_index_are_joined_and_one_alone_is_called_a_part() {
+    let scratch = Scratch::new();
+    scratch.save(&model(1, "a 1"), "m/w-00001-of-00002.safetensors");
+    scratch.save(&model(1, "b 1"), "m/w-00002-of-00002.safetensors");
+    assert_eq!(scratch.open("m").names().collect::<Vec<_>>(), ["a", "b"]);
+    assert!(
+        scratch.open("m/w-00002-of-00002.safetensors").checkpoint().notices[0]
+            .message
+            .contains("only part 2 of 2")
+    );
+}
+
+#[test]
+fn merging_a_split_file_beside_its_parts_keeps_them() {
+    let scratch = Scratch::new();
+    scratch.save(&model(2, "l.# 32"), "in.pt");
+    scratch.convert("in.pt", "s/m.gguf", |options| options.max_shard_size = Some(128)).unwrap();
+    scratch.convert("s/m-00001-of-00002.gguf", "s/m.gguf", |_| {}).unwrap();
+    assert_eq!(scratch.list("s"), ["m-00001-of-00002.gguf", "m-00002-of-00002.gguf", "m.gguf"]);
+}
+
+#[test]
+fn a_folder_with_several_checkpoints_is_not_guessed_at() {
+    let scratch = Scratch::new();
+    ["m/best.pt", "m/optimizer.pt"].iter().for_each(|name| scratch.save(&model(1, "a 1"), name));
+    assert_eq!(scratch.open("m").names().count(), 1);
+    scratch.save(&model(1, "a 1"), "m/last.pt");
+    assert!(tensorferry::open(scratch.path("m")).unwrap_err().message().contains("best.pt, last.pt"));
+}
+
+#[cfg(unix)]
+#[test]
+fn the_symlinks_of_a_hugging_face_cache_work() {
+    let (scratch, snapshot) = (Scratch::new(), "models--org--tiny/snapshots/abc");
+    scratch.copy("samples/tiny-llama", "models--org--tiny/blobs");
+    std::fs::create_dir_all(scratch.path(snapshot)).unwrap();
+    for name in scratch.list("models--org--tiny/blobs") {
+        std::os::unix::fs::symlink(format!("../../blobs/{name}"), scratch.path(snapshot).join(name)).unwrap();
+    }
+    scratch.convert(snapshot, "m.gguf", |_| {}).unwrap();
+    assert_eq!(scratch.open("m.gguf").metadata().get("general.name"), Some(&"tiny".into()));
+}

@@ -5,11 +5,9 @@ from pathlib import Path
 from typing import Any
 
 import pytest
+import tiny
 import torch
 import transformers
-from safetensors.torch import load_file, save_file
-
-import tiny
 import vocabularies
 from harness import (
     TEXTS,
@@ -23,6 +21,7 @@ from harness import (
     tensorferry,
     write_json,
 )
+from safetensors.torch import load_file, save_file
 from tiny import SIZES, VISION_SIZES
 from vocabularies import ROWS, Encode, Vocabulary
 

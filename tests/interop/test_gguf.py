@@ -6,12 +6,11 @@ from typing import Any
 import gguf
 import numpy as np
 import pytest
-import torch
-from safetensors.torch import load_file, save_file
-
 import tiny
+import torch
 import vocabularies
 from harness import assert_identical, convert, gguf_tensors, llama_cpp, llama_program
+from safetensors.torch import load_file, save_file
 
 MIXES = [
     "q8_0",

@@ -4,11 +4,9 @@ import re
 from pathlib import Path
 
 import pytest
+import tiny
 import torch
 import transformers
-from safetensors.torch import save_file
-
-import tiny
 import vocabularies
 from harness import (
     TEXTS,
@@ -23,6 +21,7 @@ from harness import (
     relative_error,
     write_json,
 )
+from safetensors.torch import save_file
 from tiny import SIZES, VISION_SIZES
 
 INTERNVL_NAMES = {

@@ -8,8 +8,6 @@ from typing import Any
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
-
 from harness import (
     BIG_ELEMENTS,
     BIG_MARKS,
@@ -20,6 +18,7 @@ from harness import (
     run,
     write_big_safetensors,
 )
+from safetensors.torch import load_file, save_file
 
 PYTHONS = {"paddle2": Path(sys.prefix).parent / "paddle2/bin/python", "paddle3": Path(sys.executable)}
 DTYPES = [

@@ -8,9 +8,6 @@ from typing import Any
 import pytest
 import torch
 import transformers
-from huggingface_hub import snapshot_download
-from tokenizers import Tokenizer
-
 from harness import (
     TEXTS,
     assert_identical,
@@ -23,6 +20,8 @@ from harness import (
     relative_error,
     tensorferry,
 )
+from huggingface_hub import snapshot_download
+from tokenizers import Tokenizer
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "openai-community/gpt2"

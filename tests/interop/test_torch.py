@@ -5,12 +5,9 @@ from pathlib import Path
 from typing import Any
 
 import pytest
+import tiny
 import torch
 import transformers
-from safetensors import safe_open
-from safetensors.torch import load_file, save_file
-
-import tiny
 import vocabularies
 from harness import (
     BIG_MARKS,
@@ -22,6 +19,8 @@ from harness import (
     read_json,
     write_big_safetensors,
 )
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
 
 FLOATS = {"f64": torch.float64, "f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 FP8 = [

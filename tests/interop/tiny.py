@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 import transformers
-
 from harness import read_json, write_json
 from vocabularies import ROWS
 
@@ -46,7 +45,8 @@ def build(class_name: str, settings: dict[str, Any]) -> Any:
 
 
 def token_ids(count: int, seed: int = 0) -> list[int]:
-    return torch.randint(5, 200, (count,), generator=torch.Generator().manual_seed(seed)).tolist()
+    ids: list[int] = torch.randint(5, 200, (count,), generator=torch.Generator().manual_seed(seed)).tolist()
+    return ids
 
 
 def respell_as_version_4(config: dict[str, Any]) -> None:

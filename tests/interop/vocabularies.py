@@ -11,9 +11,8 @@ from typing import Any
 
 import sentencepiece
 import transformers
-from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
-
 from harness import TEXTS, write_json
+from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
 Encode = Callable[[str], list[int]]
 Vocabulary = Callable[[Path], Encode]

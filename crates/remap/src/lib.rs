@@ -31,6 +31,7 @@ mod pattern;
 mod plan;
 mod rearrange;
 mod recipe;
+mod small_map;
 
 pub use builtins::{Built, Builtins, Call};
 pub use filter::NameFilter;

@@ -1,18 +1,18 @@
 //! Name patterns: whole names with captures, which can be matched and filled in.
 
-use std::collections::BTreeMap;
-
 use tensorferry_store::{Error, Limit, Limits, Result};
+
+use crate::small_map::SmallMap;
 
 /// Bounds the recursion of matching.
 const MAX_PARTS: usize = 64;
 
 /// What each capture stood for. The stars are called `*1`, `*2` and so on.
-pub(crate) type Bindings = BTreeMap<String, String>;
+pub(crate) type Bindings = SmallMap<String, String>;
 
-/// Roughly the memory that a copy of `bindings` takes, most of which is the tree's node.
+/// Roughly the memory that a copy of `bindings` takes.
 pub(crate) fn size_of_bindings(bindings: &Bindings) -> usize {
-    256 + bindings.iter().map(|(name, value)| name.len() + value.len()).sum::<usize>()
+    64 + bindings.keys().chain(bindings.values()).map(|text| 48 + text.len()).sum::<usize>()
 }
 
 #[derive(Clone, Debug, PartialEq)]

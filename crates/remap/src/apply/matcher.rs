@@ -1,6 +1,6 @@
 //! Which rule takes which tensor, and which tensors a rule wanted and did not get.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 
 use indexmap::IndexMap;
 use tensorferry_store::{Error, Limit, Result, Tensor};
@@ -10,6 +10,7 @@ use crate::expr::Val;
 use crate::pattern::{Bindings, Kind, Pattern, shown, size_of_bindings};
 use crate::recipe::Text;
 use crate::recipe::rule::{Claim, Rule, Seam, Slot};
+use crate::small_map::SmallMap;
 
 /// A rule that is switched on, with its patterns resolved and what they matched.
 pub(super) struct Active {
@@ -27,7 +28,7 @@ pub(super) struct Instance {
     /// The first source's place in its input, which orders the output.
     pub(super) position: usize,
     /// By slot, or by the index along the stack.
-    pub(super) sources: BTreeMap<usize, (String, Tensor)>,
+    pub(super) sources: SmallMap<usize, (String, Tensor)>,
 }
 
 fn stacked(seam: &Option<Seam>) -> Option<&str> {
@@ -128,7 +129,7 @@ impl Active {
                 continue;
             }
             let slot = stacked(&self.rule.join).and_then(index).unwrap_or(slot);
-            bindings.retain(|capture, _| Some(capture.as_str()) != stacked(&self.rule.join));
+            bindings.retain(|capture| Some(capture.as_str()) != stacked(&self.rule.join));
             return Ok(Some((slot, bindings)));
         }
         Ok(None)
@@ -142,7 +143,7 @@ impl Active {
         tensor: &Tensor,
     ) -> Result<()> {
         let instance =
-            self.instances.entry(bindings).or_insert(Instance { position, sources: BTreeMap::new() });
+            self.instances.entry(bindings).or_insert(Instance { position, sources: SmallMap::new() });
         match instance.sources.insert(slot, (name.to_owned(), tensor.clone())) {
             Some((other, _)) if !self.rule.to.is_empty() => Err(self
                 .rule
@@ -159,7 +160,7 @@ impl Active {
         instance: Option<&Instance>,
         scope: &Scope<'_>,
     ) -> Result<Vec<String>> {
-        let present = |slot: usize| instance.is_some_and(|instance| instance.sources.contains_key(&slot));
+        let present = |slot: usize| instance.is_some_and(|instance| instance.sources.get(&slot).is_some());
         let Some(capture) = stacked(&self.rule.join) else {
             let absent = self.from.iter().enumerate().filter(|(slot, _)| !present(*slot));
             return absent.filter_map(|(_, from)| Some(scope.fill(from.name()?, bindings))).collect();
@@ -169,9 +170,7 @@ impl Active {
             .map(|last| last.saturating_add(1));
         let count = self.ranges.get(capture).copied().or(seen).unwrap_or(1);
         scope.inputs.limits.check(Limit::Tensors, count as u64)?;
-        let with = |index: usize| {
-            bindings.clone().into_iter().chain([(capture.to_owned(), index.to_string())]).collect()
-        };
+        let with = |index: usize| bindings.with(capture.to_owned(), index.to_string());
         let absent = (0..count).filter(|&index| !present(index));
         absent
             .flat_map(|index| patterns(&self.from).map(move |from| scope.fill(from, &with(index))))
@@ -219,11 +218,7 @@ pub(super) fn distribute<'a>(rules: &mut [Active], input: &str, scope: &Scope<'a
 /// ranges and choices, and in each layer in which another rule of its group matched.
 pub(super) fn unmatched(rules: &[Active], scope: &Scope<'_>) -> Result<Vec<String>> {
     let project = |bindings: &Bindings, keys: &BTreeSet<&str>| -> Bindings {
-        bindings
-            .iter()
-            .filter(|(key, _)| keys.contains(key.as_str()))
-            .map(|(k, v)| (k.clone(), v.clone()))
-            .collect()
+        keys.iter().filter_map(|&key| Some((key.to_owned(), bindings.get(key)?.clone()))).collect()
     };
     let prefixes =
         rules.iter().map(|active| scope.pattern(&active.rule.group[0])).collect::<Result<Vec<_>>>()?;
@@ -266,9 +261,7 @@ pub(super) fn unmatched(rules: &[Active], scope: &Scope<'_>) -> Result<Vec<Strin
             let each = name.len() + values.iter().map(String::len).max().unwrap_or(0);
             let bytes: usize = wanted.iter().map(|bindings| size_of_bindings(bindings) + each).sum();
             scope.hold(bytes.saturating_mul(values.len())).map_err(|error| active.rule.place.blame(error))?;
-            let with = |bindings: &Bindings, value: &String| {
-                bindings.clone().into_iter().chain([(name.to_owned(), value.clone())]).collect()
-            };
+            let with = |bindings: &Bindings, value: &String| bindings.with(name.to_owned(), value.clone());
             wanted = wanted
                 .iter()
                 .flat_map(|bindings| values.iter().map(move |value| with(bindings, value)))

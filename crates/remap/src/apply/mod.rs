@@ -21,6 +21,7 @@ use self::operations::Pipeline;
 use self::scope::Scope;
 use crate::inputs::MAIN;
 use crate::pattern::{Bindings, Pattern};
+use crate::small_map::SmallMap;
 use crate::{Builtins, Inputs, Origin, Output, Plan, Recipe, suggest};
 
 /// An output tensor before the dtype policy.
@@ -226,7 +227,7 @@ fn run_rule(
     let constant = active
         .from
         .is_empty()
-        .then(|| (Bindings::new(), Instance { position: usize::MAX, sources: Default::default() }));
+        .then(|| (Bindings::new(), Instance { position: usize::MAX, sources: SmallMap::new() }));
     if active.instances.is_empty() && constant.is_none() {
         return Ok(());
     }

@@ -35,7 +35,7 @@ pub(crate) fn evaluate(ast: &Ast, context: &dyn Context) -> Result<Val> {
         Ast::If(parts) => eval(&parts[if eval(&parts[0])?.is_true() { 1 } else { 2 }]),
         Ast::Call(name, args) => {
             let args = args.iter().map(part).collect::<Result<Vec<_>>>()?;
-            pure_function(name, &args).unwrap_or_else(|| context.call(name, &args))
+            pure_function(name, &args, context).unwrap_or_else(|| context.call(name, &args))
         }
         Ast::Binary(symbol @ ("??" | "and" | "or"), parts) => {
             let left = eval(&parts[0])?;
@@ -124,13 +124,17 @@ fn finite(x: f64) -> Result<Val> {
     if x.is_finite() { Ok(Val::Float(x)) } else { Err(Error::invalid(format!("the result is {x}"))) }
 }
 
-fn pure_function(name: &str, args: &[Val]) -> Option<Result<Val>> {
+fn pure_function(name: &str, args: &[Val], context: &dyn Context) -> Option<Result<Val>> {
     Some(match (name, args) {
         ("len", [value]) => value.len().map(|len| Val::Int(len as i64)),
         ("int", [value]) => value.as_f64().and_then(|x| Val::Float(x.trunc()).as_int()).map(Val::Int),
         ("str", [value]) => Ok(Val::text(&value.to_string())),
         ("lower", [value]) => value.as_text().map(|text| Val::text(&text.to_lowercase())),
         ("log", [value]) => value.as_f64().and_then(|x| finite(x.ln())),
+        ("cycle", [list, len]) => len.as_int::<usize>().and_then(|len| {
+            context.charge(list.weight().saturating_mul(len as u64))?;
+            Ok(Val::List(list.as_list()?.iter().cycle().take(len).cloned().collect()))
+        }),
         ("find", [Val::Null(_), _]) => Ok(args[0].clone()),
         ("find", [list, item]) => list.as_list().map(|list| {
             list.iter().position(|other| other.equals(item)).map_or(Val::NULL, |at| Val::Int(at as i64))

@@ -23,6 +23,7 @@ fn operators_bind_as_in_python() {
         ("1 + 2 * 3 - -4", "11"),
         ("[7 // 2, -7 // 2, -7 % 3, 7 / 2]", "[3,-4,2,3.5]"),
         ("-2 ** 2 ** 3", "-256.0"),
+        ("cycle([1, 2], 3)", "[1,2,1]"),
         ("1 < 2 and not 2 <= 1 or 0", "true"),
         ("'a' + 'b' if 3 not in [1, 2] else 'c'", "ab"),
         ("config.missing.deeper ?? config.limit ?? 2 + 1 == 3", "true"),

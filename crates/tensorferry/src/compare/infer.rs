@@ -7,6 +7,7 @@ use tensorferry_remap::{Inputs, RecipeBuilder, Setting};
 use tensorferry_store::text::{count, fold};
 
 use super::diff::readable;
+use super::drafts::drafts;
 use super::matcher::{self, Link, Named};
 use super::measure::{Measure, Tolerance};
 use super::rules;
@@ -47,7 +48,7 @@ pub fn infer(a: &Model, b: &Model) -> Result<Inference> {
         (writable && if default.is_some() { default != Some(dtype.name()) } else { changes(link) })
             .then_some(dtype)
     };
-    let rules = rules::generalise(rules::drafts(&in_a, &in_b, &links, cast), &in_a);
+    let rules = rules::generalise(drafts(&in_a, &in_b, &links, cast), &in_a);
     let mut builder =
         default.iter().fold(Recipe::builder(), |builder, name| builder.set("dtype", format!("'{name}'")));
     builder = rules.into_iter().fold(with_metadata(builder, a, b), RecipeBuilder::rule);

@@ -1,6 +1,7 @@
 //! Comparing two models: how they differ, why, and the recipe from one to the other.
 
 mod diff;
+mod drafts;
 mod infer;
 mod keys;
 mod matcher;

@@ -141,7 +141,7 @@ pub(crate) struct Convert {
     /// Sync new files to disk before finishing
     #[arg(long)]
     pub(crate) sync: bool,
-    /// [default: one for each core]
+    /// The threads that convert and write [default: one for each core]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..))]
     pub(crate) threads: Option<u16>,
     /// Print only warnings and errors
@@ -195,7 +195,10 @@ pub(crate) struct Pair {
     /// Another
     #[arg(value_hint = ValueHint::AnyPath)]
     pub(crate) b: PathBuf,
-    /// The sub-tree of A, if it is nested
+    /// The sub-tree of both, if they are nested
+    #[arg(long, value_name = "PATH")]
+    pub(crate) root: Option<String>,
+    /// The sub-tree of A
     #[arg(long, value_name = "PATH")]
     pub(crate) root_a: Option<String>,
     /// The sub-tree of B
@@ -208,7 +211,7 @@ pub(crate) struct Pair {
 #[derive(Debug, Args)]
 pub(crate) struct Limits {
     /// Change a limit on what an input may ask for, as an error names it
-    #[arg(long = "limit", value_name = "NAME=N", value_parser = limit, help_heading = "Options")]
+    #[arg(long = "limit", value_name = "NAME=N", value_parser = limit, help_heading = "Limits")]
     pub(crate) changes: Vec<(Limit, u64)>,
 }
 

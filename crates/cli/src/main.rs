@@ -79,18 +79,21 @@ fn run(command: Command, out: &mut String) -> Result<ExitCode> {
 }
 
 fn opener(limits: &args::Limits) -> Opener {
-    Opener::new().limits(
+    Opener::new().with_limits(
         limits.changes.iter().fold(Limits::default(), |limits, &(limit, value)| limits.with(limit, value)),
     )
 }
 
 fn open(opener: &Opener, path: &Path, root: Option<String>) -> Result<Model> {
-    root.into_iter().fold(opener.clone(), Opener::root).open(path)
+    root.into_iter().fold(opener.clone(), Opener::with_root).open(path)
 }
 
 fn open_pair(pair: args::Pair) -> Result<(Model, Model)> {
     let opener = opener(&pair.limits);
-    Ok((open(&opener, &pair.a, pair.root_a)?, open(&opener, &pair.b, pair.root_b)?))
+    Ok((
+        open(&opener, &pair.a, pair.root_a.or(pair.root.clone()))?,
+        open(&opener, &pair.b, pair.root_b.or(pair.root))?,
+    ))
 }
 
 fn convert(args: args::Convert) -> Result<String> {

@@ -57,10 +57,11 @@ pub use container::Container;
 pub use header::{Field, Header};
 pub use tensorferry_quant as quant;
 pub use tensorferry_store as store;
+use tensorferry_store::FileSource;
 pub use tensorferry_store::{
-    Checkpoint, DType, Error, ReadOptions, Result, Tensor, TensorMap, TensorStore, Value,
+    Array, Checkpoint, DType, Error, ErrorKind, Layout, Metadata, Notice, ReadOptions, Result, Source,
+    Tensor, TensorMap, TensorStore, Value,
 };
-use tensorferry_store::{FileSource, Layout, Notice, Source};
 
 /// Whether `source` begins with the magic number of a [`Container`].
 pub fn sniff(source: &Arc<dyn Source>) -> Result<bool> {
@@ -96,5 +97,5 @@ pub fn layout_with(store: &dyn TensorStore, header: &Header) -> Result<Layout> {
 
 /// Writes a file, replacing one that exists, and returns what the user should know about it.
 pub fn save(store: &dyn TensorStore, path: impl AsRef<Path>) -> Result<Vec<Notice>> {
-    layout(store)?.save(path.as_ref())
+    layout(store)?.save(path)
 }

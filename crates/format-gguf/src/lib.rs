@@ -7,6 +7,7 @@
 //!
 //! let mut model = TensorMap::new();
 //! model.metadata_mut().insert("general.architecture", "demo");
+//! model.metadata_mut().insert("demo.block_count", 1u32); // llama.cpp insists on a key's type
 //! model.insert("output.weight", Tensor::full(127.0f32, &[2, 32])?.cast(quant::Q8_0)?)?;
 //! gguf::save(&model, &path)?;
 //!
@@ -21,7 +22,7 @@
 //! Copying a file keeps its tensors' bytes, its alignment, and the order and types of its metadata.
 //!
 //! Shapes are row-major, so they are the reverse of what ggml prints. A string that is not UTF-8 is a
-//! [`Value::Bytes`], and an array with one such string is a [`store::Array::Bytes`].
+//! [`Value::Bytes`], and an array with one such string is a [`Array::Bytes`].
 //!
 //! The format allows more than ggml loads: names of 64 bytes or more, over four axes, empty tensors, nested
 //! arrays, and an alignment that is no power of two. These are written as they are, with a warning.
@@ -44,9 +45,10 @@ use std::sync::Arc;
 pub use tensorferry_quant as quant;
 pub use tensorferry_store as store;
 pub use tensorferry_store::{
-    Checkpoint, DType, Error, ReadOptions, Result, Tensor, TensorMap, TensorStore, Value,
+    Array, Checkpoint, DType, Error, ErrorKind, Layout, Metadata, Notice, ReadOptions, Result, Source,
+    Tensor, TensorMap, TensorStore, Value,
 };
-use tensorferry_store::{FileSource, Folder, Layout, LocalFolder, Notice, Source};
+use tensorferry_store::{FileSource, Folder, LocalFolder};
 
 /// Whether `source` begins as a GGUF file does, of any version.
 pub fn sniff(source: &Arc<dyn Source>) -> Result<bool> {
@@ -96,5 +98,5 @@ pub fn layout_split(store: &dyn TensorStore, max_bytes: u64) -> Result<Vec<Layou
 
 /// Writes a file, replacing one that exists, and returns what the user should know about it.
 pub fn save(store: &dyn TensorStore, path: impl AsRef<Path>) -> Result<Vec<Notice>> {
-    layout(store)?.save(path.as_ref())
+    layout(store)?.save(path)
 }

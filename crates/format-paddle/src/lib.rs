@@ -33,9 +33,10 @@ use std::sync::Arc;
 use tensorferry_pickle::Pickle;
 pub use tensorferry_store as store;
 pub use tensorferry_store::{
-    Checkpoint, DType, Error, ReadOptions, Result, Tensor, TensorMap, TensorStore, Value,
+    Array, Checkpoint, DType, Error, ErrorKind, Layout, Metadata, Notice, ReadOptions, Result, Source,
+    Tensor, TensorMap, TensorStore, Value,
 };
-use tensorferry_store::{FileSource, Layout, Limits, Notice, Source, text};
+use tensorferry_store::{FileSource, Limits, text};
 
 use crate::dialect::Paddle;
 
@@ -95,5 +96,5 @@ pub fn layout_under(store: &dyn TensorStore, key: &str) -> Result<Layout> {
 
 /// Writes `store` to `path`, whole or not at all, replacing a file that exists.
 pub fn save(store: &dyn TensorStore, path: impl AsRef<Path>) -> Result<Vec<Notice>> {
-    layout(store)?.save(path.as_ref())
+    layout(store)?.save(path)
 }

@@ -24,10 +24,11 @@ use std::path::Path;
 use std::sync::Arc;
 
 pub use read::{read, sniff};
-use store::{FileSource, Folder, Notice, Source};
+use store::{FileSource, Folder};
 pub use tensorferry_store as store;
 pub use tensorferry_store::{
-    Checkpoint, DType, Error, ReadOptions, Result, Tensor, TensorMap, TensorStore, Value,
+    Array, Checkpoint, DType, Error, ErrorKind, Layout, Metadata, Notice, ReadOptions, Result, Source,
+    Tensor, TensorMap, TensorStore, Value,
 };
 pub use write::layout;
 
@@ -43,5 +44,5 @@ pub fn read_sharded(index: &dyn Source, folder: &dyn Folder, options: &ReadOptio
 
 /// Writes a file, replacing one that exists, and says what it could not hold.
 pub fn save(store: &dyn TensorStore, path: impl AsRef<Path>) -> Result<Vec<Notice>> {
-    layout(store)?.save(path.as_ref())
+    layout(store)?.save(path)
 }

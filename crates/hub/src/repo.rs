@@ -124,6 +124,18 @@ impl Folder for Repo {
         Ok(names.filter(|name| !name.contains('/')).map(str::to_owned).collect())
     }
 
+    fn sub_folders(&self) -> Result<Vec<String>> {
+        let paths = match &self.0.files {
+            Files::Cached(folder) => return folder.sub_folders(),
+            Files::Online(online) => &online.paths,
+        };
+        let mut tops: Vec<String> =
+            paths.iter().filter_map(|path| Some(path.split_once('/')?.0.to_owned())).collect();
+        tops.sort();
+        tops.dedup();
+        Ok(tops)
+    }
+
     fn open(&self, path: &str) -> Result<Option<Arc<dyn Source>>> {
         <dyn Folder>::check_path(path).map_err(|error| error.in_file(self.name()))?;
         let online = match &self.0.files {

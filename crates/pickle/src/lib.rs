@@ -1,6 +1,7 @@
 //! Python pickles, read without running their code, and the tensors in them.
 //!
 //! This crate is what `tensorferry-torch` and `tensorferry-paddle` share; to open a file, use one of those.
+//! Its own API may change in any release.
 //!
 //! [`Pickle::read`] understands protocols 0 to 5. It imports and calls nothing: a call is kept as a value
 //! that names its callable and its arguments. Long strings stay in the file until a tensor is read.

@@ -14,7 +14,7 @@ use crate::pattern::{Bindings, Pattern, shown};
 /// ```
 /// # use tensorferry_remap::NameFilter;
 /// let filter = NameFilter::new().exclude("*.num_batches_tracked")?.rename("module.*", "*")?;
-/// # Ok::<(), tensorferry_remap::store::Error>(())
+/// # Ok::<(), tensorferry_remap::Error>(())
 /// ```
 #[derive(Clone, Debug, Default)]
 pub struct NameFilter {

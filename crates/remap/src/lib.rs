@@ -16,7 +16,7 @@
 //!
 //! let plan = recipe.apply(&Inputs::new(&model), &Builtins::new())?;
 //! assert_eq!(plan.outputs[0].tensors.tensor("h.0.k")?.to_vec::<f32>()?, [2.0]);
-//! # Ok::<(), tensorferry_remap::store::Error>(())
+//! # Ok::<(), tensorferry_remap::Error>(())
 //! ```
 //!
 //! The engine knows no model. Those that tensorferry knows are TOML files: see [`Recipe::built_in`].
@@ -40,6 +40,7 @@ pub use pattern::escape;
 pub use plan::{Origin, Output, Plan};
 pub use recipe::{InputKind, InputSpec, Recipe, RecipeBuilder, RuleBuilder, Setting};
 pub use tensorferry_store as store;
+pub use tensorferry_store::{Error, Result};
 
 /// The candidate most like `word`, if any is near enough to be what was meant.
 fn closest<'a>(word: &str, candidates: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {

@@ -34,6 +34,7 @@ impl ReadOptions {
     }
 
     /// For the reader of a format without nesting: fails if a sub-tree was asked for.
+    #[doc(hidden)]
     pub fn require_no_root(&self) -> Result<()> {
         match self.root.as_deref() {
             None | Some(".") => Ok(()),

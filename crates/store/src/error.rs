@@ -42,12 +42,20 @@ struct Details {
     file: Option<String>,
     tensor: Option<String>,
     help: Option<String>,
+    source: Option<Box<dyn std::error::Error + Send + Sync>>,
 }
 
 impl Error {
     /// An error with its cause, written in lower case and without a full stop.
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self(Box::new(Details { kind, message: message.into(), file: None, tensor: None, help: None }))
+        Self(Box::new(Details {
+            kind,
+            message: message.into(),
+            file: None,
+            tensor: None,
+            help: None,
+            source: None,
+        }))
     }
 
     /// An [`ErrorKind::Malformed`].
@@ -94,6 +102,13 @@ impl Error {
     #[must_use]
     pub fn with_help(mut self, help: impl Into<String>) -> Self {
         self.0.help = Some(help.into());
+        self
+    }
+
+    /// Keeps the error that led to this one, for [`source`](std::error::Error::source).
+    #[must_use]
+    pub fn with_source(mut self, source: impl std::error::Error + Send + Sync + 'static) -> Self {
+        self.0.source = Some(Box::new(source));
         self
     }
 
@@ -145,19 +160,26 @@ impl fmt::Debug for Error {
     }
 }
 
-impl std::error::Error for Error {}
+impl std::error::Error for Error {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        self.0.source.as_deref().map(|source| source as _)
+    }
+}
 
 /// Unwraps an [`Error`] that travelled through [`io::Read`].
 impl From<io::Error> for Error {
     fn from(error: io::Error) -> Self {
-        error.downcast::<Self>().unwrap_or_else(|error| match error.kind() {
-            io::ErrorKind::UnexpectedEof => Self::truncated("it ends earlier than its content"),
-            io::ErrorKind::NotFound => Self::not_found("no such file or folder"),
-            io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => {
-                Self::new(ErrorKind::Io, error.to_string())
-                    .with_help("free some space, or write to another disk")
+        error.downcast::<Self>().unwrap_or_else(|error| {
+            match error.kind() {
+                io::ErrorKind::UnexpectedEof => Self::truncated("it ends earlier than its content"),
+                io::ErrorKind::NotFound => Self::not_found("no such file or folder"),
+                io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => {
+                    Self::new(ErrorKind::Io, error.to_string())
+                        .with_help("free some space, or write to another disk")
+                }
+                _ => Self::new(ErrorKind::Io, error.to_string()),
             }
-            _ => Self::new(ErrorKind::Io, error.to_string()),
+            .with_source(error)
         })
     }
 }

@@ -32,6 +32,7 @@ pub mod shards;
 mod source;
 mod store;
 mod tensor;
+#[doc(hidden)]
 pub mod text;
 mod write;
 

@@ -102,6 +102,7 @@ impl Limits {
     }
 
     /// Checks [`Limit::Expansion`] or [`Limit::Inflation`] for `stored` bytes that become `produced` bytes.
+    #[doc(hidden)]
     pub fn check_growth(&self, limit: Limit, stored: u64, produced: u64) -> Result<()> {
         self.check(limit, produced.saturating_sub(stored.saturating_mul(64)))
     }

@@ -63,6 +63,9 @@ impl<K: Into<String>, V: Into<Value>> FromIterator<(K, V)> for Metadata {
 macro_rules! values {
     ($($variant:ident($rust:ty) $name:literal $doc:literal,)*) => {
         /// A metadata value. The types are GGUF's, which cover those of the other formats.
+        ///
+        /// llama.cpp insists on a key's type, mostly `u32` or `f32`, so write `2u32` and `1e-5f32`: a bare `2` is
+        /// an `i32`, and `1e-5` an `f64`.
         #[derive(Clone, Debug, PartialEq)]
         #[non_exhaustive]
         pub enum Value {

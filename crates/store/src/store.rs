@@ -16,7 +16,8 @@ pub trait TensorStore: Send + Sync {
     /// A handle on the tensor called `name`.
     fn get(&self, name: &str) -> Option<Tensor>;
 
-    /// Like [`get`](Self::get), with an error that names the tensor.
+    /// Like [`get`](Self::get), with an error that names the tensor. Conversions call this one, so a store
+    /// in which making a handle can fail should override it with its own error.
     fn tensor(&self, name: &str) -> Result<Tensor> {
         self.get(name).ok_or_else(|| Error::not_found("there is no tensor of that name").in_tensor(name))
     }
@@ -26,6 +27,30 @@ pub trait TensorStore: Send + Sync {
         self.names().map(|name| Ok((name, self.tensor(name)?))).collect()
     }
 }
+
+macro_rules! forward {
+    ($($pointer:ty),*) => {$(
+        impl<S: TensorStore + ?Sized> TensorStore for $pointer {
+            fn metadata(&self) -> &Metadata {
+                S::metadata(self)
+            }
+
+            fn names(&self) -> Box<dyn Iterator<Item = &str> + '_> {
+                S::names(self)
+            }
+
+            fn get(&self, name: &str) -> Option<Tensor> {
+                S::get(self, name)
+            }
+
+            fn tensor(&self, name: &str) -> Result<Tensor> {
+                S::tensor(self, name)
+            }
+        }
+    )*};
+}
+
+forward!(&S, Box<S>, std::sync::Arc<S>);
 
 /// A [`TensorStore`] that is an ordered map. Its tensors may be in memory or lazy.
 #[derive(Clone, Debug, Default)]

@@ -2,13 +2,11 @@
 //!
 //! `cargo run --example own_store`
 
-use tensorferry::remap::Inputs;
-use tensorferry::{Metadata, Recipe, Result, Tensor, TensorStore};
+use tensorferry::{Inputs, Metadata, Recipe, Result, Tensor, TensorStore};
 
 /// A network as some program holds it: each layer's weights as `[inputs, outputs]`.
 struct Network {
-    names: Vec<String>,
-    layers: Vec<([usize; 2], Vec<f32>)>,
+    layers: Vec<(String, Tensor)>,
     metadata: Metadata,
 }
 
@@ -18,12 +16,12 @@ impl TensorStore for Network {
     }
 
     fn names(&self) -> Box<dyn Iterator<Item = &str> + '_> {
-        Box::new(self.names.iter().map(String::as_str))
+        Box::new(self.layers.iter().map(|(name, _)| name.as_str()))
     }
 
+    // A tensor is a cheap handle. For data that is not in memory, see `Tensor::from_source`.
     fn get(&self, name: &str) -> Option<Tensor> {
-        let (shape, values) = &self.layers[self.names.iter().position(|known| known == name)?];
-        Tensor::from_vec(values.clone(), shape).ok()
+        self.layers.iter().find(|(known, _)| known == name).map(|(_, tensor)| tensor.clone())
     }
 }
 
@@ -36,8 +34,10 @@ format = 1
 
 fn main() -> Result<()> {
     let network = Network {
-        names: vec!["dense_0/kernel".into(), "dense_1/kernel".into()],
-        layers: vec![([2, 3], vec![1.0, 2.0, 3.0, 4.0, 5.0, 6.0]), ([3, 1], vec![7.0, 8.0, 9.0])],
+        layers: vec![
+            ("dense_0/kernel".into(), Tensor::from_vec(vec![1f32, 2.0, 3.0, 4.0, 5.0, 6.0], &[2, 3])?),
+            ("dense_1/kernel".into(), Tensor::from_vec(vec![7f32, 8.0, 9.0], &[3, 1])?),
+        ],
         metadata: Metadata::new(),
     };
     let plan =

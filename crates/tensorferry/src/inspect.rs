@@ -6,7 +6,7 @@ use tensorferry_store::text::{count, folded_list};
 use tensorferry_store::{Callable, Checksum, Outline};
 
 use crate::numbers::{Summary, parallel_map};
-use crate::{DType, Metadata, Model, Notice, Result, Tensor, TensorStore, report};
+use crate::{DType, Format, Metadata, Model, Notice, Result, Tensor, TensorStore, report};
 
 /// How deeply to [`inspect`]. By default only headers are read.
 #[derive(Clone, Debug, Default)]
@@ -24,8 +24,8 @@ pub struct InspectOptions {
 pub struct Inspection {
     /// Its path or address.
     pub path: String,
-    /// The format's name.
-    pub format: String,
+    /// Its format, unless it was made in memory.
+    pub format: Option<Format>,
     /// Which kind of that format, for people.
     pub variant: String,
     /// The key that the tensors are under.
@@ -138,7 +138,7 @@ pub fn inspect(model: &Model, options: &InspectOptions) -> Result<Inspection> {
     }
     Ok(Inspection {
         path: model.path().to_owned(),
-        format: checkpoint.format.to_owned(),
+        format: model.format(),
         variant: checkpoint.variant.clone(),
         root: checkpoint.root.clone(),
         parameters: dtypes.values().map(|total| total.parameters).fold(0, u64::saturating_add),

@@ -21,7 +21,8 @@
 //! ```
 //!
 //! Each format is a feature, on by default, and a crate that can be used alone. The feature `hub` adds
-//! `hf://` addresses. The reports serialise to the JSON that the command line prints.
+//! `hf://` addresses. The reports serialise to the JSON that the command line prints. Where an error's help
+//! names a flag, the field of [`ConvertOptions`] or the method of [`Opener`] or [`Writer`] has the like name.
 #![forbid(unsafe_code)]
 
 mod builtins;
@@ -44,11 +45,11 @@ pub use inspect::{DTypeTotal, InspectOptions, Inspection, Stats, TensorInfo, ins
 pub use open::{Model, Opener, open};
 pub use tensorferry_quant as quant;
 pub use tensorferry_remap as remap;
-pub use tensorferry_remap::{NameFilter, Recipe};
+pub use tensorferry_remap::{Builtins, Inputs, NameFilter, Recipe};
 pub use tensorferry_store as store;
 pub use tensorferry_store::{
-    Checkpoint, DType, Error, ErrorKind, Limit, Limits, Metadata, Notice, NoticeKind, Result, Tensor,
-    TensorMap, TensorStore, Value, Writer,
+    Array, Checkpoint, DType, Error, ErrorKind, Limit, Limits, Metadata, Notice, NoticeKind, Result, Source,
+    Tensor, TensorMap, TensorStore, Value, Writer,
 };
 
 /// Runs the README's Rust.

@@ -15,7 +15,7 @@ pub(crate) fn plan(report: &Report) -> String {
         printable(&describe(report, &format!("Plan for {}", report.input)))
     );
     for output in &report.outputs {
-        let mut table = Table::new(format!("{} ({})", output.path, output.format), "lllrl").wrapping();
+        let mut table = Table::new(format!("{} ({})", output.path, output.format), "lllrl");
         let rows = folded(&output.tensors, |tensor| {
             let sources: Vec<_> = tensor.sources.iter().map(|source| unnumbered(source)).collect();
             (&tensor.name, (tensor.dtype, &tensor.shape, &tensor.steps, sources))
@@ -40,8 +40,14 @@ pub(crate) fn plan(report: &Report) -> String {
         }
         text += &table.to_string();
     }
-    let mut files = Table::new("Files", "lr");
-    report.files.iter().for_each(|file| files.row([file.path.clone(), size(file.bytes)]));
+    let mut files = Table::new("Files", "lrl");
+    for file in &report.files {
+        files.row(
+            [file.path.clone(), size(file.bytes)]
+                .into_iter()
+                .chain(file.replaces.then(|| "exists, so it takes --force".to_owned())),
+        );
+    }
     format!("{text}{files}")
 }
 

@@ -18,17 +18,26 @@ pub(crate) fn diff(diff: &Diff) -> String {
         (true, false) => "The same within the tolerance",
         _ => "Different",
     };
+    let (from_a, from_b): (HashSet<&str>, HashSet<&str>) =
+        diff.findings.iter().map(|finding| (&*finding.a, &*finding.b)).unzip();
+    let [only_in_a, only_in_b] =
+        [(&diff.only_in_a, from_a), (&diff.only_in_b, from_b)].map(|(names, explained)| {
+            names.iter().filter(|name| !explained.contains(name.as_str())).collect::<Vec<_>>()
+        });
     let mut text = format!(
-        "{verdict}: {} on both sides, {} differing; {} only in A, {} only in B\nL2 distance: total {}, average {}\n",
+        "{verdict}: {} with one name, {} differing; {} found under other names; {} only in A, {} only in B\n",
         count(diff.tensors.len(), "tensor"),
         differing.len(),
-        diff.only_in_a.len(),
-        diff.only_in_b.len(),
-        figure(diff.total_l2),
-        figure(diff.average_l2),
+        diff.only_in_b.len() - only_in_b.len(),
+        only_in_a.len(),
+        only_in_b.len(),
     );
+    if diff.elements_compared > 0 {
+        let [total, average] = [diff.total_l2, diff.average_l2].map(figure);
+        text += &format!("L2 distance of those with one name: total {total}, average {average}\n");
+    }
 
-    let mut findings = Table::new("Explained", "rll").wrapping();
+    let mut findings = Table::new("Explained", "ll");
     for (name, group) in
         folded(&diff.findings, |finding| (&finding.b, (&finding.causes, unnumbered(&finding.a))))
     {
@@ -39,18 +48,15 @@ pub(crate) fn diff(diff: &Diff) -> String {
             words[0] += &format!(" from {source}");
         }
         words.extend((worst > 0.0).then(|| format!("error up to {}%", figure(100.0 * worst))));
-        findings.row([format!("{} ×", group.len()), format!("{name}:"), words.join("; ")]);
+        findings.row([format!("{} × {name}:", group.len()), words.join("; ")]);
     }
     text += &findings.to_string();
 
-    let (from_a, from_b): (HashSet<&str>, HashSet<&str>) =
-        diff.findings.iter().map(|finding| (&*finding.a, &*finding.b)).unzip();
-    for (title, names, explained) in
-        [("Only in A", &diff.only_in_a, from_a), ("Only in B", &diff.only_in_b, from_b)]
-    {
-        let mut table = Table::new(title, "rl");
-        let rest = names.iter().filter(|name| !explained.contains(name.as_str())).map(|name| (name, ()));
-        fold(rest).into_iter().for_each(|(name, (), count)| table.row([format!("{count} ×"), name]));
+    for (title, names) in [("Only in A", only_in_a), ("Only in B", only_in_b)] {
+        let mut table = Table::new(title, "l");
+        fold(names.into_iter().map(|name| (name, ())))
+            .into_iter()
+            .for_each(|(name, (), count)| table.row([format!("{count} × {name}")]));
         text += &table.to_string();
     }
     // Between two formats, one side's keys are mostly what the other cannot hold.

@@ -1,13 +1,14 @@
 //! `inspect`.
 
 use tensorferry::store::text::{count, printable, size};
-use tensorferry::{Inspection, Stats, TensorInfo};
+use tensorferry::{Format, Inspection, Stats, TensorInfo};
 
 use super::table::Table;
 use super::{figure, folded, parameters};
 
 pub(crate) fn inspection(inspection: &Inspection, with_stats: bool) -> String {
-    let Inspection { path, format, variant, .. } = inspection;
+    let Inspection { path, variant, .. } = inspection;
+    let format = inspection.format.map_or("", Format::name);
     let variant = if variant.is_empty() { String::new() } else { format!(" ({variant})") };
     let root = inspection.root.as_ref().map_or(String::new(), |root| format!(" under `{root}`"));
     let totals = format!(
@@ -43,7 +44,7 @@ pub(crate) fn inspection(inspection: &Inspection, with_stats: bool) -> String {
             if key.tensors == 0 { String::new() } else { count(key.tensors, "tensor") },
         ]);
     }
-    let mut callables = Table::new("Python callables that the pickle names (none was run)", "l").wrapping();
+    let mut callables = Table::new("Python callables that the pickle names (none was run)", "l");
     let ordinary: Vec<&str> = inspection
         .callables
         .iter()

@@ -52,7 +52,7 @@ pub(crate) fn json(report: &impl serde::Serialize) -> Result<String> {
 }
 
 pub(crate) fn recipes(recipes: &[Recipe]) -> String {
-    let mut table = Table::new("", "ll").wrapping();
+    let mut table = Table::new("", "ll");
     for recipe in recipes {
         table.row([recipe.name().to_owned(), recipe.about().to_owned()]);
         for input in recipe.inputs() {

@@ -79,7 +79,7 @@ fn the_json_of_convert() {
     let size = workspace.path("out/m.gguf").metadata().unwrap().len();
     assert_eq!(
         (&report["files"], &report["written"]),
-        (&json!([{"path": "out/m.gguf", "bytes": size}]), &json!(true))
+        (&json!([{"path": "out/m.gguf", "bytes": size, "replaces": false}]), &json!(true))
     );
 }
 

@@ -59,8 +59,10 @@ fn verify_finds_a_flipped_bit_that_opening_does_not() {
     bytes[at] ^= 1;
     fs::write(&path, bytes).unwrap();
     assert_eq!(workspace.run("inspect samples/checkpoint.pt").status, Some(0));
-    let run = workspace.run("inspect samples/checkpoint.pt --verify");
-    assert!(run.status == Some(2) && run.err.contains("CRC-32"), "{}", run.err);
+    for args in ["inspect samples/checkpoint.pt --verify", "convert samples/checkpoint.pt laundered.pt"] {
+        let run = workspace.run(args);
+        assert!(run.status == Some(2) && run.err.contains("CRC-32"), "{}", run.err);
+    }
 }
 
 #[test]
@@ -86,13 +88,11 @@ fn what_a_file_claims_is_refused_in_little_memory_and_time() {
         (gguf(&[&[0; 8], &1u64.to_le_bytes(), &huge, &[0; 64]]), "truncated"),
         ([&b"\x80\x04\x8e"[..], &huge, &[0; 64]].concat(), "truncated"),
         ([&b"\x80\x02]"[..], &b"\x85".repeat(100_000), b"."].concat(), "`depth` limit"),
-        (doubling, "`references` limit"),
+        (doubling, "no tensors"),
     ] {
         let workspace = Workspace::new();
         fs::write(workspace.path("hostile"), bytes).unwrap();
-        let run = workspace.shell(
-            "ulimit -v 400000; ulimit -t 20; tensorferry convert hostile out.pt --limit references=1M",
-        );
+        let run = workspace.shell("ulimit -v 400000; ulimit -t 20; tensorferry convert hostile out.pt");
         assert!(run.status == Some(2) && run.err.contains(cause), "{cause}: {}", run.err);
     }
 }

@@ -63,7 +63,7 @@ proptest! {
             prop_assert_eq!((ours.dtype(), ours.shape(), &ours.to_bytes().unwrap()), (written.dtype(), written.shape(), &data));
             prop_assert_eq!((theirs.dtype().to_string().to_lowercase(), theirs.shape(), theirs.data()), (written.dtype().to_string(), written.shape(), &data[..]));
             let offset = theirs.data().as_ptr().addr() - bytes.as_ptr().addr();
-            prop_assert!(written.dtype().block_len() > 1 || offset % written.dtype().block_bytes() == 0);
+            prop_assert!(written.dtype().block_len() > 1 || offset.is_multiple_of(written.dtype().block_bytes()));
         }
     }
 }

@@ -95,7 +95,10 @@ fn choose(
     }
     let mix = mixes.get(name).ok_or_else(|| {
         let known = FLOATS.iter().map(|dtype| dtype.name()).chain(mixes.keys().map(String::as_str));
-        Error::invalid(format!("`{name}` is not a dtype that can be written")).with_help(suggest(name, known))
+        let hint =
+            if mixes.is_empty() { "; the quantised ones come with `tensorferry::builtins()`" } else { "" };
+        Error::invalid(format!("`{name}` is not a dtype that can be written"))
+            .with_help(suggest(name, known) + hint)
     })?;
     let (mut dtypes, remarks) = mix(tensors)?;
     notices.extend(remarks);

@@ -21,6 +21,7 @@ use self::operations::Pipeline;
 use self::scope::Scope;
 use crate::inputs::MAIN;
 use crate::pattern::{Bindings, Pattern};
+use crate::recipe::rule::Slot;
 use crate::small_map::SmallMap;
 use crate::{Builtins, Inputs, Origin, Output, Plan, Recipe, suggest};
 
@@ -129,7 +130,23 @@ fn matches_any(patterns: &[Pattern], name: &str, scope: &Scope<'_>) -> Result<bo
         .try_fold(false, |found, pattern| Ok(found || pattern.matches(name, &scope.inputs.limits)?.is_some()))
 }
 
+/// A range whose name is mistyped would silently check nothing.
+fn check_ranges(scope: &Scope<'_>) -> Result<()> {
+    let rules = scope.section.rules.iter().chain(scope.recipe.inverted.iter().flatten());
+    let names = rules.flat_map(|rule| rule.from.iter().chain(&rule.to)).filter_map(Slot::name);
+    let literals = names.flat_map(|text| &text.pieces).flat_map(|(literal, _)| literal.split('{').skip(1));
+    let captures: indexmap::IndexSet<&str> =
+        literals.filter_map(|rest| rest.split(['}', ':']).next()).filter(|name| !name.is_empty()).collect();
+    match scope.section.ranges.iter().find(|(name, _)| !captures.contains(name.as_str())) {
+        Some((name, count)) => {
+            Err(count.place.error(format!("no rule has the capture `{{{name}}}`"), suggest(name, captures)))
+        }
+        None => Ok(()),
+    }
+}
+
 fn active_rules(scope: &Scope<'_>) -> Result<Vec<Active>> {
+    check_ranges(scope)?;
     let own = scope.section.rules.iter().map(|rule| (rule, false));
     let mut active = Vec::new();
     for (rule, inverts) in scope.recipe.inverted.iter().flatten().map(|rule| (rule, true)).chain(own) {

@@ -15,7 +15,7 @@ use crate::{Built, Builtins, Call, InputKind, Inputs, Recipe, suggest};
 
 const GIVEN_NAMES: [&str; 3] = [MAIN, "metadata", "options"];
 const FUNCTIONS: &str = "the functions are len(x), int(x), str(x), lower(x), log(x), min(a, b), max(a, b), find(list, x), cycle(list, n), tied(a, b), and \
-                         has(pattern), shape(name), dtype(name), values(name) and json(path), which take an input's name too";
+                         has(pattern), count(pattern), shape(name), dtype(name), values(name) and json(path), which take an input's name too";
 
 pub(super) struct Scope<'a> {
     pub(super) recipe: &'a Recipe,
@@ -100,6 +100,8 @@ impl<'a> Scope<'a> {
             if let Some(expr) = expr {
                 rendered += &self.eval_as(expr, |value| match value {
                     Val::Null(_) => Err(value.is_not("text or a number")),
+                    // A config may write 27 as 27.0.
+                    Val::Float(x) => Ok(x.to_string()),
                     _ => Ok(quote(&value.to_string())),
                 })?;
             }
@@ -120,7 +122,7 @@ impl<'a> Scope<'a> {
     fn compute(&self, name: &str) -> Result<Val> {
         let (section, inputs) = (self.section, self.inputs);
         if let Some(value) = inputs.settings.get(name) {
-            return Ok(serde_json::from_str::<Json>(value).map_or_else(|_| Val::text(value), Val::from));
+            return self.setting(name, value);
         }
         let spec = self.recipe.all_inputs().find(|spec| spec.name == name);
         if let Some(input) = inputs.get(name) {
@@ -157,6 +159,24 @@ impl<'a> Scope<'a> {
         }
     }
 
+    /// Text in place of a flag or a number would count as true, or fail far from its cause.
+    fn setting(&self, name: &str, text: &str) -> Result<Val> {
+        let json = match text {
+            "True" | "False" => text.to_lowercase(),
+            "None" => "null".to_owned(),
+            _ => text.to_owned(),
+        };
+        let value = serde_json::from_str::<Json>(&json).map_or_else(|_| Val::text(text), Val::from);
+        let default = || self.section.vars.get(name).and_then(|expr| self.eval(expr).ok());
+        if matches!(value, Val::Text(_))
+            && let Some(default @ (Val::Bool(_) | Val::Int(_) | Val::Float(_))) = default()
+        {
+            return Err(Error::invalid(format!("the variable takes a value like {default}, not text"))
+                .in_file(format!("--set {name}={text}")));
+        }
+        Ok(value)
+    }
+
     fn run(&self, name: &str, call: &BuiltinCall) -> Result<Val> {
         let Some(input) = self.inputs.get(&call.input) else { return Ok(Val::NULL) };
         if !self.holds(&call.when)? {
@@ -190,14 +210,12 @@ impl<'a> Scope<'a> {
         }
     }
 
-    fn has(&self, store: Option<&dyn TensorStore>, pattern: &str) -> Result<bool> {
+    /// The tensors that match, counted as far as `most`.
+    fn count(&self, store: Option<&dyn TensorStore>, pattern: &str, most: usize) -> Result<usize> {
         let pattern = Pattern::parse(pattern)?;
-        for name in store.iter().flat_map(|store| store.names()) {
-            if pattern.matches(name, &self.inputs.limits)?.is_some() {
-                return Ok(true);
-            }
-        }
-        Ok(false)
+        let names = store.iter().flat_map(|store| store.names());
+        let matches = names.filter_map(|name| pattern.matches(name, &self.inputs.limits).transpose());
+        matches.take(most).try_fold(0, |count, found| found.map(|_| count + 1))
     }
 }
 
@@ -209,7 +227,7 @@ impl Context for Scope<'_> {
                 .ok_or_else(|| Error::invalid(format!("`{name}` is defined by way of itself")));
         }
         self.known.borrow_mut().insert(name.to_owned(), None);
-        let value = self.compute(name)?;
+        let value = self.compute(name).inspect_err(|_| drop(self.known.borrow_mut().remove(name)))?;
         self.known.borrow_mut().insert(name.to_owned(), Some(value.clone()));
         Ok(value)
     }
@@ -220,7 +238,7 @@ impl Context for Scope<'_> {
                 .with_help(FUNCTIONS)
         };
         let (name, second) = match args {
-            _ if !["has", "shape", "dtype", "values", "json", "tied"].contains(&function) => {
+            _ if !["has", "count", "shape", "dtype", "values", "json", "tied"].contains(&function) => {
                 return Err(unknown());
             }
             [name] => (name.as_text()?, None),
@@ -232,7 +250,8 @@ impl Context for Scope<'_> {
         let get = |name: &str| store.and_then(|store| store.get(name));
         Ok(match (function, get(name)) {
             ("json", _) => self.json_file(name, input)?,
-            ("has", _) => Val::Bool(self.has(store, name)?),
+            ("count", _) => Val::Int(self.count(store, name, usize::MAX)? as i64),
+            ("has", _) => Val::Bool(self.count(store, name, 1)? > 0),
             ("tied", tensor) => {
                 Val::Bool(tensor.zip(second.and_then(get)).is_some_and(|(a, b)| a.identity() == b.identity()))
             }

@@ -173,7 +173,7 @@ impl Val {
         self.to_typed(match self.as_list().unwrap_or(std::slice::from_ref(self)) {
             [Self::Bool(_), ..] => "bool",
             [] | [Self::Text(_), ..] => "string",
-            items if items.iter().all(|item| matches!(item, Self::Int(_))) => "i64",
+            items if items.iter().all(|item| item.as_int::<i64>().is_ok()) => "i64",
             _ => "f64",
         })
     }

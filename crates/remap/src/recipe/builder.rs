@@ -147,7 +147,7 @@ impl RuleBuilder {
 ///     .rule(RuleBuilder::new("q").rearrange("(heads 2 d) ... -> (heads d 2) ..."))
 ///     .build()?;
 /// assert!(recipe.text().contains(r#""fc.weight" = { to = "linear.w", transpose = true }"#));
-/// # Ok::<(), tensorferry_remap::store::Error>(())
+/// # Ok::<(), tensorferry_remap::Error>(())
 /// ```
 #[derive(Clone, Debug, Default)]
 #[must_use]

@@ -130,6 +130,7 @@ impl Recipe {
     }
 
     /// Whether it can be chosen by [`detects`](Self::detects).
+    #[doc(hidden)]
     pub fn is_automatic(&self) -> bool {
         self.base.detect.is_some()
     }
@@ -215,7 +216,12 @@ impl FromStr for Recipe {
 }
 
 fn parent(table: &Table<'_>) -> Result<Option<Recipe>> {
-    table.get("extends", |node| Recipe::built_in(node.text()?).map_err(|error| node.place.blame(error)))
+    table.get("extends", |node| match node.text()? {
+        file if file.contains(['.', '/']) => Err(node
+            .place
+            .error("only a built-in recipe can be extended", "copy that file's text into this one")),
+        name => Recipe::built_in(name).map_err(|error| node.place.blame(error)),
+    })
 }
 
 fn read_input(entry: &Entry) -> Result<InputSpec> {

@@ -261,6 +261,10 @@ fn read_steps(table: &Table<'_>) -> Result<Vec<Step>> {
         Rearrange::parse(node.text()?).map(Step::Rearrange).map_err(|error| node.place.blame(error))
     })?;
     let reshape = table.get("reshape", Expr::read)?.map(Step::Reshape);
+    let permutes = |error: Error| {
+        error.with_help("it swaps the last two axes; for another order, use `rearrange = \"a b c -> c a b\"`")
+    };
+    let transpose = table.flag("transpose").map_err(permutes)?.then_some(Step::Transpose);
     let (scale, offset) = (table.get("scale", Expr::read)?, table.get("offset", Expr::read)?);
     let affine =
         (scale.is_some() || offset.is_some()).then_some(Step::Affine { scale, offset, inverse: false });
@@ -272,10 +276,7 @@ fn read_steps(table: &Table<'_>) -> Result<Vec<Step>> {
         })?;
         Ok(Step::Grow { rows: table.require("rows", Expr::read)?, fill })
     })?;
-    Ok([slice, table.flag("transpose")?.then_some(Step::Transpose), rearrange, reshape, affine, grow]
-        .into_iter()
-        .flatten()
-        .collect())
+    Ok([slice, transpose, rearrange, reshape, affine, grow].into_iter().flatten().collect())
 }
 
 /// The dtypes that a tensor can be cast to without a mix.

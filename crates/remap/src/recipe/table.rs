@@ -154,7 +154,7 @@ impl Node {
     pub(super) fn number(&self) -> Result<usize> {
         match &self.content {
             Content::Scalar(value @ Val::Int(0..)) => value.as_int(),
-            _ => Err(self.expected("a whole number")),
+            _ => Err(self.expected("a whole number, counting from 0,")),
         }
     }
 

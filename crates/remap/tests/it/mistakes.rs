@@ -20,6 +20,7 @@ fn each_common_mistake_has_its_own_advice() {
         ("[tensors]\nw = 'w.{i}'", "same captures"),
         ("[tensors]\nw = { rearrange = 'a b -> a' }", "same axes"),
         ("[tensors]\nw = { cast = 'f17' }", "did you mean `f16`"),
+        ("[ranges]\nlayer = 2\n[tensors]\n'l.{i}' = {}", "choose from i"),
         ("[metadata]\ncount = 3", "needs a type"),
         ("\nextends = 'lama'", "did you mean `llama`"),
         ("[tensors]\nw = ", "not valid TOML"),
@@ -40,6 +41,11 @@ fn inputs_and_settings_must_be_the_recipes_own() {
     let (body, empty) = ("vars.heads = 1\ninputs.base = { kind = 'model' }", model(&[]));
     let help = |inputs: Inputs<'_>| plan(body, &inputs).unwrap_err().help().unwrap().to_owned();
     assert_eq!(help(Inputs::new(&empty)), "pass `--with base=PATH`");
+    let flag = |value| {
+        plan("vars.on = true\ncheck = { that = 'on', note = 'off' }", &Inputs::new(&empty).set("on", value))
+    };
+    assert_eq!(flag("False").unwrap().notices[0].message, "off");
+    assert_eq!(flag("no").unwrap_err().file(), Some("--set on=no"));
     assert_eq!(help(Inputs::new(&empty).with("bass", &empty)), "did you mean `base`?");
     assert_eq!(help(Inputs::new(&empty).with("base", &empty).set("head", "2")), "did you mean `heads`?");
 }

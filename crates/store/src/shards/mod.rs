@@ -9,6 +9,7 @@ pub use index::{index_layout, read_index};
 use crate::{Checkpoint, Error, Limit, Limits, Result, TensorMap, TensorStore};
 
 /// One checkpoint of all the shards' tensors. A name in two of them is an error.
+#[doc(hidden)]
 pub fn join(shards: impl IntoIterator<Item = Result<Checkpoint>>, limits: &Limits) -> Result<Checkpoint> {
     let mut shards = shards.into_iter();
     let mut whole = shards.next().ok_or_else(|| Error::malformed("there are no shards"))??;
@@ -55,6 +56,7 @@ pub fn part_name(whole: &str, index: usize, count: usize) -> String {
 }
 
 /// The inverse of [`part_name`]: the whole's name, the index from 0, and the count.
+#[doc(hidden)]
 pub fn parse_part_name(name: &str) -> Option<(String, usize, usize)> {
     let (head, tail) = name.rsplit_once("-of-")?;
     let (stem, number) = head.rsplit_once('-')?;

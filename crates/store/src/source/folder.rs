@@ -16,6 +16,11 @@ pub trait Folder: Send + Sync {
     /// that does not exist has none.
     fn list(&self, under: &str) -> Result<Vec<String>>;
 
+    /// The names of the folders directly in it, sorted, if that can be told.
+    fn sub_folders(&self) -> Result<Vec<String>> {
+        Ok(Vec::new())
+    }
+
     /// Opens a file by its relative path, with `/` between the parts; `None` if there is no such file.
     /// A path that leads out of the folder is an error.
     fn open(&self, path: &str) -> Result<Option<Arc<dyn Source>>>;
@@ -66,6 +71,23 @@ impl LocalFolder {
     pub fn containing(file: impl AsRef<Path>) -> Self {
         Self::new(file.as_ref().parent().unwrap_or(Path::new("")))
     }
+
+    fn entries(&self, under: &str, folders: bool) -> Result<Vec<String>> {
+        let folder = Path::new(".").join(&self.path).join(under);
+        if !folder.is_dir() {
+            return Ok(Vec::new());
+        }
+        let failed = |error| Error::from(error).in_file(&self.name);
+        let mut names = Vec::new();
+        for entry in folder.read_dir().map_err(failed)? {
+            let entry = entry.map_err(failed)?;
+            if entry.path().is_dir() == folders {
+                names.extend(entry.file_name().into_string());
+            }
+        }
+        names.sort();
+        Ok(names)
+    }
 }
 
 impl Folder for LocalFolder {
@@ -77,20 +99,11 @@ impl Folder for LocalFolder {
         if !under.is_empty() {
             <dyn Folder>::check_path(under)?;
         }
-        let folder = Path::new(".").join(&self.path).join(under);
-        if !folder.is_dir() {
-            return Ok(Vec::new());
-        }
-        let failed = |error| Error::from(error).in_file(&self.name);
-        let mut names = Vec::new();
-        for entry in folder.read_dir().map_err(failed)? {
-            let entry = entry.map_err(failed)?;
-            if !entry.path().is_dir() {
-                names.extend(entry.file_name().into_string());
-            }
-        }
-        names.sort();
-        Ok(names)
+        self.entries(under, false)
+    }
+
+    fn sub_folders(&self) -> Result<Vec<String>> {
+        self.entries("", true)
     }
 
     fn open(&self, path: &str) -> Result<Option<Arc<dyn Source>>> {

@@ -67,7 +67,7 @@ impl dyn Source + '_ {
         Ok(bytes)
     }
 
-    /// Reads all of a text file; see [`text::decode`](crate::text::decode).
+    /// Reads all of a text file, in UTF-8 or UTF-16, without its byte-order mark.
     pub fn read_text(&self, limits: &Limits) -> Result<String> {
         crate::text::decode(self.read_vec(0, self.size(), limits)?)
             .map_err(|error| error.in_file(self.name()))

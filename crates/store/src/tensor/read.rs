@@ -25,8 +25,8 @@ impl Tensor {
     pub fn read_into<T: Element>(&self, values: &mut [T]) -> Result<()> {
         let converts = T::DTYPE.is_float() && !self.dtype().is_integer();
         if !converts && self.dtype() != T::DTYPE {
-            return Err(Error::invalid(format!("a {} tensor cannot be read as {}", self.dtype(), T::DTYPE))
-                .with_help("read it as its own type, or `cast` it first"));
+            return Err(Error::invalid(format!("{} values cannot be read as {}", self.dtype(), T::DTYPE))
+                .with_help("read them as their own type, or `cast` them to a floating one and read that"));
         }
         self.cast(T::DTYPE)?.read_bytes_into(bytemuck::cast_slice_mut(values))?;
         if cfg!(target_endian = "big") {

@@ -1,6 +1,6 @@
 //! The plan of one file: every byte's place, known before any tensor is read.
 
-use std::path::PathBuf;
+use std::path::Path;
 use std::sync::Arc;
 
 use crate::{DType, Error, FileSet, Notice, Result, Source, Tensor, Writer};
@@ -96,10 +96,10 @@ impl Layout {
     }
 
     /// Writes the file with a default [`Writer`], replacing one that exists, and returns the notices.
-    pub fn save(mut self, path: impl Into<PathBuf>) -> Result<Vec<Notice>> {
+    pub fn save(mut self, path: impl AsRef<Path>) -> Result<Vec<Notice>> {
         let notices = std::mem::take(&mut self.notices);
         let mut files = FileSet::new();
-        files.push(path, self);
+        files.push(path.as_ref(), self);
         Writer::new().overwrite(true).write(&files)?;
         Ok(notices)
     }

@@ -31,9 +31,9 @@ pub struct Diff {
     pub average_l2: f64,
     /// The elements of the tensors that have one name and shape on both sides.
     pub elements_compared: u64,
-    /// The names that only A has.
+    /// The names that only A has, explained or not.
     pub only_in_a: Vec<String>,
-    /// The names that only B has.
+    /// The names that only B has, explained or not.
     pub only_in_b: Vec<String>,
     /// The tensors that both have, worst first.
     pub tensors: Vec<TensorDiff>,
@@ -124,7 +124,7 @@ pub fn diff(a: &Model, b: &Model, options: &DiffOptions) -> Result<Diff> {
     let mut notices = [&a.checkpoint().notices[..], &b.checkpoint().notices].concat();
     let metadata = keys::metadata(a.metadata(), b.metadata());
     let vocabulary = keys::vocabularies(a, b, &mut notices);
-    let one_format = a.checkpoint().format == b.checkpoint().format;
+    let one_format = a.format() == b.format();
     let keys_differ =
         !vocabulary.is_empty() || metadata.iter().any(|key| one_format || key.a.is_some() && key.b.is_some());
     let same = only_in_a.is_empty()
@@ -263,17 +263,33 @@ fn finding((name_a, a): &Named<'_>, (name_b, b): &Named<'_>, fit: &Fit) -> Findi
         (true, false) => "dequantised",
         _ => "cast",
     };
-    let causes = [
+    let unexplained = fit.measure.relative_error() > rounding_error(a.dtype()).max(rounding_error(b.dtype()));
+    let mut causes = vec![
         extent,
         movement,
         (*scale != 1.0).then(|| format!("scaled by {scale}")),
         (*offset != 0.0).then(|| format!("offset by {offset}")),
         (a.dtype() != b.dtype()).then(|| format!("{verb} {} to {}", a.dtype(), b.dtype())),
     ];
+    if unexplained && causes.iter().any(Option::is_some) {
+        causes.push(Some("and other values".to_owned()));
+    }
     Finding {
         a: (*name_a).to_owned(),
         b: (*name_b).to_owned(),
         causes: causes.into_iter().flatten().collect(),
         relative_error: fit.measure.relative_error(),
+    }
+}
+
+/// The most relative error that storing ordinary weights in `dtype` leaves: about twice the usual.
+fn rounding_error(dtype: DType) -> f64 {
+    match dtype {
+        DType::Block(_) => 5.0 / (8.0 * dtype.block_bytes() as f64 / dtype.block_len() as f64).exp2(),
+        DType::F16 => 1e-3,
+        DType::BF16 => 4e-3,
+        DType::F32 => 1e-7,
+        _ if dtype.is_float() && dtype.block_bytes() == 1 => 0.1,
+        _ => 0.0,
     }
 }

@@ -28,13 +28,14 @@ pub(super) struct Draft {
     pub(super) keys: Vec<Key>,
 }
 
-/// The rules for each tensor on its own. `cast` gives the dtype to insist on for a tensor of B.
+/// The rules for each tensor on its own, and the tensors of A that they drop.
+/// `cast` gives the dtype to insist on for a tensor of B.
 pub(super) fn drafts(
     a: &[Named<'_>],
     b: &[Named<'_>],
     links: &[Link],
     cast: impl Fn(&Link) -> Option<DType>,
-) -> Vec<Draft> {
+) -> (Vec<Draft>, Vec<String>) {
     // Links that share a tensor, of which each has a piece, may become one rule.
     let mut sets: IndexMap<(u8, usize), Vec<&Link>> = IndexMap::new();
     for link in links {
@@ -60,14 +61,15 @@ pub(super) fn drafts(
             drafts.push(draft);
         }
     }
-    let dropped = a.iter().enumerate().filter(|(index, _)| !claimed.contains(index));
+    let unclaimed = a.iter().enumerate().filter(|(index, _)| !claimed.contains(index));
+    let dropped: Vec<String> = unclaimed.map(|(_, (name, _))| (*name).to_owned()).collect();
     let keys = vec![Key::Flag("drop"), Key::Flag("optional")];
-    drafts.extend(dropped.map(|(_, (name, _))| Draft {
+    drafts.extend(dropped.iter().map(|name| Draft {
         from: vec![escape(name)],
         to: Vec::new(),
         keys: keys.clone(),
     }));
-    drafts
+    (drafts, dropped)
 }
 
 fn piece(link: &Link) -> Option<&Piece> {
@@ -79,7 +81,7 @@ fn piece(link: &Link) -> Option<&Piece> {
 
 /// A rule for one link; a tensor that is only partly known has none.
 fn single(a: &[Named<'_>], b: &[Named<'_>], link: &Link) -> Option<Draft> {
-    let (relation, (from, _), (to, target)) = (&link.fit.relation, &a[link.a], &b[link.b]);
+    let (relation, (from, source), (to, target)) = (&link.fit.relation, &a[link.a], &b[link.b]);
     let mut keys = Vec::new();
     let mut movement = relation.movement.clone();
     match &relation.extent {
@@ -87,6 +89,8 @@ fn single(a: &[Named<'_>], b: &[Named<'_>], link: &Link) -> Option<Draft> {
         Extent::Fused(_) => return None,
         Extent::Split(Piece { unstacked: true, .. }) if movement != Movement::None => return None,
         Extent::Split(piece) => {
+            // Fixed bounds would silently cut a larger tensor short.
+            keys.push(Key::Text("shape", format!("{:?}", source.shape())));
             keys.push(Key::Slice(piece.axis, piece.range.start, piece.range.end));
             if piece.unstacked {
                 movement = Movement::Reshape(target.shape().to_vec());

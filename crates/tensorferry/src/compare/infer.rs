@@ -1,7 +1,5 @@
 //! Writing the recipe from one layout of a model to another.
 
-use std::collections::HashSet;
-
 use tensorferry_quant::Mix;
 use tensorferry_remap::{Inputs, RecipeBuilder, Setting};
 use tensorferry_store::text::{count, fold};
@@ -48,7 +46,8 @@ pub fn infer(a: &Model, b: &Model) -> Result<Inference> {
         (writable && if default.is_some() { default != Some(dtype.name()) } else { changes(link) })
             .then_some(dtype)
     };
-    let rules = rules::generalise(drafts(&in_a, &in_b, &links, cast), &in_a);
+    let (drafts, dropped) = drafts(&in_a, &in_b, &links, cast);
+    let rules = rules::generalise(drafts, &in_a);
     let mut builder =
         default.iter().fold(Recipe::builder(), |builder, name| builder.set("dtype", format!("'{name}'")));
     builder = rules.into_iter().fold(with_metadata(builder, a, b), RecipeBuilder::rule);
@@ -87,17 +86,11 @@ pub fn infer(a: &Model, b: &Model) -> Result<Inference> {
         .comment(format!("Inferred from {} and {}.", a.path(), b.path()))
         .comment(format!("Checked: it reproduces {exact} of {} exactly.", count(in_b.len(), "tensor")));
     builder = remarks.into_iter().fold(builder, RecipeBuilder::comment);
-    let linked: HashSet<usize> = links.iter().map(|link| link.a).collect();
-    let dropped = in_a
-        .iter()
-        .enumerate()
-        .filter(|(index, _)| !linked.contains(index))
-        .map(|(_, (name, _))| (*name).to_owned());
     let guessed = links.iter().filter(|link| link.by_name).map(|link| in_b[link.b].0.to_owned());
     for (title, names) in [
         ("Made, but not with exactly the same values:", inexact.clone()),
         ("Not explained, and so not made:", unexplained.clone()),
-        ("Not found in the target, and so dropped:", dropped.collect()),
+        ("Used by no rule, and so dropped:", dropped),
         ("Matched by name, because several tensors have these values:", guessed.collect()),
     ] {
         let rows =

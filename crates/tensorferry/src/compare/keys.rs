@@ -70,9 +70,9 @@ pub(super) fn vocabularies(a: &Model, b: &Model, notices: &mut Vec<Notice>) -> V
             || key.ends_with(".merges")
             || key.ends_with(".chat_template")
     };
-    let shared =
-        a.iter().filter(|(key, _)| compared(key)).filter_map(|(key, value)| Some((key, value, b.get(key)?)));
-    shared.filter_map(|(key, a, b)| compare(key, Some(a), Some(b))).collect()
+    // Merges that only one side has are another way of storing the same tokenizer.
+    let counts = |key: &KeyDiff| !key.key.ends_with(".merges") || key.a.is_some() && key.b.is_some();
+    metadata(&a, &b).into_iter().filter(|key| compared(&key.key) && counts(key)).collect()
 }
 
 fn compare(key: &str, a: Option<&Value>, b: Option<&Value>) -> Option<KeyDiff> {

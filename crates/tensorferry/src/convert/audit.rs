@@ -2,6 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 
+use tensorferry_quant::Mix;
 use tensorferry_store::text::{count, folded_list};
 
 use crate::{DType, Format, Notice, TensorMap};
@@ -42,5 +43,15 @@ pub(super) fn unscaled_fp8(source: &TensorMap) -> Option<Notice> {
         Notice::warning(
             "the fp8 values are cast as they are, without being multiplied by their scale tensors",
         )
+    })
+}
+
+pub(super) fn unquantised(tensors: &TensorMap, dtype: &str) -> Option<Notice> {
+    let in_vain =
+        dtype.parse::<Mix>().is_ok() && !tensors.iter().any(|(_, tensor)| tensor.dtype().is_quantised());
+    in_vain.then(|| {
+        Notice::warning(format!(
+            "no tensor could be quantised to {dtype}; q8_0 and q4_0 need rows of only 32"
+        ))
     })
 }

@@ -33,7 +33,7 @@ pub(super) fn automatic(
     }
     let format = format(options, None, destination)?;
     let architecture = model.metadata().get("general.architecture");
-    let from_gguf = model.checkpoint().format == Format::Gguf.name();
+    let from_gguf = model.format() == Some(Format::Gguf);
     let (reverse, kind) = match architecture {
         Some(architecture)
             if from_gguf && !format.is_ggml_family() && (destination.is_folder || options.reverse) =>

@@ -1,13 +1,14 @@
 //! The files beside the weights: carrying them along, and keeping the config's dtype true.
 
+use std::path::Path;
 use std::sync::Arc;
 
 use indexmap::{IndexMap, IndexSet};
 use serde_json::Value as Json;
 use tensorferry_store::text::list;
-use tensorferry_store::{Folder, Layout, MemorySource, Source, json};
+use tensorferry_store::{Folder, Layout, LocalFolder, MemorySource, Source, json};
 
-use crate::open::folder::is_weights;
+use crate::open::folder::{is_training_state, is_weights};
 use crate::{DType, Limits, Notice, Result};
 
 /// The endings of configs, tokenizers, templates, model code and documents.
@@ -57,16 +58,20 @@ pub(super) fn gather(
     files.into_iter().map(|(path, source)| Ok((path, Layout::from_source(source)?))).collect()
 }
 
+fn is_companion(name: &str) -> bool {
+    !is_weights(name)
+        && (CARRIED.iter().any(|ending| name.ends_with(ending))
+            || ["LICENSE", "NOTICE", "tokenizer"].iter().any(|start| name.starts_with(start)))
+}
+
 fn paths_to_carry(folder: &dyn Folder, limits: &Limits, notices: &mut Vec<Notice>) -> Result<Vec<String>> {
-    let is_companion = |name: &String| {
-        CARRIED.iter().any(|ending| name.ends_with(ending))
-            || ["LICENSE", "NOTICE", "tokenizer"].iter().any(|start| name.starts_with(start))
-    };
-    let others = folder.list("")?.into_iter().filter(|name| !is_weights(name) && !name.starts_with('.'));
-    let (mut paths, left): (Vec<String>, Vec<String>) = others.partition(is_companion);
-    if !left.is_empty() {
-        notices.push(Notice::note(format!("not carried along: {}", list(left))));
-    }
+    // Other weights are spoken of when the folder is opened.
+    let others = folder
+        .list("")?
+        .into_iter()
+        .filter(|name| (!is_weights(name) || is_training_state(name)) && !name.starts_with('.'));
+    let (mut paths, mut left): (Vec<String>, Vec<String>) = others.partition(|name| is_companion(name));
+
     // A sentence-transformers model lists its further layers, each of which is a sub-folder.
     let modules: Option<Json> =
         folder.open("modules.json")?.map(|file| json::read(&*file, limits)).transpose()?;
@@ -74,11 +79,32 @@ fn paths_to_carry(folder: &dyn Folder, limits: &Limits, notices: &mut Vec<Notice
         modules.iter().filter_map(Json::as_array).flatten().filter_map(|module| module["path"].as_str());
     // `.` is the folder itself, whose weights stay behind; a sub-folder may be spelled in many ways.
     let plain = |path: &str| path.split('/').filter(|part| *part != ".").collect::<Vec<_>>().join("/");
-    let folders: IndexSet<String> = modules.chain(["additional_chat_templates"]).map(plain).collect();
-    for under in folders.iter().filter(|path| !path.is_empty()) {
+    let carried: IndexSet<String> = modules.chain(["additional_chat_templates"]).map(plain).collect();
+    for under in carried.iter().filter(|path| !path.is_empty()) {
         paths.extend(folder.list(under)?.into_iter().map(|name| format!("{under}/{name}")));
     }
+    let sub_folders = folder
+        .sub_folders()?
+        .into_iter()
+        .filter(|name| !name.starts_with('.') && !carried.contains(name.as_str()));
+    left.extend(sub_folders.map(|name| name + "/"));
+    if !left.is_empty() {
+        notices.push(Notice::note(format!("not carried along: {}", list(left))));
+    }
     Ok(paths)
+}
+
+/// A warning if `output` has a config or tokenizer that would be taken for part of the new model.
+pub(super) fn leftovers(output: &Path, written: &[(String, Layout)]) -> Result<Option<Notice>> {
+    let mut old = LocalFolder::new(output).list("")?;
+    let is_loaded = |name: &str| {
+        ["config", "token", "vocab", "merges", "template", "spiece"].iter().any(|word| name.contains(word))
+    };
+    old.retain(|name| is_companion(name) && is_loaded(name) && !written.iter().any(|(new, _)| new == name));
+    let mixes = !old.is_empty() && !written.is_empty();
+    Ok(mixes.then(|| {
+        Notice::warning(format!("the output folder keeps files that may be another model's: {}", list(old)))
+    }))
 }
 
 /// Edits the text and not the parsed JSON, so that all else stays as its author wrote it.

@@ -48,7 +48,7 @@ impl Destination {
         let mut files = lay_out(weights, &name).map_err(|error| error.in_file(whole.display()))?;
         notices.extend(files.iter().flat_map(|(_, layout)| layout.notices()).cloned());
 
-        if self.is_folder || files.len() > 1 {
+        if self.is_folder || files.len() > 1 || whole.with_file_name(format!("{name}.index.json")).exists() {
             let mut existing = LocalFolder::containing(&whole).list("")?;
             existing.retain(|old| !files.iter().any(|(new, _)| new == old));
             // An index goes before its shards, so that what is left never looks whole.
@@ -102,6 +102,10 @@ fn lay_out(weights: &Weights<'_>, name: &str) -> Result<Vec<(String, Layout)>> {
             let parts = shards::split(tensors, max_bytes)?;
             let names: Vec<String> = (0..parts.len()).map(|index| part_name(index, parts.len())).collect();
             let mut files = Vec::new();
+            if parts.len() > 1 && wrap.is_some() {
+                return Err(Error::unsupported("shards cannot be under a wrapper key")
+                    .with_help("leave out `--max-shard-size` or `--wrap`"));
+            }
             if parts.len() > 1 {
                 files.push((
                     format!("{name}.index.json"),

@@ -139,7 +139,13 @@ fn parse(key: &str, kind: &str, text: &str) -> Result<Value> {
                 .with_help("choose from u8, i8, u16, i16, u32, i32, u64, i64, f32, f64, bool, string, or an array such as [u32]"));
         }
     };
-    value.ok_or_else(wrong)
+    let infinite = |value: &Value| value.as_f64().is_some_and(f64::is_infinite);
+    let overflows = |value: &Value| {
+        !text.to_lowercase().contains("inf")
+            && (infinite(value)
+                || value.as_array().is_some_and(|items| items.iter().any(|item| infinite(&item))))
+    };
+    value.filter(|value| !overflows(value)).ok_or_else(wrong)
 }
 
 /// The type that llama.cpp would most likely want. The descriptive `general.` keys are all text.
@@ -149,10 +155,9 @@ fn guess(key: &str, text: &str, notices: &mut Vec<Notice>) -> Value {
         .is_some_and(|name| !["file_type", "alignment", "quantization_version"].contains(&name));
     let plausible =
         !descriptive && (text.contains(|c: char| c.is_ascii_digit()) || text == "true" || text == "false");
-    let guessed = ["bool", "u32", "i32", "u64", "f32"]
-        .iter()
-        .filter(|_| plausible)
-        .find_map(|kind| parse(key, kind, text).ok());
+    let real = ["freq_base", "epsilon", "factor", "softcapping"].iter().any(|word| key.contains(word));
+    let kinds: &[&str] = if real { &["f32"] } else { &["bool", "u32", "i32", "u64", "f32"] };
+    let guessed = kinds.iter().filter(|_| plausible).find_map(|kind| parse(key, kind, text).ok());
     let Some(value) = guessed else { return text.into() };
     notices.push(Notice::note(format!(
         "the new key `{key}` is a {}; `{key}:TYPE=…` chooses another type",

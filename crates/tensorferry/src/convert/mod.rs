@@ -17,15 +17,18 @@ pub use options::{ConvertOptions, RecipeChoice};
 pub use report::{Distance, PlannedFile, PlannedOutput, PlannedTensor, Report};
 use tensorferry_remap::{Input, InputKind, Inputs, Output, RuleBuilder};
 use tensorferry_store::text::list;
-use tensorferry_store::{FileSet, Folder};
+use tensorferry_store::{Checksum, FileSet, Folder};
 
 use self::destination::{Destination, Weights};
 use crate::builtins::mix;
+use crate::numbers::parallel_map;
+use crate::open::folder::library_stem;
 use crate::{
     Checkpoint, Error, ErrorKind, Format, Model, Notice, Recipe, Result, TensorMap, TensorStore, Writer,
 };
 
-/// Converts a file, a folder or an address. An `output` that ends in `/` is a folder.
+/// Converts a file, a folder or an address. An `output` that ends in `/` is a folder. Like the command, and
+/// unlike [`save`], it replaces nothing unless the options' [`Writer`] may overwrite.
 pub fn convert(
     input: impl AsRef<Path>,
     output: impl AsRef<Path>,
@@ -52,6 +55,8 @@ pub struct Conversion {
     report: Report,
     /// The reference's name, the output, and the reference.
     comparison: Option<(String, TensorMap, TensorMap)>,
+    /// The input's, where new ones in the output would hide its damage.
+    checksums: Vec<Checksum>,
 }
 
 /// A recipe's further inputs, by name.
@@ -95,17 +100,23 @@ impl Conversion {
             distance: None,
             notices,
         };
-        let mut conversion =
-            Self { files: FileSet::new(), writer: options.writer.clone(), report, comparison: None };
+        let mut conversion = Self {
+            files: FileSet::new(),
+            writer: options.writer.clone(),
+            report,
+            comparison: None,
+            checksums: Vec::new(),
+        };
         let context =
             Context { model, source: &source, further: &further, destination: &destination, options };
         for output in plan.outputs {
             conversion.add(output, &context)?;
         }
-        let files = conversion
-            .files
-            .iter()
-            .map(|(path, layout)| PlannedFile { path: path.display().to_string(), bytes: layout.size() });
+        let files = conversion.files.iter().map(|(path, layout)| PlannedFile {
+            path: path.display().to_string(),
+            bytes: layout.size(),
+            replaces: path.exists(),
+        });
         conversion.report.files = files.collect();
         let mut said = HashSet::new();
         conversion.report.notices.retain(|notice| said.insert(notice.clone()));
@@ -119,6 +130,7 @@ impl Conversion {
 
     /// Writes the files, all of them or none.
     pub fn write(mut self) -> Result<Report> {
+        parallel_map(&self.checksums, Checksum::verify)?;
         if let Some((reference, output, tensors)) = self.comparison {
             let (total_l2, average_l2) = crate::compare::distance(&output, &tensors)?;
             self.report.distance = Some(Distance { reference, total_l2, average_l2 });
@@ -141,6 +153,14 @@ impl Conversion {
         for (name, tensor) in output.tensors.iter() {
             tensor.check_readable().map_err(|error| error.in_tensor(name).in_file(model.path()))?;
         }
+        if output.tensors.is_empty() && !context.source.is_empty() && options.allow_incomplete {
+            return Err(Error::invalid("no tensor fits the recipe")
+                .in_file(model.path())
+                .with_help("leave out `--allow-incomplete` to see why"));
+        }
+        if format == Format::Torch {
+            self.checksums.clone_from(&model.checkpoint().checksums);
+        }
         let takes_wrap = matches!(format, Format::Torch | Format::Paddle);
         if options.wrap.is_some() && !takes_wrap {
             return Err(Error::invalid(format!(
@@ -160,13 +180,20 @@ impl Conversion {
             edit.apply(output.tensors.metadata_mut(), format.is_ggml_family(), notices)?;
         }
         notices.extend(audit::untied(&output.tensors, format));
+        notices.extend(output.dtype.as_deref().and_then(|dtype| audit::unquantised(&output.tensors, dtype)));
         notices.extend(output.dtype.as_ref().and_then(|_| audit::unscaled_fp8(context.source)));
 
+        let file = match output.file {
+            None if self.report.recipe.is_none() && destination.is_folder => {
+                context.kept_file_name(format)?
+            }
+            named => named,
+        };
         let wrap = options.wrap.as_deref().or(output.wrap.as_deref()).filter(|_| takes_wrap);
         let weights = Weights {
             tensors: &output.tensors,
             format,
-            file: output.file.as_deref(),
+            file: file.as_deref(),
             wrap,
             max_shard_size: options.max_shard_size,
         };
@@ -174,7 +201,9 @@ impl Conversion {
         if destination.is_folder {
             let carried = output.carry.as_deref().and_then(|input| context.folder(input));
             let dtype = main_dtype.filter(|_| output.dtype.is_some() || self.report.recipe.is_some());
-            for (name, layout) in companions::gather(carried, output.files, dtype, model.limits(), notices)? {
+            let files = companions::gather(carried, output.files, dtype, model.limits(), notices)?;
+            notices.extend(companions::leftovers(&destination.path, &files)?);
+            for (name, layout) in files {
                 if !self.files.iter().any(|(path, _)| path == destination.path.join(&name)) {
                     self.files.push(destination.path.join(name), layout);
                 }
@@ -220,6 +249,14 @@ struct Context<'a> {
 }
 
 impl Context<'_> {
+    fn kept_file_name(&self, format: Format) -> Result<Option<String>> {
+        let stem = self.folder("input").map(library_stem).transpose()?.flatten();
+        let extension = [(Format::Safetensors, "safetensors"), (Format::Torch, "bin")]
+            .into_iter()
+            .find(|(known, _)| *known == format);
+        Ok(stem.zip(extension).map(|(stem, (_, extension))| format!("{stem}.{extension}")))
+    }
+
     /// The folder to carry files from. A lone file's neighbours are not its own.
     fn folder(&self, input: &str) -> Option<&dyn Folder> {
         match self.further.get(input) {

@@ -76,6 +76,8 @@ pub struct PlannedFile {
     pub path: String,
     /// Its size.
     pub bytes: u64,
+    /// Whether a file was at that path when the conversion was planned.
+    pub replaces: bool,
 }
 
 /// How far an output is from a reference, as in a [`Diff`](crate::Diff).

@@ -1,5 +1,6 @@
 //! Finding the weights in a folder.
 
+use std::collections::HashSet;
 use std::path::Path;
 
 use tensorferry_store::text::list;
@@ -35,6 +36,18 @@ pub(crate) fn is_weights(name: &str) -> bool {
         || ENDINGS.concat().iter().any(|ending| name.ends_with(ending))
 }
 
+pub(crate) fn is_training_state(name: &str) -> bool {
+    TRAINING_STATE.iter().any(|state| name.starts_with(state))
+}
+
+/// The weights' name without its extension, in a folder of diffusers or PEFT, whose loaders insist on it.
+pub(crate) fn library_stem(folder: &dyn Folder) -> Result<Option<&'static str>> {
+    let names = folder.list("")?;
+    let has = |stem: &&str| names.iter().any(|name| name.starts_with(stem) && is_weights(name));
+    let is_standard = names.iter().any(|name| STANDARD.contains(&name.as_str()));
+    Ok(["diffusion_pytorch_model", "adapter_model"].into_iter().find(has).filter(|_| !is_standard))
+}
+
 /// The name of the checkpoint that a file is, is a part of, or is the index of.
 pub(crate) fn whole_name(name: &str) -> String {
     shards::parse_part_name(name)
@@ -43,11 +56,7 @@ pub(crate) fn whole_name(name: &str) -> String {
 
 pub(super) fn read(folder: &dyn Folder, options: &ReadOptions) -> Result<Option<Checkpoint>> {
     let mut names = folder.list("")?;
-    names.retain(|name| {
-        is_weights(name)
-            && !name.starts_with('.')
-            && !TRAINING_STATE.iter().any(|state| name.starts_with(state))
-    });
+    names.retain(|name| is_weights(name) && !name.starts_with('.') && !is_training_state(name));
     let with_ending = |endings: &[&str]| -> Vec<&str> {
         names
             .iter()
@@ -81,14 +90,17 @@ pub(super) fn read(folder: &dyn Folder, options: &ReadOptions) -> Result<Option<
         None => read(if found.len() == 1 { found[0] } else { &whole })?,
     };
     let is_index = found[0].ends_with(".index.json");
-    let others: Vec<&String> =
+    let mut others: Vec<&String> =
         names.iter().filter(|name| whole_name(name) != whole || is_index && **name == whole).collect();
-    // An index can name its shards anything, so beside one, only the standard names are surely others.
-    let others: Vec<_> =
-        others.into_iter().filter(|name| !is_index || STANDARD.contains(&name.as_str())).collect();
+    if is_index && !others.is_empty() {
+        // An index can call its shards anything.
+        let index = folder.require(found[0])?.read_text(&options.limits)?;
+        let quoted: HashSet<&str> = index.split('"').collect();
+        others.retain(|name| !quoted.contains(name.as_str()));
+    }
     if !others.is_empty() {
         checkpoint.notices.push(Notice::note(format!(
-            "read {}; the folder also has {}",
+            "read only {}; the folder also has {}",
             found[0],
             list(others)
         )));

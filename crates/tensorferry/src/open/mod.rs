@@ -34,14 +34,14 @@ impl Opener {
 
     /// Takes this sub-tree of a nested checkpoint, such as `ema.shadow`; `.` is all of it.
     #[must_use]
-    pub fn root(mut self, root: impl Into<String>) -> Self {
+    pub fn with_root(mut self, root: impl Into<String>) -> Self {
         self.options.root = Some(root.into());
         self
     }
 
     /// Sets the bounds on what a file may ask for.
     #[must_use]
-    pub fn limits(mut self, limits: Limits) -> Self {
+    pub fn with_limits(mut self, limits: Limits) -> Self {
         self.options.limits = limits;
         self
     }
@@ -161,6 +161,11 @@ impl Model {
     /// The path or address that it was opened by.
     pub fn path(&self) -> &str {
         &self.path
+    }
+
+    /// The format that it was read from; `None` for one made by [`from_store`](Self::from_store).
+    pub fn format(&self) -> Option<Format> {
+        self.checkpoint.format.parse().ok()
     }
 
     /// Its tensors and what the reader learnt, such as the format and the notices.

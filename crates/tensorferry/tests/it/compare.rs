@@ -208,7 +208,28 @@ fn what_cannot_be_explained_is_said_and_not_guessed() {
     .unwrap();
     assert_eq!(inferred.unexplained, ["new"]);
     assert!(inferred.recipe.text().contains(
-        "# Not explained, and so not made:\n#   new\n# Not found in the target, and so dropped:\n#   old\n"
+        "# Not explained, and so not made:\n#   new\n# Used by no rule, and so dropped:\n#   old\n"
     ));
     assert!(apply(&inferred.recipe, &model(1, "kept 8 8, old 8 8")).names().eq(["kept"]));
+}
+
+#[test]
+fn damage_is_not_blamed_on_a_cast_or_a_quantisation() {
+    let source = model(1, "w 32 32");
+    let rows =
+        [Tensor::zeros(DType::F32, &[1, 32]).unwrap(), source.tensor("w").unwrap().slice(0, 1..32).unwrap()];
+    for dtype in [DType::BF16, tensorferry::quant::Q8_0] {
+        let mut damaged = TensorMap::new();
+        damaged.insert("w", Tensor::concat(&rows, 0).unwrap().cast(dtype).unwrap()).unwrap();
+        assert_eq!(diff(&source, &damaged, None).findings[0].causes[1], "and other values");
+    }
+}
+
+#[test]
+fn an_inferred_slice_refuses_a_tensor_of_another_size() {
+    let (source, mut port) = (model(1, "w 12 8"), TensorMap::new());
+    port.insert("w", source.tensor("w").unwrap().slice(0, 0..10).unwrap()).unwrap();
+    let recipe = tensorferry::infer(&in_memory(&source), &in_memory(&port)).unwrap().recipe;
+    assert!(diff(&apply(&recipe, &source), &port, None).same);
+    assert!(recipe.apply(&Inputs::new(&model(1, "w 14 8")), &tensorferry::builtins()).is_err());
 }

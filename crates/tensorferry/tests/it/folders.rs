@@ -26,7 +26,7 @@ fn a_folder_carries_its_files_and_the_config_keeps_a_true_dtype() {
         config,
         "{\"torch_dtype\" : \"bfloat16\", \"max\": Infinity, \"text\": {\"dtype\":\"bfloat16\"}}\r\n"
     );
-    assert!(says(&report, "not carried along: cover.png"));
+    assert!(says(&report, "not carried along: cover.png, training_args.bin"));
 }
 
 #[test]
@@ -114,4 +114,37 @@ fn the_symlinks_of_a_hugging_face_cache_work() {
     }
     scratch.convert(snapshot, "m.gguf", |_| {}).unwrap();
     assert_eq!(scratch.open("m.gguf").metadata().get("general.name"), Some(&"tiny".into()));
+}
+
+#[test]
+fn whatever_a_folder_leaves_behind_or_keeps_is_named() {
+    let scratch = Scratch::new();
+    scratch.save(&model(2, "l.# 4"), "in.pt");
+    scratch.convert("in.pt", "in/", |options| options.max_shard_size = Some(16)).unwrap();
+    ["in/config.json", "in/mm_projector.bin", "in/speech/config.json", "out/tokenizer.json"]
+        .iter()
+        .for_each(|name| scratch.write(name, "{}"));
+    let report = scratch.convert("in", "out/", |_| {}).unwrap();
+    assert!(
+        ["also has mm_projector.bin", "along: speech/", "another model's: tokenizer.json"]
+            .iter()
+            .all(|words| says(&report, words))
+    );
+}
+
+#[test]
+fn a_file_supersedes_the_index_and_shards_of_its_name() {
+    let scratch = Scratch::new();
+    scratch.save(&model(2, "l.# 4"), "in.pt");
+    scratch.convert("in.pt", "s/model.safetensors", |options| options.max_shard_size = Some(16)).unwrap();
+    scratch.convert("in.pt", "s/model.safetensors", |_| {}).unwrap();
+    assert_eq!(scratch.list("s"), ["model.safetensors"]);
+}
+
+#[test]
+fn the_weights_of_diffusers_and_peft_keep_their_names() {
+    let scratch = Scratch::new();
+    scratch.save(&model(1, "a 1"), "lora/adapter_model.bin");
+    scratch.convert("lora", "out/", |_| {}).unwrap();
+    assert_eq!(scratch.list("out"), ["adapter_model.safetensors"]);
 }

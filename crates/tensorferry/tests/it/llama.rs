@@ -104,3 +104,14 @@ fn recipe_none_keeps_the_names() {
         .unwrap();
     assert!(scratch.open("out/model.gguf").names().eq(scratch.open("hf").names()));
 }
+
+#[test]
+fn whole_numbers_written_as_floats_give_the_same_file() {
+    let [plain, floats] =
+        [json!({}), json!({"vocab_size": 272.0, "num_hidden_layers": 2.0, "head_dim": 8.0})].map(|changes| {
+            let scratch = llama(changes);
+            scratch.convert("hf", "m.gguf", |_| {}).unwrap();
+            std::fs::read(scratch.path("m.gguf")).unwrap()
+        });
+    assert_eq!(plain, floats);
+}

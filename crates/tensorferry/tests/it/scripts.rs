@@ -58,6 +58,7 @@ fn eva(vocab: usize) -> (Scratch, TensorMap) {
     let tensors = model(1, &format!(
         "visual.patch_embed.proj.weight 4 3 2 2, visual.cls_token 1 1 4, visual.pos_embed 1 5 4, visual.norm.weight 4, visual.head.weight 2 4
         visual.blocks.#.norm1.weight 4, visual.blocks.#.norm2.weight 4, visual.blocks.#.attn.proj.weight 4 4, visual.rope.freqs 2
+        visual.blocks.#.attn.qkv.weight 12 4, visual.blocks.#.mlp.w1.weight 10 4, visual.blocks.#.mlp.w2.weight 10 4, visual.blocks.#.mlp.w3.weight 4 10
         text.token_embedding.weight {vocab} 2, text.positional_embedding 3 2, text.text_projection 2 2, text.ln_final.weight 2, logit_scale
         text.transformer.resblocks.#.ln_1.weight 2, text.transformer.resblocks.#.ln_2.weight 2, text.transformer.resblocks.#.attn.in_proj_weight 6 2
         text.transformer.resblocks.#.attn.out_proj.weight 2 2, text.transformer.resblocks.#.mlp.c_fc.weight 8 2, text.transformer.resblocks.#.mlp.c_proj.weight 2 8"

@@ -40,7 +40,8 @@ fn internvl() -> (Scratch, TensorMap) {
     scratch.write("custom/config.json", "{}");
     scratch.write(
         "hf/config.json",
-        json!({"dtype": "float16", "vision_config": {"num_hidden_layers": 2}}).to_string(),
+        json!({"dtype": "float16", "tie_word_embeddings": false, "vision_config": {"num_hidden_layers": 2}})
+            .to_string(),
     );
     scratch.write("hf/processor_config.json", "{}");
     (scratch, source)
@@ -208,4 +209,21 @@ fn paligemma_gives_two_files_from_bf16_for_either_text_model() {
             [1, 2].iter().all(|block| values(&vision, &format!("v.blk.{block}.ffn_down.weight")) == last)
         );
     }
+}
+
+#[test]
+fn internvl_is_held_to_the_config_of_a_reference_without_weights() {
+    let (scratch, _) = internvl();
+    scratch.write(
+        "hf/config.json",
+        json!({"text_config": {"num_hidden_layers": 2, "vocab_size": 9}}).to_string(),
+    );
+    let error =
+        scratch.convert("custom", "out/", scratch.recipe("internvl", &[("reference", "hf")])).unwrap_err();
+    assert!(
+        ["{0..1}.post_attention_layernorm.weight", "should be [9, _]"]
+            .iter()
+            .all(|gap| error.message().contains(gap)),
+        "{error}"
+    );
 }

@@ -37,7 +37,9 @@ def decoder(prefix: str, vocab: int, layers: int, kv: int, ffn: int) -> Shapes:
         "mlp.down_proj": (width, ffn),
     }
     shapes: Shapes = {f"{prefix}embed_tokens.weight": (vocab, width), f"{prefix}norm.weight": (width,)}
-    return shapes | {f"{prefix}layers.{i}.{name}.weight": s for i in range(layers) for name, s in layer.items()}
+    return shapes | {
+        f"{prefix}layers.{i}.{name}.weight": s for i in range(layers) for name, s in layer.items()
+    }
 
 
 def with_biases(prefix: str, modules: Shapes) -> Shapes:
@@ -94,14 +96,21 @@ def blip2(folder: Path) -> None:
 def paligemma(folder: Path) -> None:
     width, ffn, vocab, tower = 1152, 4304, 257216, "vision_tower.vision_model."
     block: Shapes = {f"self_attn.{part}_proj": (width, width) for part in ("q", "k", "v", "out")}
-    block |= {"layer_norm1": (width,), "layer_norm2": (width,), "mlp.fc1": (ffn, width), "mlp.fc2": (width, ffn)}
-    vision = with_biases(tower, {"embeddings.patch_embedding": (width, 3, 14, 14), "post_layernorm": (width,)})
+    block |= {
+        "layer_norm1": (width,),
+        "layer_norm2": (width,),
+        "mlp.fc1": (ffn, width),
+        "mlp.fc2": (width, ffn),
+    }
+    vision = with_biases(
+        tower, {"embeddings.patch_embedding": (width, 3, 14, 14), "post_layernorm": (width,)}
+    )
     vision[f"{tower}embeddings.position_embedding.weight"] = (256, width)
     vision |= with_biases("multi_modal_projector.", {"linear": (2048, width)})
     for i in range(27):
         vision |= with_biases(f"{tower}encoder.layers.{i}.", block)
     text = decoder("language_model.model.", vocab, layers=6, kv=256, ffn=16384)
-    homes = {}
+    homes: dict[str, str] = {}
     for number, shapes in enumerate((vision, text), start=1):
         file = f"model-{number:05}-of-00002.safetensors"
         save_file(weights(shapes, torch.float32), folder / file)

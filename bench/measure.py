@@ -141,7 +141,9 @@ def compare(selected: list[Job], runs: int, peer_runs: int) -> None:
         ours = measure(f"tensorferry {job.ours}", runs)
         over_copy = f"{ours.seconds / copy.seconds:.2f} (`cp` {copy.seconds:.2f} s)" if copy else ""
         peers = {name: measure(command, peer_runs, warm_up=False) for name, command in job.peers.items()}
-        shown = [f"{name} {peer} ({peer.seconds / ours.seconds:.1f} times ours)" for name, peer in peers.items()]
+        shown = [
+            f"{name} {peer} ({peer.seconds / ours.seconds:.1f} times ours)" for name, peer in peers.items()
+        ]
         print(f"| {job.title} | {ours} | {over_copy} | {'; '.join(shown)} |", flush=True)
 
 
@@ -149,7 +151,11 @@ def write_zeros(path: Path, shapes: dict[str, list[int]]) -> None:
     """A sparse bf16 safetensors file, which takes no disk."""
     header, end = {}, 0
     for name, shape in shapes.items():
-        header[name] = {"dtype": "BF16", "shape": shape, "data_offsets": [end, end := end + 2 * math.prod(shape)]}
+        header[name] = {
+            "dtype": "BF16",
+            "shape": shape,
+            "data_offsets": [end, end := end + 2 * math.prod(shape)],
+        }
     text = json.dumps(header).encode()
     with path.open("wb") as file:
         file.write(len(text).to_bytes(8, "little") + text)

@@ -8,7 +8,7 @@ use crate::{Error, ErrorKind, Result};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Limit {
-    /// Bytes of header, names, metadata or text that one file may put in memory. 256 MiB.
+    /// Bytes of header, names, metadata or text that one file or recipe may put in memory. 256 MiB.
     HeaderBytes,
     /// Tensors in one checkpoint. 2,000,000.
     Tensors,
@@ -18,7 +18,7 @@ pub enum Limit {
     PickleValues,
     /// Values visited while following a pickle's shared references. 32,000,000.
     References,
-    /// Bytes by which stride-0 and repeated views may exceed 64 times their file's size. 1 GiB.
+    /// Bytes by which stride-0 views, repeated views and fills may exceed 64 times their source. 1 GiB.
     Expansion,
     /// Bytes by which compressed data may exceed 64 times its compressed size. 1 GiB.
     Inflation,

@@ -59,10 +59,13 @@ def run_once(command: str) -> Result:
     return Result(seconds, int(Path("memory").read_text()) / 1024)
 
 
-def measure(command: str, runs: int, warm_up: bool = True) -> Result:
-    """The median time and the largest peak of consecutive runs."""
-    results = [run_once(command) for _ in range(runs + warm_up)][warm_up:]
-    return Result(statistics.median(r.seconds for r in results), max(r.mebibytes for r in results))
+def measure(commands: list[str], runs: int, warm_up: bool = True) -> list[Result]:
+    """Each command's median time and largest peak, from rounds in which they take turns."""
+    rounds = [[run_once(command) for command in commands] for _ in range(runs + warm_up)][warm_up:]
+    return [
+        Result(statistics.median(r.seconds for r in results), max(r.mebibytes for r in results))
+        for results in zip(*rounds, strict=True)
+    ]
 
 
 def jobs(converter: Path, scripts: Path | None) -> list[Job]:
@@ -137,13 +140,11 @@ def compare(selected: list[Job], runs: int, peer_runs: int) -> None:
             run_once(f"tensorferry convert llama {derived}")
     print("| Job | tensorferry | Over `cp` | Peers |\n|---|---|---|---|")
     for job in selected:
-        copy = measure(f"cp {job.copied} out/x", runs) if job.copied else None
-        ours = measure(f"tensorferry {job.ours}", runs)
-        over_copy = f"{ours.seconds / copy.seconds:.2f} (`cp` {copy.seconds:.2f} s)" if copy else ""
-        peers = {name: measure(command, peer_runs, warm_up=False) for name, command in job.peers.items()}
-        shown = [
-            f"{name} {peer} ({peer.seconds / ours.seconds:.1f} times ours)" for name, peer in peers.items()
-        ]
+        copies = [f"cp {job.copied} out/x"] if job.copied else []
+        ours, *copy = measure([f"tensorferry {job.ours}", *copies], runs)
+        over_copy = f"{ours.seconds / copy[0].seconds:.2f} (`cp` {copy[0].seconds:.2f} s)" if copy else ""
+        peers = zip(job.peers, measure(list(job.peers.values()), peer_runs, warm_up=False), strict=True)
+        shown = [f"{name} {peer} ({peer.seconds / ours.seconds:.0f} times ours)" for name, peer in peers]
         print(f"| {job.title} | {ours} | {over_copy} | {'; '.join(shown)} |", flush=True)
 
 
@@ -175,8 +176,8 @@ def scale() -> None:
         print(f"| {title} | {job} | {result} |", flush=True)
     for count in (25_000, 50_000, 100_000, 200_000):
         write_zeros(Path("zeros.safetensors"), {f"layers.{i}.weight": [16, 16] for i in range(count)})
-        there = measure(f"{convert} zeros.pt --force", 3)
-        back = measure("tensorferry convert zeros.pt out/x.safetensors", 3)
+        both = [f"{convert} zeros.pt --force", "tensorferry convert zeros.pt out/x.safetensors"]
+        there, back = measure(both, 3)
         print(f"| {count:,} tensors | to torch; and back | {there}; {back} |", flush=True)
 
 

@@ -3,7 +3,7 @@
 //! A conversion is planned from headers alone and then streamed. A format's reader gives a [`Checkpoint`]
 //! of [`Tensor`] handles, which hold no data. Slicing, permuting, joining and casting make new handles. A
 //! format's encoder turns a store into a [`Layout`], in which every offset is known, and the [`Writer`]
-//! fills it in: by a kernel copy where bytes are unchanged, and tile by tile where they are not.
+//! fills it in: tile by tile, or by a kernel copy where that is faster.
 //!
 //! ```
 //! use tensorferry_store::{DType, Tensor, TensorMap, TensorStore};

@@ -85,6 +85,7 @@ fn copy_plane<const N: usize>(input: &[u8], output: &mut [u8], across: Axis, alo
 
 /// Transposes by interleaving the upper and lower halves of the rows, which the compiler turns into vector
 /// shuffles. Each round rotates an element's index by one bit, so log2(SIDE) rounds swap row and column.
+#[multiversion::multiversion(targets("x86_64+avx2"))]
 fn transpose_square<const N: usize>(
     input: &[u8],
     input_stride: usize,

@@ -28,7 +28,11 @@ impl Tensor {
         let units = self.units();
         let mut tile = vec![1; units.len()];
         if let Some(axis) = self.transposed_axis() {
-            tile[axis] = even_step(units[axis], MIN_RUN.min(budget.isqrt()));
+            // Whole rows make one long write, which is worth reads of half the length.
+            let (run, whole_rows) =
+                (MIN_RUN.min(budget.isqrt()), budget / units[axis + 1..].iter().product::<usize>().max(1));
+            tile[axis] =
+                even_step(units[axis], if whole_rows >= run / 2 { run.min(whole_rows) } else { run });
         }
         for axis in (0..units.len()).rev() {
             tile[axis] = tile[axis]

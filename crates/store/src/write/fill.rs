@@ -1,6 +1,7 @@
 //! Filling one file from its layout, on several threads.
 
 use std::fs::File;
+use std::ops::Range;
 use std::path::Path;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Mutex, PoisonError};
@@ -11,11 +12,14 @@ use crate::tensor::runs;
 use crate::{Error, Region, Result, scratch};
 
 /// Elements in a tile that is read in order, so that it stays in the second-level cache.
-const TILE_ELEMENTS: usize = 1 << 17;
+const TILE_ELEMENTS: usize = 1 << 18;
+/// Bytes in a tile that is only passed through, and so needs no second buffer.
+const VERBATIM_TILE_BYTES: usize = 1 << 20;
 /// Bytes in a tile under a transpose, where a smaller one would mean short reads or short writes.
 const TRANSPOSED_TILE_BYTES: usize = 8 << 20;
 /// Bytes in one kernel copy, between two looks at the cancel flag.
 const COPY_BYTES: usize = 16 << 20;
+const PAGE_BYTES: u64 = 4096;
 
 /// `advance` is told of the bytes written, and stops the work by failing.
 pub(super) fn fill(
@@ -78,15 +82,23 @@ fn run_in_parallel<J>(
 fn tiles(placed: &Placed) -> impl Iterator<Item = Region> + Send + use<> {
     let (tensor, dtype) = (&placed.tensor, placed.tensor.dtype());
     let whole: Region = tensor.units().into_iter().map(|extent| 0..extent).collect();
-    let copied =
-        placed.crc_offsets.is_empty() && tensor.verbatim(&whole).is_some_and(|(s, _)| s.as_file().is_some());
-    tensor.tiles(if copied {
+    tensor.tiles(if kernel_copy(placed, &whole, placed.offset).is_some() {
         COPY_BYTES / dtype.block_bytes()
+    } else if tensor.verbatim(&whole).is_some() {
+        VERBATIM_TILE_BYTES / dtype.block_bytes()
     } else if tensor.transposed_axis().is_some() {
         TRANSPOSED_TILE_BYTES / dtype.block_bytes().max(4 * dtype.block_len())
     } else {
         TILE_ELEMENTS / dtype.block_len()
     })
+}
+
+/// The bytes for the kernel to copy to `offset`, if `region` is unchanged and lies alike within its pages on
+/// both sides. Otherwise the kernel can neither share blocks nor move whole pages, and it takes twice as long
+/// as reading on one thread while another writes.
+fn kernel_copy<'a>(placed: &'a Placed, region: &Region, offset: u64) -> Option<(&'a File, Range<u64>)> {
+    let (source, range) = placed.tensor.verbatim(region).filter(|_| placed.crc_offsets.is_empty())?;
+    (range.start % PAGE_BYTES == offset % PAGE_BYTES).then_some((source.as_file()?, range))
 }
 
 struct Output<'a> {
@@ -104,12 +116,10 @@ impl Output<'_> {
         let (tensor, unit) = (&placed.tensor, placed.tensor.dtype().block_bytes());
         let len = tile.iter().map(|range| range.len()).product::<usize>() * unit;
         let mut places = runs(tile, &tensor.units()).map(|run| run.start * unit..run.end * unit).peekable();
-        let checksummed = !placed.crc_offsets.is_empty();
-        if !checksummed
-            && let Some(place) = places.peek().filter(|place| place.len() == len)
-            && let Some((source, range)) = tensor.verbatim(tile)
-            && let Some(from) = source.as_file()
-            && os::copy_range(from, range, self.file, placed.offset + place.start as u64)
+        if let Some(place) = places.peek().filter(|place| place.len() == len)
+            && let offset = placed.offset + place.start as u64
+            && let Some((from, range)) = kernel_copy(placed, tile, offset)
+            && os::copy_range(from, range, self.file, offset)
         {
             return Ok(len as u64);
         }
@@ -121,7 +131,7 @@ impl Output<'_> {
             let bytes;
             (bytes, rest) = rest.split_at(place.len());
             self.write(bytes, placed.offset + place.start as u64)?;
-            if checksummed {
+            if !placed.crc_offsets.is_empty() {
                 crc.fetch_xor(crc_share(bytes, tensor.byte_len() - place.end as u64), Ordering::Relaxed);
             }
         }

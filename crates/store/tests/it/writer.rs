@@ -32,10 +32,13 @@ fn failing() -> Layout {
 
 #[test]
 fn copies_tiles_padding_and_checksums_do_not_depend_on_the_threads() {
-    let (_file, tensor) = counting_in_file(&[4200, 530]);
+    let (_file, tensor) = counting_in_file(&[8300, 530]);
     let mut layout = Layout::from_bytes(*b"crc:....crc:....");
-    layout.push_tensor("copied", tensor.slice(0, 7..99).unwrap()).unwrap();
+    layout.push_tensor("passed through", tensor.slice(0, 7..999).unwrap()).unwrap();
+    // The source's data starts one byte into a page, and the kernel copies what lies alike in the output.
     layout.pad_to(4096);
+    layout.push_bytes(b"-");
+    layout.push_tensor("copied by the kernel", tensor.slice(0, 0..99).unwrap()).unwrap();
     let rows = layout.push_tensor("rows", tensor.slice(0, 0..600).unwrap()).unwrap();
     let transposed = layout.push_tensor("transposed", tensor.permute(&[1, 0]).unwrap()).unwrap();
     layout.push_bytes(b"end");

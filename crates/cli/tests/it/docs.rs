@@ -25,11 +25,11 @@ fn replay(page: &str) -> (String, usize) {
         let file = pieces[at - 1].trim_end().strip_suffix("`:").and_then(|text| text.rsplit('`').next());
         if let (Some(toml), Some(name)) = (pieces[at].strip_prefix("toml\n"), file) {
             fs::write(workspace.path(name), toml).unwrap();
-        } else if let Some(session) = pieces[at].strip_prefix("console\n") {
+        } else if let Some(transcript) = pieces[at].strip_prefix("console\n") {
             let run =
                 |line: &str| format!("$ {line}\n{}", workspace.shell(&format!("exec 2>&1; {line}")).out);
             let outputs: Vec<String> =
-                session.lines().filter_map(|line| line.strip_prefix("$ ")).map(run).collect();
+                transcript.lines().filter_map(|line| line.strip_prefix("$ ")).map(run).collect();
             commands += outputs.len();
             pieces[at] = format!("console\n{}", outputs.concat());
         }

@@ -39,7 +39,7 @@ fn ascii(head: &[u8]) -> String {
 
 pub(super) fn is_index(source: &dyn Source, name: &str) -> Result<bool> {
     let text = ascii(&head(source)?);
-    Ok(text.starts_with('{') && (name.ends_with(".index.json") || text.contains("\"weight_map\"")))
+    Ok(text.starts_with('{') && name.ends_with(".index.json") || text.contains("\"weight_map\""))
 }
 
 pub(super) fn explain(source: &dyn Source) -> Error {

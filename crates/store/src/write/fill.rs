@@ -19,6 +19,8 @@ const VERBATIM_TILE_BYTES: usize = 1 << 20;
 const TRANSPOSED_TILE_BYTES: usize = 8 << 20;
 /// Bytes in one kernel copy, between two looks at the cancel flag.
 const COPY_BYTES: usize = 16 << 20;
+/// A longer write makes the kernel find and clear huge pages while it holds the file's lock.
+const LONG_WRITE_STEP: usize = 256 << 10;
 const PAGE_BYTES: u64 = 4096;
 
 /// `advance` is told of the bytes written, and stops the work by failing.
@@ -108,7 +110,11 @@ struct Output<'a> {
 
 impl Output<'_> {
     fn write(&self, bytes: &[u8], offset: u64) -> Result<()> {
-        os::write_all_at(self.file, bytes, offset).map_err(at(self.path))
+        let step = if bytes.len() > VERBATIM_TILE_BYTES { LONG_WRITE_STEP } else { VERBATIM_TILE_BYTES };
+        let mut pieces = bytes.chunks(step).zip((offset..).step_by(step));
+        pieces
+            .try_for_each(|(piece, offset)| os::write_all_at(self.file, piece, offset))
+            .map_err(at(self.path))
     }
 
     /// Returns the number of bytes written.

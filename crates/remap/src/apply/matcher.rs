@@ -21,6 +21,8 @@ pub(super) struct Active {
     ranges: HashMap<String, usize>,
     /// By the captures, less the one that is stacked over.
     pub(super) instances: IndexMap<Bindings, Instance>,
+    /// What a rule without a target took. Names that differ only in a spelling share an instance.
+    pub(super) dropped: Vec<String>,
 }
 
 /// The sources of one application of a rule.
@@ -71,7 +73,7 @@ impl Active {
                 pattern.constrain(|name| kinds.get(name).cloned());
             }
         }
-        let active = Self { rule, from, to, ranges, instances: IndexMap::new() };
+        let active = Self { rule, from, to, ranges, instances: IndexMap::new(), dropped: Vec::new() };
         active.check_captures(scope.recipe.inverted.is_some())?;
         Ok(active)
     }
@@ -144,13 +146,13 @@ impl Active {
     ) -> Result<()> {
         let instance =
             self.instances.entry(bindings).or_insert(Instance { position, sources: SmallMap::new() });
-        match instance.sources.insert(slot, (name.to_owned(), tensor.clone())) {
-            Some((other, _)) if !self.rule.to.is_empty() => Err(self
-                .rule
-                .place
-                .error(format!("`{other}` and `{name}` would get the same name"), "exclude one of them")),
-            _ => Ok(()),
+        if self.to.is_empty() {
+            self.dropped.push(name.to_owned());
+        } else if let Some((other, _)) = instance.sources.insert(slot, (name.to_owned(), tensor.clone())) {
+            let message = format!("`{other}` and `{name}` would get the same name");
+            return Err(self.rule.place.error(message, "exclude one of them"));
         }
+        Ok(())
     }
 
     /// The sources that an instance lacks.

@@ -232,14 +232,14 @@ fn run_rule(
     run: &mut Run<'_>,
     made: &mut Vec<(usize, Made)>,
 ) -> Result<()> {
-    let sources = active.instances.values().flat_map(|instance| instance.sources.values());
-    let sources = sources.map(|(name, _)| (active.rule.input.clone(), name.clone()));
+    let of_input = |name: &String| (active.rule.input.clone(), name.clone());
     if active.to.is_empty() {
-        run.dropped.extend(sources);
+        run.dropped.extend(active.dropped.iter().map(of_input));
         return Ok(());
     }
     if !scope.recipe.outputs.is_empty() {
-        run.used.extend(sources);
+        let sources = active.instances.values().flat_map(|instance| instance.sources.values());
+        run.used.extend(sources.map(|(name, _)| of_input(name)));
     }
     let constant = active
         .from

@@ -5,6 +5,7 @@ It is a process of its own because llama.cpp aborts on a model that it dislikes.
   texts                      the token ids of each
   logits [, encoder_tokens]  the logits at each of these tokens
   embed [, pooled]           the embedding of each of these tokens, or of them all as the file says to pool
+  classify                   the scores that the model's head gives these tokens
   prompt, count              that many greedy tokens
 
 The structures follow llama.h of the build in requirements/conda.txt.
@@ -126,6 +127,11 @@ def answer(path: str, request: dict[str, Any]) -> dict[str, Any]:
         if pooled:
             return {"embeddings": row("get_embeddings_seq", context, 0, width)}
         return {"embeddings": [row("get_embeddings_ith", context, i, width) for i in range(len(tokens))]}
+
+    if tokens := request.get("classify"):
+        context = new_context(model, len(tokens), embeddings=True, pooled=True)
+        feed(context, tokens, "encode")
+        return {"scores": row("get_embeddings_seq", context, 0, call("model_n_cls_out", c_int32, model))}
 
     width = call("vocab_n_tokens", c_int32, vocab)
     if tokens := request.get("logits"):

@@ -26,6 +26,10 @@ from tokenizers import Tokenizer
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "openai-community/gpt2"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+ROBERTA = "FacebookAI/roberta-base"
+XLM_ROBERTA = "FacebookAI/xlm-roberta-base"
+DISTILBERT = "distilbert/distilbert-base-uncased"
+RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 T5 = "google-t5/t5-small"
 FLAN = "google/flan-t5-small"
 FILES = [
@@ -47,6 +51,8 @@ SPECIAL_TEXTS = {
     GPT2: ["one<|endoftext|>two", "한국어 텍스트", "  lead and trail  "],
     # No Hangul here: under uncased WordPiece, llama.cpp drops its vowels.
     MINILM: ["Paris is the [MASK] of France. [SEP] Yes", "  lead and trail  "],
+    ROBERTA: ["one</s>two", "한국어 텍스트", "  lead and trail  "],
+    XLM_ROBERTA: ["one</s>two", "한국어 텍스트", "ﬁne Ｗｉｄｅ ①"],
     T5: ["The <extra_id_0> walks in <extra_id_1> park", "한국어 텍스트", "ﬁne Ｗｉｄｅ ①"],
 }
 PROMPT = "The capital of France is"
@@ -73,8 +79,8 @@ def encode(folder: Path, text: str) -> list[int]:
     return list(tokenizer.encode(text).ids)
 
 
-def load(auto_class: Any, name: str) -> Any:
-    return auto_class.from_pretrained(download(name), dtype=torch.float32)
+def load(auto_class: Any, name: str, **settings: object) -> Any:
+    return auto_class.from_pretrained(download(name), dtype=torch.float32, **settings)
 
 
 def generate(folder: Path) -> str:
@@ -123,6 +129,60 @@ def test_minilm_sentence_embedding(as_gguf: AsGguf) -> None:
     assert (
         relative_error(llama_cpp(as_gguf(MINILM), embed=tokens, pooled=True)["embeddings"], expected) < 2e-2
     )
+
+
+@pytest.mark.parametrize("name", [ROBERTA, XLM_ROBERTA, DISTILBERT])
+def test_token_embeddings(name: str, as_gguf: AsGguf) -> None:
+    tokens = encode(download(name), TEXTS[1])
+    # llama.cpp has only the tanh form of GELU, which by itself moves RoBERTa's largest values by 0.09.
+    as_llama_cpp = {"activation" if name == DISTILBERT else "hidden_act": "gelu_new"}
+    expected = load(transformers.AutoModel, name, **as_llama_cpp)(torch.tensor([tokens])).last_hidden_state[0]
+    assert relative_error(llama_cpp(as_gguf(name), embed=tokens)["embeddings"], expected) < 2e-2
+
+
+def test_reranker_score(as_gguf: AsGguf) -> None:
+    """With the first token type throughout, which is all that llama.cpp has."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(download(RERANKER))
+    query, document = "Which city is the capital of France?", "Paris is the capital of France."
+    tokens = tokenizer(query, document).input_ids
+    expected = load(transformers.AutoModelForSequenceClassification, RERANKER)(torch.tensor([tokens]))
+    score = pytest.approx(expected.logits.item(), abs=1e-2)
+    assert llama_cpp(as_gguf(RERANKER), classify=tokens)["scores"].item() == score
+
+    # This program joins the pair itself, by the file's settings.
+    printed = llama_program(
+        "llama-embedding",
+        "--model",
+        as_gguf(RERANKER),
+        "--embd-normalize",
+        -1,
+        "--prompt",
+        f"{query}\t{document}",
+    )
+    assert float(printed.split("rerank score 0:")[1].split()[0]) == score
+
+
+@pytest.mark.parametrize(("name", "auto_class"), [(GPT2, "CausalLM"), (T5, "Seq2SeqLM"), (FLAN, "Seq2SeqLM")])
+def test_the_way_back(name: str, auto_class: str, as_gguf: AsGguf, tmp_path: Path) -> None:
+    back, auto = convert(as_gguf(name), tmp_path / "back"), getattr(transformers, f"AutoModelFor{auto_class}")
+    ids = torch.tensor([encode(download(name), PROMPT)])
+    assert torch.equal(
+        *(model(ids, labels=ids).logits for model in (load_whole(auto, back), load(auto, name)))
+    )
+    for text in TEXTS + SPECIAL_TEXTS.get(name, []):
+        assert encode(back, text) == encode(download(name), text)
+
+
+@pytest.mark.parametrize("name", [MINILM, ROBERTA, XLM_ROBERTA, DISTILBERT, RERANKER])
+def test_the_way_back_of_an_encoder(name: str, as_gguf: AsGguf, tmp_path: Path) -> None:
+    def hidden_states(folder: Path) -> Any:
+        pair = transformers.AutoTokenizer.from_pretrained(folder)(*TEXTS[:2], return_tensors="pt")
+        return transformers.AutoModel.from_pretrained(folder)(**pair).last_hidden_state
+
+    back = convert(as_gguf(name), tmp_path / "back")
+    assert torch.equal(hidden_states(back), hidden_states(download(name)))
+    for text in TEXTS + SPECIAL_TEXTS.get(name, []):
+        assert encode(back, text) == encode(download(name), text)
 
 
 @pytest.mark.parametrize("name", [T5, FLAN])

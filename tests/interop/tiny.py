@@ -1,14 +1,19 @@
 """Tiny random models, built and saved by transformers."""
 
 from copy import deepcopy
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from harness import read_json, write_json
-from vocabularies import ROWS
+from harness import load_whole, read_json, write_json
+from vocabularies import ROWS, Encode, Vocabulary
 
+EXACT = 2e-4
+# ggml looks GELU up in a table of f16 values.
+GELU = 2e-2
+SPELLINGS = ["v5", "v4", "sparse"]
 SIZES = {
     "vocab_size": ROWS,
     "hidden_size": 64,
@@ -92,3 +97,21 @@ def save(
         keep_only(config, settings)
     write_json(folder / "config.json", config)
     return folder
+
+
+@dataclass
+class Case:
+    class_name: str
+    vocabulary: Vocabulary
+    settings: dict[str, Any]
+    tolerance: float = EXACT
+    length: int = 48
+    save_options: dict[str, Any] = field(default_factory=dict)
+
+    def save(self, folder: Path, spelling: str = "v5") -> Encode:
+        save(self.class_name, self.settings, folder, spelling, **self.save_options)
+        return self.vocabulary(folder)
+
+    def load(self, folder: Path) -> Any:
+        # Only eager attention caps Gemma 2's logits.
+        return load_whole(getattr(transformers, self.class_name), folder, attn_implementation="eager")

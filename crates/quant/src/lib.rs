@@ -20,8 +20,8 @@
 //! model.insert("blk.0.attn_q.weight", weight.clone())?;
 //! model.insert("output_norm.weight", Tensor::full(1f32, &[256])?)?;
 //! model.insert("output.weight", weight)?;
-//! let (types, _notices) = "q4_k_m".parse::<Mix>()?.choose(&model)?;
-//! assert_eq!(types, [Some(Q4_K), None, Some(Q6_K)]);
+//! let choice = "q4_k_m".parse::<Mix>()?.choose(&model)?;
+//! assert_eq!(choice.dtypes, [Some(Q4_K), None, Some(Q6_K)]);
 //! # Ok::<(), tensorferry_quant::store::Error>(())
 //! ```
 //!

@@ -4,12 +4,12 @@ use std::fmt;
 use std::sync::Arc;
 
 use indexmap::IndexMap;
-use tensorferry_store::{DType, Limits, Metadata, Notice, Result, TensorStore};
+use tensorferry_store::{DTypeChoice, Limits, Metadata, Notice, Result, TensorStore};
 
 use crate::Input;
 
 type Function = dyn Fn(&Call<'_>) -> Result<Built> + Send + Sync;
-type Mix = dyn Fn(&dyn TensorStore) -> Result<(Vec<Option<DType>>, Vec<Notice>)> + Send + Sync;
+type Mix = dyn Fn(&dyn TensorStore) -> Result<DTypeChoice> + Send + Sync;
 
 /// A set of built-ins. The `tensorferry` crate has the standard one, which the built-in recipes need.
 #[derive(Clone, Default)]
@@ -35,13 +35,13 @@ impl Builtins {
         self
     }
 
-    /// Adds a quantisation mix, which [`Inputs::dtype`](crate::Inputs::dtype) can name. Given the finished
-    /// output, `choose` gives each tensor's dtype, in order; `None` leaves a tensor as it is.
+    /// Adds a quantisation mix, which [`Inputs::dtype`](crate::Inputs::dtype) can name. `choose` is given
+    /// the finished output.
     #[must_use]
     pub fn with_mix(
         mut self,
         name: impl Into<String>,
-        choose: impl Fn(&dyn TensorStore) -> Result<(Vec<Option<DType>>, Vec<Notice>)> + Send + Sync + 'static,
+        choose: impl Fn(&dyn TensorStore) -> Result<DTypeChoice> + Send + Sync + 'static,
     ) -> Self {
         self.mixes.insert(name.into(), Arc::new(choose));
         self

@@ -21,6 +21,7 @@
 
 mod cast;
 mod checkpoint;
+mod choice;
 mod dtype;
 mod error;
 #[cfg(feature = "json")]
@@ -37,6 +38,7 @@ pub mod text;
 mod write;
 
 pub use checkpoint::{Callable, Checkpoint, Checksum, Notice, NoticeKind, Outline, ReadOptions};
+pub use choice::DTypeChoice;
 pub use dtype::{BlockType, DType, Element};
 pub use error::{Error, ErrorKind, Result};
 pub use limits::{Limit, Limits};

@@ -46,6 +46,15 @@ impl Metadata {
     }
 }
 
+impl<'a> IntoIterator for &'a Metadata {
+    type Item = (&'a str, &'a Value);
+    type IntoIter = Box<dyn ExactSizeIterator<Item = Self::Item> + Send + Sync + 'a>;
+
+    fn into_iter(self) -> Self::IntoIter {
+        Box::new(self.iter())
+    }
+}
+
 impl<K: Into<String>, V: Into<Value>> Extend<(K, V)> for Metadata {
     fn extend<I: IntoIterator<Item = (K, V)>>(&mut self, pairs: I) {
         self.0.extend(pairs.into_iter().map(|(key, value)| (key.into(), value.into())));

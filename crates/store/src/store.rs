@@ -134,3 +134,12 @@ impl TensorStore for TensorMap {
         self.tensors.get(name).cloned()
     }
 }
+
+impl<'a> IntoIterator for &'a TensorMap {
+    type Item = (&'a str, &'a Tensor);
+    type IntoIter = Box<dyn ExactSizeIterator<Item = Self::Item> + Send + Sync + 'a>;
+
+    fn into_iter(self) -> Self::IntoIter {
+        Box::new(self.iter())
+    }
+}

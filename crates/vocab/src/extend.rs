@@ -15,18 +15,26 @@ use crate::read::{added, chat};
 use crate::store::{Folder, Limits, Source, json};
 use crate::{Error, Result, tokens};
 
+/// A tokenizer after [`add_special_tokens`].
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Extended {
+    /// The name and content of each of its files, changed or not.
+    pub files: Vec<(String, Vec<u8>)>,
+    /// The new number of tokens.
+    pub size: usize,
+}
+
 /// Adds special tokens to the tokenizer in `folder`, as transformers' method of the same name does.
 ///
 /// `tokens` get the next ids, in order, and then `pad` does, unless there is a pad token already. A token
-/// that is there keeps its id. The result is the name and content of each of the tokenizer's files, changed
-/// or not, and the new number of tokens.
-#[allow(clippy::type_complexity, reason = "an alias would be one more public name")]
+/// that is there keeps its id.
 pub fn add_special_tokens(
     folder: &dyn Folder,
     tokens: &[&str],
     pad: Option<&str>,
     limits: &Limits,
-) -> Result<(Vec<(String, Vec<u8>)>, usize)> {
+) -> Result<Extended> {
     let mut base = Base::read(folder, None, limits)?;
     let mut configs = Configs::read(folder, limits)?;
     let own = base.tokens.len();
@@ -64,7 +72,7 @@ pub fn add_special_tokens(
         file(SPECIAL_TOKENS_MAP, &configs.special_tokens)?,
         file(ADDED_TOKENS, &configs.added_tokens)?,
     ]);
-    Ok((files, len))
+    Ok(Extended { files, size: len })
 }
 
 fn file(name: &str, content: &impl Serialize) -> Result<(String, Vec<u8>)> {

@@ -8,6 +8,7 @@ pub(crate) const PRE: &str = "tokenizer.ggml.pre";
 pub(crate) const TOKENS: &str = "tokenizer.ggml.tokens";
 pub(crate) const SCORES: &str = "tokenizer.ggml.scores";
 pub(crate) const TYPES: &str = "tokenizer.ggml.token_type";
+pub(crate) const SEGMENTS: &str = "tokenizer.ggml.token_type_count";
 pub(crate) const MERGES: &str = "tokenizer.ggml.merges";
 
 pub(crate) const BOS: &str = "tokenizer.ggml.bos_token_id";
@@ -22,6 +23,7 @@ pub(crate) const MASK: &str = "tokenizer.ggml.mask_token_id";
 
 pub(crate) const ADD_BOS: &str = "tokenizer.ggml.add_bos_token";
 pub(crate) const ADD_EOS: &str = "tokenizer.ggml.add_eos_token";
+pub(crate) const ADD_SEPARATOR: &str = "tokenizer.ggml.add_sep_token";
 pub(crate) const ADD_SPACE_PREFIX: &str = "tokenizer.ggml.add_space_prefix";
 pub(crate) const PREPEND_SCHEME: &str = "tokenizer.ggml.metaspace.prepend_scheme";
 pub(crate) const REMOVE_EXTRA_WHITESPACES: &str = "tokenizer.ggml.remove_extra_whitespaces";

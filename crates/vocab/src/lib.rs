@@ -33,7 +33,7 @@ mod pre;
 mod read;
 mod tokens;
 
-pub use extend::add_special_tokens;
+pub use extend::{Extended, add_special_tokens};
 pub use options::{Kind, Options};
 pub use tensorferry_store as store;
 pub use tensorferry_store::{Error, Result};
@@ -98,8 +98,6 @@ impl Vocab {
 
     /// The names and contents of the files that transformers and `tokenizers` load: `tokenizer.json`, and
     /// `tokenizer_config.json` with the chat templates. Padding at the end is dropped.
-    ///
-    /// Byte-level BPE and SentencePiece are supported.
     pub fn to_files(&self) -> Result<Vec<(String, Vec<u8>)>> {
         export::to_files(&self.metadata)
     }

@@ -52,7 +52,10 @@ fn the_manual_shows_real_output() {
         if std::env::var_os("BLESS").is_some() && timeless(&written) != timeless(&real) {
             fs::write(&path, real).unwrap();
         } else {
-            assert_eq!(timeless(&written), timeless(&real), "{} is out of date", path.display());
+            let [written, real] = [written, real].map(|text| timeless(&text) + "\n(the end)");
+            for (written, real) in written.lines().zip(real.lines()) {
+                assert_eq!(written, real, "{} is out of date; BLESS=1 rewrites it", path.display());
+            }
         }
     }
     assert!(commands >= 10);

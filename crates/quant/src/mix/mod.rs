@@ -7,7 +7,7 @@ mod rules;
 use std::fmt;
 use std::str::FromStr;
 
-use tensorferry_store::{DType, Error, Notice, Result, TensorStore};
+use tensorferry_store::{DType, DTypeChoice, Error, Result, TensorStore};
 
 use crate::{Q2_K, Q3_K, Q4_0, Q4_1, Q4_K, Q5_0, Q5_1, Q5_K, Q6_K, Q8_0};
 
@@ -70,12 +70,12 @@ impl Mix {
         self.facts().2
     }
 
-    /// The type that llama-quantize would give each tensor of a store with GGUF's names and metadata, in the
-    /// store's order. `None` means that the tensor stays as it is. Does no I/O.
+    /// The type that llama-quantize would give each tensor of a store with GGUF's names and metadata. Does
+    /// no I/O.
     ///
     /// A tensor whose rows are not whole blocks of its type gets one with smaller blocks, or else `f16`. The
     /// notices tell of that, and of tensors that would be quantised a second time.
-    pub fn choose(self, store: &dyn TensorStore) -> Result<(Vec<Option<DType>>, Vec<Notice>)> {
+    pub fn choose(self, store: &dyn TensorStore) -> Result<DTypeChoice> {
         plan::choose(self, store)
     }
 }

@@ -1,6 +1,6 @@
 //! Applies a mix's rules to a store, in llama-quantize's order.
 
-use tensorferry_store::{DType, Notice, Result, Tensor, TensorStore, text};
+use tensorferry_store::{DType, DTypeChoice, Notice, Result, Tensor, TensorStore, text};
 
 use super::Mix;
 use super::names::{self, Role};
@@ -10,7 +10,7 @@ use crate::{Q2_K, Q3_K, Q4_0, Q4_K, Q5_0, Q5_1, Q5_K, Q6_K, Q8_0};
 /// What a K-quant gives way to when a row is not whole super-blocks.
 const FALLBACKS: &[(DType, DType)] = &[(Q2_K, Q4_0), (Q3_K, Q4_0), (Q4_K, Q5_0), (Q5_K, Q5_1), (Q6_K, Q8_0)];
 
-pub(super) fn choose(mix: Mix, store: &dyn TensorStore) -> Result<(Vec<Option<DType>>, Vec<Notice>)> {
+pub(super) fn choose(mix: Mix, store: &dyn TensorStore) -> Result<DTypeChoice> {
     let (entries, model) = (store.entries()?, Model::new(store.metadata()));
     let roles: Vec<_> = entries.iter().map(|(name, _)| Role::of(name)).collect();
     let is_tied = !roles.contains(&Role::Output);
@@ -40,7 +40,7 @@ pub(super) fn choose(mix: Mix, store: &dyn TensorStore) -> Result<(Vec<Option<DT
         report.add(name, tensor.dtype(), wanted, chosen);
         types[at] = Some(chosen);
     }
-    Ok((types, report.notices()))
+    Ok(DTypeChoice::new(types).with_notices(report.notices()))
 }
 
 /// The length of a row, if this is more than one row of real numbers.

@@ -1,4 +1,4 @@
-use tensorferry_quant::store::{DType, NoticeKind, Tensor, TensorMap};
+use tensorferry_quant::store::{DType, DTypeChoice, NoticeKind, Tensor, TensorMap};
 use tensorferry_quant::{Mix, Q2_K, Q4_K, Q5_0, Q8_0};
 
 use crate::{dtype, words};
@@ -50,7 +50,7 @@ fn chooses_as_llama_quantize_does() {
             }
         }
         for (column, mix) in Mix::ALL.iter().enumerate() {
-            let (chosen, _) = mix.choose(&store).unwrap();
+            let chosen = mix.choose(&store).unwrap().dtypes;
             assert_eq!(chosen.len(), expected.len());
             for (chosen, (name, types)) in chosen.into_iter().zip(&expected) {
                 assert_eq!(chosen, types[column], "{name} under {mix} in {header}");
@@ -68,7 +68,7 @@ fn fallbacks_are_folded_into_one_note() {
         ("d.weight", DType::I32, &[2, 256]),
         ("e.weight", DType::F32, &[]),
     ]);
-    let (types, notices) = mix("q4_k_m").choose(&store).unwrap();
+    let DTypeChoice { dtypes: types, notices, .. } = mix("q4_k_m").choose(&store).unwrap();
     assert_eq!(types, [Some(Q5_0), Some(Q5_0), Some(DType::F16), None, None]);
     let [note] = &notices[..] else { panic!("{notices:?}") };
     assert!(note.message.ends_with("(q5_0 for q4_k, f16 for q4_k): a.weight, b.weight, c.weight"), "{note}");
@@ -77,7 +77,7 @@ fn fallbacks_are_folded_into_one_note() {
 #[test]
 fn quantising_twice_is_a_warning() {
     let store = store(&[("a.weight", Q8_0, &[2, 256]), ("b.weight", Q4_K, &[2, 256])]);
-    let (types, notices) = mix("q4_k_s").choose(&store).unwrap();
+    let DTypeChoice { dtypes: types, notices, .. } = mix("q4_k_s").choose(&store).unwrap();
     assert_eq!(types, [Some(Q4_K); 2]);
     let [warning] = &notices[..] else { panic!("{notices:?}") };
     assert_eq!(warning.kind, NoticeKind::Warning);
@@ -94,7 +94,7 @@ fn head_counts_may_be_by_layer_or_zero() {
     store.metadata_mut().insert("deci.attention.head_count", vec![8i32, 8]);
     for (first, expected) in [(2i32, "q4_k"), (8, "q3_k"), (0, "q3_k")] {
         store.metadata_mut().insert("deci.attention.head_count_kv", vec![first, 1]);
-        assert_eq!(mix("q2_k").choose(&store).unwrap().0, [Some(dtype(expected)), Some(Q2_K)]);
+        assert_eq!(mix("q2_k").choose(&store).unwrap().dtypes, [Some(dtype(expected)), Some(Q2_K)]);
     }
 }
 

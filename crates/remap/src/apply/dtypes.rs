@@ -100,8 +100,11 @@ fn choose(
         Error::invalid(format!("`{name}` is not a dtype that can be written"))
             .with_help(suggest(name, known) + hint)
     })?;
-    let (mut dtypes, remarks) = mix(tensors)?;
-    notices.extend(remarks);
-    dtypes.resize(tensors.len(), None);
-    Ok(dtypes)
+    let choice = mix(tensors)?;
+    if choice.dtypes.len() != tensors.len() {
+        let (chosen, wanted) = (count(choice.dtypes.len(), "dtype"), count(tensors.len(), "tensor"));
+        return Err(Error::invalid(format!("the mix `{name}` chose {chosen} for {wanted}")));
+    }
+    notices.extend(choice.notices);
+    Ok(choice.dtypes)
 }

@@ -14,7 +14,8 @@ use crate::recipe::{Expr, Text};
 use crate::{Built, Builtins, Call, InputKind, Inputs, Recipe, suggest};
 
 const GIVEN_NAMES: [&str; 3] = [MAIN, "metadata", "options"];
-const FUNCTIONS: &str = "the functions are len(x), int(x), str(x), lower(x), log(x), min(a, b), max(a, b), find(list, x), cycle(list, n), tied(a, b), and \
+const FUNCTIONS: &str = "the functions are len(x), int(x), str(x), lower(x), log(x), min(a, b), max(a, b), find(list, x), cycle(list, n), \
+    numbered(x), tied(a, b), and \
                          has(pattern), count(pattern), shape(name), dtype(name), values(name) and json(path), which take an input's name too";
 
 pub(super) struct Scope<'a> {

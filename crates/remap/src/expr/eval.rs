@@ -135,6 +135,7 @@ fn pure_function(name: &str, args: &[Val], context: &dyn Context) -> Option<Resu
             context.charge(list.weight().saturating_mul(len as u64))?;
             Ok(Val::List(list.as_list()?.iter().cycle().take(len).cloned().collect()))
         }),
+        ("numbered", [items]) => numbered(items),
         ("find", [Val::Null(_), _]) => Ok(args[0].clone()),
         ("find", [list, item]) => list.as_list().map(|list| {
             list.iter().position(|other| other.equals(item)).map_or(Val::NULL, |at| Val::Int(at as i64))
@@ -144,4 +145,17 @@ fn pure_function(name: &str, args: &[Val], context: &dyn Context) -> Option<Resu
         }
         _ => return None,
     })
+}
+
+/// JSON's keys are text, so a config holds a list by id as a table, in any order. This turns one into the other.
+fn numbered(items: &Val) -> Result<Val> {
+    let Val::Map(entries) = items else {
+        let with_id = |(id, item): (usize, &Val)| (id.to_string(), item.clone());
+        return Ok(Val::map(items.as_list()?.iter().enumerate().map(with_id)));
+    };
+    let item = |id: usize| {
+        let found = entries.get(&id.to_string()).cloned();
+        found.ok_or_else(|| Error::invalid(format!("the table has {} keys, but no `{id}`", entries.len())))
+    };
+    Ok(Val::List((0..entries.len()).map(item).collect::<Result<_>>()?))
 }

@@ -10,11 +10,13 @@ macro_rules! embed {
 pub(super) const CATALOG: &[(&str, &str)] = embed![
     "bert",
     "blip2",
+    "distilbert",
     "eva02-clip",
     "gemma",
     "gemma2",
     "gemma3",
     "gguf-decoder",
+    "gguf-encoder",
     "gguf-llama-like",
     "gguf-model",
     "gpt2",
@@ -28,5 +30,6 @@ pub(super) const CATALOG: &[(&str, &str)] = embed![
     "qwen2",
     "qwen3",
     "qwen3-moe",
+    "roberta",
     "t5",
 ];

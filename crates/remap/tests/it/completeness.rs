@@ -1,9 +1,9 @@
 //! Nothing is lost, missing or mis-shaped without a word.
 
-use tensorferry_remap::Inputs;
-use tensorferry_remap::store::NoticeKind;
+use tensorferry_remap::store::{DTypeChoice, NoticeKind};
+use tensorferry_remap::{Builtins, Inputs};
 
-use crate::{model, names, plan, run, values};
+use crate::{model, names, plan, recipe, run, values};
 
 const LAYERS: &str = r#"ranges = { i = 3 }
     [tensors]
@@ -118,4 +118,21 @@ fn a_template_gives_the_order_and_either_selects_or_insists() {
             .message()
             .ends_with("missing:\n  frozen\n1 tensor not in the template:\n  extra")
     );
+}
+
+#[test]
+fn every_spelling_that_a_rule_drops_is_reported() {
+    let source = model(&[("w", &[1]), ("mask.bias", &[1]), ("head.bias", &[1]), ("pool.bias", &[1])]);
+    let body = "[tensors]\nw = {}\n'{:mask|head|pool}.*' = { drop = true }";
+    let notices = plan(body, &Inputs::new(&source)).unwrap().notices;
+    assert_eq!(notices[0].message, "the recipe drops 3 tensors: mask.bias, head.bias, pool.bias");
+}
+
+#[test]
+fn a_mix_must_choose_for_every_tensor() {
+    let source = model(&[("a", &[1]), ("b", &[1])]);
+    let builtins = Builtins::new().with_mix("short", |_| Ok(DTypeChoice::new(vec![None])));
+    let recipe = recipe("tensors.'*' = {}").unwrap();
+    let error = recipe.apply(&Inputs::new(&source).dtype("short"), &builtins).unwrap_err();
+    assert_eq!(error.message(), "the mix `short` chose 1 dtype for 2 tensors");
 }

@@ -8,7 +8,8 @@ use tensorferry_remap::{Built, Builtins, Input, Inputs};
 use crate::{model, plan, recipe};
 
 fn eval(expression: &str) -> Result<String> {
-    let config = "\u{feff}{\"heads\": 8, \"limit\": Infinity, \"rope\": {\"kinds\": [\"a\", \"b\"]}}\r\n";
+    let config = "\u{feff}{\"heads\": 8, \"limit\": Infinity, \"rope\": {\"kinds\": [\"a\", \"b\"]}, \
+                  \"labels\": {\"1\": \"yes\", \"0\": \"no\"}}\r\n";
     let source = model(&[("w", &[1, 2])]);
     let inputs = Inputs::new(&source)
         .with("config", Input::new("config").with_file(Arc::new(MemorySource::new("c.json", config))));
@@ -24,6 +25,8 @@ fn operators_bind_as_in_python() {
         ("[7 // 2, -7 // 2, -7 % 3, 7 / 2]", "[3,-4,2,3.5]"),
         ("-2 ** 2 ** 3", "-256.0"),
         ("cycle([1, 2], 3)", "[1,2,1]"),
+        ("numbered(config.labels)", r#"["no","yes"]"#),
+        ("numbered([7, 8])", r#"{"0":7,"1":8}"#),
         ("1 < 2 and not 2 <= 1 or 0", "true"),
         ("'a' + 'b' if 3 not in [1, 2] else 'c'", "ab"),
         ("config.missing.deeper ?? config.limit ?? 2 + 1 == 3", "true"),
@@ -49,6 +52,7 @@ fn a_failure_says_what_is_wrong() {
         ("1 // 0", "has no value"),
         ("9223372036854775807 + 1", "has no value"),
         ("1 +", "expected a value"),
+        ("numbered(config.rope)", "but no `0`"),
         ("sqrt(2)", "no function `sqrt`"),
     ] {
         let error = eval(expression).unwrap_err().to_string();

@@ -2,11 +2,10 @@
 
 use tensorferry_quant::Mix;
 use tensorferry_remap::Builtins;
+use tensorferry_store::DTypeChoice;
 use tensorferry_store::text::{count, folded_list};
 
 use crate::{DType, Notice, Result, TensorStore};
-
-type Choice = Result<(Vec<Option<DType>>, Vec<Notice>)>;
 
 /// Whether the store is a model for llama.cpp, whose rules then apply.
 pub(crate) fn is_for_llama_cpp(store: &dyn TensorStore) -> bool {
@@ -24,18 +23,24 @@ pub(super) fn with_mixes(builtins: Builtins) -> Builtins {
 
 /// Makes `f16` and `bf16` apply only to what llama-quantize would convert: llama.cpp needs the rest as it is.
 pub(crate) fn with_halves_for_llama_cpp(builtins: Builtins) -> Builtins {
-    [DType::F16, DType::BF16].into_iter().fold(builtins, |builtins, half| {
-        builtins.with_mix(half.name(), move |store| {
-            let (chosen, _) = "q8_0".parse::<Mix>()?.choose(store)?;
-            let entries = store.entries()?;
-            let halved = chosen.iter().zip(&entries).map(|(chosen, (_, tensor))| (chosen.is_some() || tensor.dtype().is_quantised()).then_some(half));
-            let kept = "llama.cpp needs norms and other small tensors as they are, so they keep their dtype; `--recipe none` casts all";
-            Ok((halved.collect(), vec![Notice::note(kept)]))
-        })
-    })
+    [DType::F16, DType::BF16]
+        .into_iter()
+        .fold(builtins, |builtins, half| builtins.with_mix(half.name(), move |store| halves(store, half)))
 }
 
-fn matrices(store: &dyn TensorStore, dtype: DType) -> Choice {
+fn halves(store: &dyn TensorStore, half: DType) -> Result<DTypeChoice> {
+    let quantisable = "q8_0".parse::<Mix>()?.choose(store)?.dtypes;
+    let dtypes = quantisable
+        .into_iter()
+        .zip(store.entries()?)
+        .map(|(chosen, (_, tensor))| (chosen.is_some() || tensor.dtype().is_quantised()).then_some(half));
+    Ok(DTypeChoice::new(dtypes.collect()).with_notices([Notice::note(
+        "llama.cpp needs norms and other small tensors as they are, so they keep their dtype; \
+         `--recipe none` casts all",
+    )]))
+}
+
+fn matrices(store: &dyn TensorStore, dtype: DType) -> Result<DTypeChoice> {
     let (mut chosen, mut uneven) = (Vec::new(), Vec::new());
     for (name, tensor) in store.entries()? {
         let convertible = tensor.dtype().is_float() || tensor.dtype().is_quantised();
@@ -50,5 +55,5 @@ fn matrices(store: &dyn TensorStore, dtype: DType) -> Choice {
             folded_list(uneven)
         ))
     });
-    Ok((chosen, notice.into_iter().collect()))
+    Ok(DTypeChoice::new(chosen).with_notices(notice))
 }

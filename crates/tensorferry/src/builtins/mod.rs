@@ -69,10 +69,10 @@ fn add_special_tokens(call: &Call<'_>) -> Result<Built> {
         call.args.get("tokens").and_then(Value::as_array).into_iter().flat_map(|tokens| tokens.iter());
     let tokens: Vec<String> = listed.map(|token| token.to_string()).collect();
     let tokens: Vec<&str> = tokens.iter().map(String::as_str).collect();
-    let (files, size) =
+    let extended =
         tensorferry_vocab::add_special_tokens(folder(call)?, &tokens, text(call, "pad"), call.limits)?;
     let mut built = Built::default();
-    built.values.insert("size", size as u64);
-    built.files = files;
+    built.values.insert("size", extended.size as u64);
+    built.files = extended.files;
     Ok(built)
 }

@@ -84,7 +84,11 @@ impl RecipeChoice {
         match bare {
             Some("none") => Ok(Self::None),
             Some(name) if Recipe::built_in_names().any(|known| known == name) || !path.is_file() => {
-                Recipe::built_in(name).map(Self::from)
+                let file = path.with_extension("toml");
+                Recipe::built_in(name).map(Self::from).map_err(|error| match file.is_file() {
+                    true => error.with_help(format!("for the file, write `{}`", file.display())),
+                    false => error,
+                })
             }
             _ => Recipe::open(path).map(Self::from),
         }

@@ -85,7 +85,7 @@ fn a_model_that_would_run_wrongly_is_refused_with_the_reason() {
         (json!({"quantization_config": {"quant_method": "awq"}}), "already quantised (awq)"),
         (json!({"hidden_act": "relu"}), "the config has relu"),
         (json!({"hidden_size": null}), "hidden_size` is missing"),
-        (json!({"model_type": "mamba"}), "`mamba` to GGUF; the known ones are bert, gemma"),
+        (json!({"model_type": "mamba"}), "`mamba` to GGUF; the known ones are bert, distilbert, gemma"),
     ] {
         let scratch = llama(changes);
         let error = scratch.convert("hf", "m.gguf", |_| {}).unwrap_err();

@@ -42,6 +42,18 @@ impl Frame {
     }
 }
 
+/// The ids that a post-processor puts between the texts of a pair, if it says.
+fn between_pair(processor: &Value) -> Option<Vec<usize>> {
+    let id = |id: &Value| usize::try_from(id.as_u64()?).ok();
+    if let Some(separator) = id(&processor["sep"][1]) {
+        return Some(vec![separator; if processor["type"] == "RobertaProcessing" { 2 } else { 1 }]);
+    }
+    let after_first =
+        processor["pair"].as_array()?.iter().skip_while(|piece| piece["Sequence"].is_null()).skip(1);
+    let names = after_first.map_while(|piece| piece["SpecialToken"]["id"].as_str());
+    Some(names.filter_map(|name| id(&processor["special_tokens"][name]["ids"][0])).collect())
+}
+
 impl Reader<'_> {
     pub(super) fn special_tokens(&mut self) -> Result<()> {
         for (role, key) in keys::ROLES {
@@ -50,6 +62,7 @@ impl Reader<'_> {
             }
         }
         self.frame()?;
+        self.pair();
         self.stop_tokens();
         Ok(())
     }
@@ -140,6 +153,24 @@ impl Reader<'_> {
             }
         }
         Ok(())
+    }
+
+    /// llama.cpp joins a reranker's query and document by the EOS, and then by the separator if told to.
+    fn pair(&mut self) {
+        if self.metadata.get(keys::ADD_EOS) != Some(&true.into()) {
+            return;
+        }
+        let processors = self.base.json.as_ref().map(|json| json.post_processors()).unwrap_or_default();
+        let between = match processors.into_iter().find_map(between_pair) {
+            Some(between) => between,
+            None if self.base.kind == Kind::WordPiece => Vec::from_iter(self.id(keys::SEPARATOR)),
+            None => return,
+        };
+        let separator = between.get(1).filter(|&&id| id < self.base.tokens.len());
+        self.metadata.insert(keys::ADD_SEPARATOR, separator.is_some());
+        if let Some(&id) = separator {
+            self.set_id(keys::SEPARATOR, id);
+        }
     }
 
     /// Without a post-processor, the config and then the tokenizer's class decide.

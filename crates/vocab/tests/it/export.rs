@@ -50,6 +50,29 @@ fn a_metaspace_step_comes_back() {
 }
 
 #[test]
+fn a_unigram_model_comes_back_as_it_went() {
+    let read = Files::fixture("t5").read();
+    let again = read.export().unwrap().read();
+    for key in ["tokens", "token_type", "precompiled_charsmap"] {
+        let key = format!("tokenizer.ggml.{key}");
+        assert_eq!(again.metadata.get(&key).unwrap(), read.metadata.get(&key).unwrap(), "{key}");
+    }
+    assert_eq!(again.list("scores")[3..], read.list("scores")[3..]);
+    let settings = "add_eos_token eos_token_id unknown_token_id add_space_prefix remove_extra_whitespaces";
+    assert_eq!(again.show(settings), read.show(settings));
+}
+
+#[test]
+fn wordpiece_gets_its_own_spelling_back() {
+    let original = Files::fixture("bert");
+    let (before, after) =
+        (original.json("tokenizer.json"), original.read().export().unwrap().json("tokenizer.json"));
+    for part in ["/model", "/pre_tokenizer"] {
+        assert_eq!(after.pointer(part).unwrap(), before.pointer(part).unwrap(), "{part}");
+    }
+}
+
+#[test]
 fn only_tokenizer_keys_are_taken() {
     let expected = Files::fixture("bert").read().metadata;
     let mut metadata = expected.clone();
@@ -65,7 +88,7 @@ fn only_tokenizer_keys_are_taken() {
 fn metadata_that_makes_no_tokenizer_is_refused() {
     for (fixture, key, value, cause) in [
         ("gpt2", "pre", Value::from("default"), "pre-tokenizer `default`"),
-        ("gpt2", "model", "bert".into(), "a `bert` tokenizer"),
+        ("gpt2", "model", "rwkv".into(), "a `rwkv` tokenizer"),
         ("gpt2", "merges", vec!["abc".to_owned()].into(), "not two tokens"),
         ("gpt2", "tokens", 7u32.into(), "must be [string]"),
         ("gpt2", "tokens", vec!["a".to_owned(); 287].into(), "`a` twice"),

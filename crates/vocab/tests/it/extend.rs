@@ -5,10 +5,10 @@ use tensorferry_vocab::store::Limits;
 use crate::support::Files;
 
 fn extend(files: &Files) -> (Files, usize) {
-    let (files, len) =
+    let extended =
         add_special_tokens(files, &["<image>", "</s>", "<answer>"], Some("<PAD>"), &Limits::default())
             .unwrap();
-    (Files::new(files), len)
+    (Files::new(extended.files), extended.size)
 }
 
 #[test]

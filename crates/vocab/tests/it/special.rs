@@ -86,3 +86,24 @@ fn chat_templates_are_found_wherever_they_are_kept() {
     assert_eq!(templates(&files), ["d\n", "e", "[tool_use]"]);
     assert_eq!(templates(&files.read().export().unwrap()), templates(&files));
 }
+
+#[test]
+fn a_pair_is_joined_as_the_post_processor_joins_it() {
+    let joined = |files: Files| files.read().show("add_eos_token add_sep_token");
+    assert_eq!(joined(Files::fixture("bert")), "true false");
+    assert_eq!(joined(Files::fixture("bert").without("tokenizer.json")), "true false");
+
+    let (start, end) = (json!({"SpecialToken": {"id": "<a>"}}), json!({"SpecialToken": {"id": "<b>"}}));
+    let (a, b) = (json!({"Sequence": {"id": "A"}}), json!({"Sequence": {"id": "B"}}));
+    let template = json!({
+        "type": "TemplateProcessing",
+        "single": [start, a, end],
+        "pair": [start, a, end, end, b, end],
+        "special_tokens": {"<a>": {"ids": [287]}, "<b>": {"ids": [288]}},
+    });
+    let roberta = json!({"type": "RobertaProcessing", "cls": ["<a>", 287], "sep": ["<b>", 288]});
+    for processor in [template, roberta] {
+        let read = with_added(&["<a>", "<b>"]).edit(|json| json["post_processor"] = processor).read();
+        assert_eq!(read.show("add_eos_token add_sep_token seperator_token_id"), "true true 288");
+    }
+}

@@ -1,6 +1,5 @@
-"""Each architecture's recipe: llama.cpp computes what transformers does, and the way back loses nothing."""
+"""Each decoder's recipe: llama.cpp computes what transformers does, and the way back loses nothing."""
 
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -16,38 +15,11 @@ from harness import (
     llama_cpp,
     llama_token_ids,
     load_whole,
-    read_json,
     relative_error,
     tensorferry,
-    write_json,
 )
-from safetensors.torch import load_file, save_file
-from tiny import SIZES, VISION_SIZES
-from vocabularies import ROWS, Encode, Vocabulary
-
-EXACT = 2e-4
-# ggml looks GELU up in a table of f16 values.
-GELU = 2e-2
-SPELLINGS = ["v5", "v4", "sparse"]
-
-
-@dataclass
-class Case:
-    class_name: str
-    vocabulary: Vocabulary
-    settings: dict[str, Any]
-    tolerance: float = EXACT
-    length: int = 48
-    comes_back: bool = True
-    save_options: dict[str, Any] = field(default_factory=dict)
-
-    def save(self, folder: Path, spelling: str = "v5") -> Encode:
-        tiny.save(self.class_name, self.settings, folder, spelling, **self.save_options)
-        return self.vocabulary(folder)
-
-    def load(self, folder: Path) -> Any:
-        # Only eager attention caps Gemma 2's logits.
-        return load_whole(getattr(transformers, self.class_name), folder, attn_implementation="eager")
+from tiny import EXACT, GELU, SIZES, SPELLINGS, VISION_SIZES, Case
+from vocabularies import ROWS, Vocabulary
 
 
 def decoder(family: str, vocabulary: Vocabulary, **settings: Any) -> Case:
@@ -61,7 +33,7 @@ def llama(**settings: Any) -> Case:
 
 def phi3(length: int = 48, **settings: Any) -> Case:
     settings = SIZES | {"pad_token_id": 0, "eos_token_id": 3} | settings
-    return Case("Phi3ForCausalLM", vocabularies.phi3, settings, length=length, comes_back=False)
+    return Case("Phi3ForCausalLM", vocabularies.phi3, settings, length=length)
 
 
 def rope(kind: str, context: int = 1024, **settings: Any) -> dict[str, Any]:
@@ -146,19 +118,14 @@ DECODERS = {
     ),
     "phi3": phi3(),
     "phi3-longrope-short": phi3(**longrope(8)),
+    "phi3-longrope-attention": phi3(**longrope(8, attention_factor=1.5)),
     "phi3-longrope-long": phi3(300, **longrope(8)),
     "phi3-partial-tied": phi3(300, tie_word_embeddings=True, **longrope(6, partial_rotary_factor=0.75)),
-    "gpt2": Case("GPT2LMHeadModel", vocabularies.gpt2, GPT2, GELU, comes_back=False),
+    "gpt2": Case("GPT2LMHeadModel", vocabularies.gpt2, GPT2, GELU),
     "gpt2-untied": Case(
-        "GPT2LMHeadModel",
-        vocabularies.gpt2,
-        GPT2 | {"tie_word_embeddings": False, "n_inner": 96},
-        GELU,
-        comes_back=False,
+        "GPT2LMHeadModel", vocabularies.gpt2, GPT2 | {"tie_word_embeddings": False, "n_inner": 96}, GELU
     ),
 }
-BERT = {key: value for key, value in SIZES.items() if key != "num_key_value_heads"}
-T5 = {"vocab_size": ROWS, "d_model": 64, "d_ff": 96, "d_kv": 8, "num_layers": 2, "num_heads": 4}
 
 
 def logits(model: Any, tokens: list[int]) -> torch.Tensor:
@@ -198,9 +165,10 @@ def test_a_wrong_recipe_is_detected(name: str, recipe: str, right: str, wrong: s
     assert error_in_llama_cpp(case, tmp_path / "model", "--recipe", file) > 10 * GELU
 
 
-@pytest.mark.parametrize("name", [name for name, case in DECODERS.items() if case.comes_back])
+@pytest.mark.parametrize("name", DECODERS)
 def test_the_way_back_gives_the_same_logits(name: str, tmp_path: Path) -> None:
-    case, folder, tokens = DECODERS[name], tmp_path / "model", tiny.token_ids(48)
+    case, folder = DECODERS[name], tmp_path / "model"
+    tokens = tiny.token_ids(case.length)
     case.save(folder)
     back = convert(convert(folder, tmp_path / "model.gguf"), tmp_path / "back")
 
@@ -238,54 +206,6 @@ def test_token_ids_survive(name: str, resaved: bool, tmp_path: Path) -> None:
         (folder / "tokenizer.model").unlink(missing_ok=True)
     file = convert(folder, tmp_path / "model.gguf")
     assert llama_token_ids(file, TEXTS) == expected
-    if case.comes_back:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(convert(file, tmp_path / "back"))
-        assert tokenizer(TEXTS).input_ids == expected
-        assert tokenizer.chat_template == vocabularies.CHAT_TEMPLATE
-
-
-@pytest.mark.parametrize("spelling", ["v5", "sparse"])
-@pytest.mark.parametrize("class_name", ["BertModel", "BertForPreTraining"])
-def test_bert(class_name: str, spelling: str, tmp_path: Path) -> None:
-    case, folder, tokens = (
-        Case(class_name, vocabularies.wordpiece, BERT),
-        tmp_path / "model",
-        tiny.token_ids(48),
-    )
-    encode = case.save(folder, spelling)
-    file = convert(folder, tmp_path / "model.gguf")
-
-    expected = case.load(folder).base_model(torch.tensor([tokens])).last_hidden_state[0]
-    assert relative_error(llama_cpp(file, embed=tokens)["embeddings"], expected) < GELU
-    assert llama_token_ids(file, TEXTS) == list(map(encode, TEXTS))
-
-
-@pytest.mark.parametrize("spelling", SPELLINGS)
-@pytest.mark.parametrize("version", ["original", "v1.1"])
-def test_t5(version: str, spelling: str, tmp_path: Path) -> None:
-    newer = {
-        "feed_forward_proj": "gated-gelu",
-        "tie_word_embeddings": False,
-        "num_layers": 3,
-        "num_decoder_layers": 2,
-    }
-    case = Case("T5ForConditionalGeneration", vocabularies.t5, T5 | (newer if version == "v1.1" else {}))
-    folder, source, target = tmp_path / "model", tiny.token_ids(150), tiny.token_ids(24, seed=1)
-    encode = case.save(folder, spelling)
-    if version == "v1.1":
-        # transformers 5 makes a new T5 with a tied head whatever the config says, but loads an untied one.
-        weights = load_file(folder / "model.safetensors")
-        weights["lm_head.weight"] = weights["shared.weight"].flip(0)
-        save_file(weights, folder / "model.safetensors", {"format": "pt"})
-    if spelling == "v4":
-        config = read_json(folder / "config.json")
-        config["tie_word_embeddings"] = config.pop("scale_decoder_outputs")
-        write_json(folder / "config.json", config)
-    file = convert(folder, tmp_path / "model.gguf")
-
-    expected = case.load(folder)(torch.tensor([source]), decoder_input_ids=torch.tensor([target])).logits[0]
-    actual = llama_cpp(file, encoder_tokens=source, logits=target)["logits"]
-    if version == "original":
-        actual *= T5["d_model"] ** -0.5  # llama.cpp leaves this factor out
-    assert relative_error(actual, expected) < (EXACT if version == "original" else GELU)
-    assert llama_token_ids(file, TEXTS) == list(map(encode, TEXTS))
+    tokenizer = transformers.AutoTokenizer.from_pretrained(convert(file, tmp_path / "back"))
+    assert tokenizer(TEXTS).input_ids == expected
+    assert tokenizer.chat_template == vocabularies.CHAT_TEMPLATE

@@ -1,0 +1,120 @@
+"""The recipes of BERT's family and T5: llama.cpp computes what transformers does."""
+
+from pathlib import Path
+
+import pytest
+import tiny
+import torch
+import transformers
+import vocabularies
+from harness import (
+    TEXTS,
+    convert,
+    llama_cpp,
+    llama_token_ids,
+    load_whole,
+    read_json,
+    relative_error,
+    write_json,
+)
+from safetensors.torch import load_file, save_file
+from tiny import EXACT, GELU, SIZES, SPELLINGS, Case
+from vocabularies import ROWS
+
+BERT = {key: value for key, value in SIZES.items() if key != "num_key_value_heads"}
+ROBERTA = BERT | {"type_vocab_size": 1}
+DISTILBERT = {"vocab_size": ROWS, "dim": 64, "hidden_dim": 96, "n_layers": 2, "n_heads": 4}
+T5 = {"vocab_size": ROWS, "d_model": 64, "d_ff": 96, "d_kv": 8, "num_layers": 2, "num_heads": 4}
+ENCODERS = {
+    "BertModel": BERT,
+    "BertForPreTraining": BERT,
+    "RobertaModel": ROBERTA,
+    "XLMRobertaForMaskedLM": ROBERTA | {"pad_token_id": 3},
+    "CamembertModel": BERT,
+    "DistilBertModel": DISTILBERT,
+    "DistilBertForMaskedLM": DISTILBERT,
+}
+
+
+@pytest.mark.parametrize("spelling", ["v5", "sparse"])
+@pytest.mark.parametrize("class_name", ENCODERS)
+def test_embeddings(class_name: str, spelling: str, tmp_path: Path) -> None:
+    case = Case(class_name, vocabularies.wordpiece, ENCODERS[class_name])
+    folder, tokens = tmp_path / "model", tiny.token_ids(48)
+    encode = case.save(folder, spelling)
+    file = convert(folder, tmp_path / "model.gguf")
+
+    expected = case.load(folder).base_model(torch.tensor([tokens])).last_hidden_state[0]
+    assert relative_error(llama_cpp(file, embed=tokens)["embeddings"], expected) < GELU
+    assert llama_token_ids(file, TEXTS) == list(map(encode, TEXTS))
+
+    back = convert(file, tmp_path / "back")
+    restored = transformers.AutoModel.from_pretrained(back, attn_implementation="eager")
+    assert torch.equal(restored(torch.tensor([tokens])).last_hidden_state[0], expected)
+    assert transformers.AutoTokenizer.from_pretrained(back)(TEXTS).input_ids == list(map(encode, TEXTS))
+
+
+@pytest.mark.parametrize("labels", [1, 2, 12])
+@pytest.mark.parametrize("family", ["Bert", "XLMRoberta"])
+def test_classifier_scores(family: str, labels: int, tmp_path: Path) -> None:
+    case = Case(f"{family}ForSequenceClassification", vocabularies.wordpiece, BERT | {"num_labels": labels})
+    folder, tokens = tmp_path / "model", tiny.token_ids(48)
+    case.save(folder)
+    file, original = convert(folder, tmp_path / "model.gguf"), case.load(folder)
+    expected = original(torch.tensor([tokens])).logits[0]
+    assert llama_cpp(file, classify=tokens)["scores"] == pytest.approx(expected.numpy(), abs=5e-3)
+
+    back = convert(file, tmp_path / "back")
+    restored = load_whole(transformers.AutoModelForSequenceClassification, back, attn_implementation="eager")
+    assert restored.config.id2label == original.config.id2label
+    assert torch.equal(restored(torch.tensor([tokens])).logits[0], expected)
+
+
+def test_t5_encoder_alone(tmp_path: Path) -> None:
+    case, folder, tokens = (
+        Case("T5EncoderModel", vocabularies.t5, T5),
+        tmp_path / "model",
+        tiny.token_ids(150),
+    )
+    case.save(folder)
+    file = convert(folder, tmp_path / "model.gguf")
+    expected = case.load(folder)(torch.tensor([tokens])).last_hidden_state[0]
+    assert relative_error(llama_cpp(file, embed=tokens)["embeddings"], expected) < EXACT
+    restored = case.load(convert(file, tmp_path / "back"))(torch.tensor([tokens])).last_hidden_state[0]
+    assert torch.equal(restored, expected)
+
+
+@pytest.mark.parametrize("spelling", SPELLINGS)
+@pytest.mark.parametrize("version", ["original", "v1.1"])
+def test_t5(version: str, spelling: str, tmp_path: Path) -> None:
+    newer = {
+        "feed_forward_proj": "gated-gelu",
+        "tie_word_embeddings": False,
+        "num_layers": 3,
+        "num_decoder_layers": 2,
+    }
+    case = Case("T5ForConditionalGeneration", vocabularies.t5, T5 | (newer if version == "v1.1" else {}))
+    folder, source, target = tmp_path / "model", tiny.token_ids(150), tiny.token_ids(24, seed=1)
+    encode = case.save(folder, spelling)
+    if version == "v1.1":
+        # transformers 5 makes a new T5 with a tied head whatever the config says, but loads an untied one.
+        weights = load_file(folder / "model.safetensors")
+        weights["lm_head.weight"] = weights["shared.weight"].flip(0)
+        save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    if spelling == "v4":
+        config = read_json(folder / "config.json")
+        config["tie_word_embeddings"] = config.pop("scale_decoder_outputs")
+        write_json(folder / "config.json", config)
+    file = convert(folder, tmp_path / "model.gguf")
+
+    expected = case.load(folder)(torch.tensor([source]), decoder_input_ids=torch.tensor([target])).logits[0]
+    actual = llama_cpp(file, encoder_tokens=source, logits=target)["logits"]
+    if version == "original":
+        actual *= T5["d_model"] ** -0.5  # llama.cpp leaves this factor out
+    assert relative_error(actual, expected) < (EXACT if version == "original" else GELU)
+    assert llama_token_ids(file, TEXTS) == list(map(encode, TEXTS))
+
+    back = convert(file, tmp_path / "back")
+    restored = case.load(back)(torch.tensor([source]), decoder_input_ids=torch.tensor([target])).logits[0]
+    assert relative_error(restored.numpy(), expected) < EXACT
+    assert transformers.AutoTokenizer.from_pretrained(back)(TEXTS).input_ids == list(map(encode, TEXTS))

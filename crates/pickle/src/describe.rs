@@ -51,7 +51,7 @@ impl Node<'_> {
             (_, Some("_codecs.encode"), Some((text, Value::String(..) | Value::StringInFile(..)))) => {
                 return text.read_text();
             }
-            _ => return Ok(None),
+            _ => return self.numpy_text(),
         };
         self.pickle.spend(bytes.len() / 16)?;
         let latin1 = |bytes: &[u8]| bytes.iter().copied().map(char::from).collect();

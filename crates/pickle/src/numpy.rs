@@ -83,6 +83,17 @@ impl<'a> Node<'a> {
         Ok(Some(signed(&[&bytes, sign_room].concat())))
     }
 
+    /// The value of a numpy string scalar, which is UTF-32.
+    pub(crate) fn numpy_text(self) -> Result<Option<String>> {
+        let is_text = self.numpy_function() == Some("multiarray.scalar")
+            && self.arg(0).and_then(type_code).is_some_and(|code| code.starts_with('U'));
+        let data = self.arg(1).filter(|_| is_text).map(Self::as_bytes).transpose()?.flatten();
+        let Some((source, range)) = data else { return Ok(None) };
+        let bytes = source.read_vec(range.start, range.end - range.start, &self.pickle.limits)?;
+        self.pickle.spend(bytes.len() / 16)?;
+        Ok(bytes.as_chunks().0.iter().map(|&unit| char::from_u32(u32::from_le_bytes(unit))).collect())
+    }
+
     /// The callable's name inside numpy's core, which numpy 2 renamed.
     pub(crate) fn numpy_function(self) -> Option<&'a str> {
         let name = self.callable()?;

@@ -46,10 +46,15 @@ fn results_go_to_stdout_and_notices_to_stderr_and_quiet_keeps_only_warnings() {
 #[test]
 fn each_misuse_says_the_way_out() {
     let workspace = Workspace::new();
+    std::fs::write(workspace.path("mine.toml"), "format = 1").unwrap();
     for (args, advice) in [
         ("a.gguf --dtype q4km", "did you mean `q4_k_m`"),
         ("a.pt --root optimiser", "optimizer"),
         ("a.safetensors --wrap model", "torch and paddle"),
+        ("a.pt --wrap model --max-shard-size 1KB", "leave out `--max-shard-size` or `--wrap`"),
+        ("a/ --dtype q8_0", "--to gguf"),
+        ("a.gguf --meta n:u8=256", "u8"),
+        ("a.pt --recipe mine", "write `mine.toml`"),
         ("a.pt --reverse", "--recipe"),
         ("a.pt --recipe blip2", "--with template=PATH"),
         ("a.bin --to ggml", "--meta"),
@@ -58,7 +63,7 @@ fn each_misuse_says_the_way_out() {
         let run = workspace.run(&format!("convert samples/checkpoint.pt {args}"));
         assert!(run.status == Some(2) && run.err.contains(advice), "{args}: {}", run.err);
     }
-    assert!(workspace.files().is_empty());
+    assert_eq!(workspace.files(), ["mine.toml"]);
 }
 
 #[test]

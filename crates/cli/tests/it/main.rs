@@ -3,6 +3,8 @@
 mod contract;
 #[cfg(unix)]
 mod docs;
+#[cfg(all(unix, feature = "hub"))]
+mod proxy;
 #[cfg(target_os = "linux")]
 mod safety;
 

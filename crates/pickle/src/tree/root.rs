@@ -45,7 +45,10 @@ impl Graph<'_> {
                 "{place} has no tensors but those inside calls or outside a state dict: {}",
                 text::list(paths)
             ))
-            .with_help("name the part to read with `--root`"),
+            .with_help(format!(
+                "name the part to read with `--root`, such as `{}`",
+                paths.first().and_then(|path| path.split('.').next()).unwrap_or_default()
+            )),
             None => Error::not_found(format!("{place} holds no tensors{}", super::unusual(callables))),
         })
     }

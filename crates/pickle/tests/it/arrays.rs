@@ -26,7 +26,7 @@ fn every_protocol_gives_the_same_arrays() -> Result<()> {
         assert!(arrays.tensor("strings")?.check_readable().unwrap_err().message().contains("`U2`"));
         assert!(arrays.get("scalar").is_none());
         assert_eq!(names(&arrays)[8..12], ["boxed.1", "ordered.a", "subclass.a", "queue.0"]);
-        let keys = ["-1", "1180591620717411303424", "None", "0.5", "(1, 'a')", "raw", "-5", "é\n\\😀"];
+        let keys = ["-1", "1180591620717411303424", "None", "0.5", "(1, 'a')", "raw", "-5", "ñp", "é\n\\😀"];
         assert_eq!(names(&arrays)[12..], keys.map(|key| format!("keys.{key}")));
     }
     Ok(())

@@ -52,10 +52,14 @@ fn tokenizer(call: &Call<'_>) -> Result<Built> {
 
 fn tokenizer_files(call: &Call<'_>) -> Result<Built> {
     let store = call.input.store.ok_or_else(|| Error::invalid("the input has no metadata"))?;
-    let vocab = Vocab::from_metadata(store.metadata())?;
+    let mut metadata = store.metadata().clone();
+    metadata.extend(text(call, "pre").map(|name| ("tokenizer.ggml.pre", name)));
     let mut built = Built::default();
-    built.notices = vocab.notices().to_vec();
-    built.files = vocab.to_files()?;
+    built.files = Vocab::from_metadata(&metadata).and_then(|vocab| vocab.to_files()).map_err(|error| {
+        let ways = "leave the tokenizer out with `--set writes_tokenizer=false`; a pre-tokenizer that the file \
+                    does not name can be given with `--set pre=NAME`";
+        error.in_file(&call.input.name).with_help(ways)
+    })?;
     Ok(built)
 }
 

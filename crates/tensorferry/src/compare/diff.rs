@@ -2,10 +2,10 @@
 
 use serde::Serialize;
 
+use super::explain::{Finding, explain};
 use super::keys::{self, KeyDiff};
-use super::matcher::{self, Named};
+use super::matcher::Named;
 use super::measure::{Measure, Tolerance};
-use super::relation::{Extent, Fit, Movement, Relation};
 use crate::numbers::parallel_map;
 use crate::{DType, Error, Model, Notice, Result, Tensor, TensorMap, TensorStore, report};
 
@@ -76,20 +76,6 @@ pub struct TensorDiff {
     pub non_finite_mismatches: u64,
 }
 
-/// Where a tensor of B comes from.
-#[derive(Clone, Debug, Serialize)]
-#[non_exhaustive]
-pub struct Finding {
-    /// The tensor of A.
-    pub a: String,
-    /// The tensor of B.
-    pub b: String,
-    /// What was done to it, such as `renamed`, `transposed` and `rope-permuted, 9 heads`.
-    pub causes: Vec<String>,
-    /// The L2 norm of the error that those leave, over that of the tensor. Rounding to B's dtype leaves none.
-    pub relative_error: f64,
-}
-
 /// Compares two models in any formats, streaming, and explains what differs.
 pub fn diff(a: &Model, b: &Model, options: &DiffOptions) -> Result<Diff> {
     let tolerance =
@@ -115,13 +101,14 @@ pub fn diff(a: &Model, b: &Model, options: &DiffOptions) -> Result<Diff> {
     let (only_in_a, only_in_b) = (only(&in_a, b), only(&in_b, a));
     let differing =
         pairs.iter().zip(measures).zip(&tensors).filter(|(_, tensor)| !tensor.same).map(|(pair, _)| pair);
-    let findings = explain(&in_a, &in_b, &differing.collect::<Vec<_>>(), &only_in_b)?;
+    let mut notices = [&a.checkpoint().notices[..], &b.checkpoint().notices].concat();
+    let findings = explain(&in_a, &in_b, &differing.collect::<Vec<_>>(), &only_in_b, &mut notices)?;
     let badness = |tensor: &TensorDiff| {
         tensor.l2.filter(|_| tensor.non_finite_mismatches == 0).unwrap_or(f64::INFINITY)
     };
     tensors.sort_by(|x, y| x.same.cmp(&y.same).then(badness(y).total_cmp(&badness(x))));
 
-    let mut notices = [&a.checkpoint().notices[..], &b.checkpoint().notices].concat();
+    notices.extend(keys::configs(a, b));
     let metadata = keys::metadata(a.metadata(), b.metadata());
     let vocabulary = keys::vocabularies(a, b, &mut notices);
     let one_format = a.format() == b.format();
@@ -156,7 +143,7 @@ pub(crate) fn distance(a: &TensorMap, b: &TensorMap) -> Result<(f64, f64)> {
     Ok((total, average))
 }
 
-type Pair<'a> = (&'a str, Tensor, Tensor);
+pub(super) type Pair<'a> = (&'a str, Tensor, Tensor);
 
 pub(super) fn readable(model: &Model) -> Result<Vec<Named<'_>>> {
     let entries = model.entries()?;
@@ -201,95 +188,5 @@ fn describe((name, a, b): &Pair<'_>, measure: Option<Measure>, exact: bool) -> T
         max_error: measure.map(|measure| measure.max_error),
         cosine: measure.and_then(|measure| measure.cosine()),
         non_finite_mismatches: measure.map_or(0, |measure| measure.unmatched),
-    }
-}
-
-/// Tries each differing tensor against its namesake, and then looks for the rest all over A.
-fn explain(
-    a: &[Named<'_>],
-    b: &[Named<'_>],
-    differing: &[(&Pair<'_>, Option<Measure>)],
-    only_in_b: &[String],
-) -> Result<Vec<Finding>> {
-    let fits = parallel_map(differing, |((_, a, b), measure)| {
-        match (Relation::guess(a, b, Extent::Whole)?, measure) {
-            // Nothing is rounded in these cases, so the first measure stands.
-            (Some((relation, _)), &Some(measure))
-                if relation == Relation::IDENTITY && (a.dtype() == b.dtype() || b.dtype().is_quantised()) =>
-            {
-                Ok(Some(Fit { relation, measure }))
-            }
-            (Some((relation, _)), _) => relation.confirm(a, b),
-            (None, _) => Relation::IDENTITY.confirm(a, b),
-        }
-    })?;
-    let (mut findings, mut open) =
-        (Vec::new(), only_in_b.iter().map(String::as_str).collect::<std::collections::HashSet<_>>());
-    for (((name, a, b), _), fit) in differing.iter().zip(fits) {
-        match fit {
-            Some(fit) => findings.push(finding(&(name, a.clone()), &(name, b.clone()), &fit)),
-            None => open.extend([*name]),
-        }
-    }
-    let open: Vec<Named<'_>> = b.iter().filter(|(name, _)| open.contains(name)).cloned().collect();
-    findings
-        .extend(matcher::link(a, &open)?.iter().map(|link| finding(&a[link.a], &open[link.b], &link.fit)));
-    findings.retain(|finding| !finding.causes.is_empty());
-    Ok(findings)
-}
-
-fn finding((name_a, a): &Named<'_>, (name_b, b): &Named<'_>, fit: &Fit) -> Finding {
-    let Relation { extent, movement, scale, offset } = &fit.relation;
-    let extent = match extent {
-        Extent::Whole => (name_a != name_b).then(|| "renamed".to_owned()),
-        Extent::Split(piece) if piece.unstacked => Some("unstacked".to_owned()),
-        Extent::Fused(piece) if piece.unstacked => Some("stacked".to_owned()),
-        Extent::Split(piece) => Some(format!("split, {:?} of axis {}", piece.range, piece.axis)),
-        Extent::Fused(piece) => Some(format!("fused, at {:?} of axis {}", piece.range, piece.axis)),
-    };
-    let movement = match movement {
-        Movement::None => None,
-        Movement::Reshape(shape) => Some(format!("reshaped to {shape:?}")),
-        Movement::Permute(order) if order.len() == 2 => Some("transposed".to_owned()),
-        Movement::Permute(order) => Some(format!("transposed, axes {order:?}")),
-        Movement::Rope { heads, undo } => Some(format!(
-            "rope-permuted{}, {}",
-            if *undo { " back" } else { "" },
-            tensorferry_store::text::count(*heads, "head")
-        )),
-    };
-    let verb = match (a.dtype().is_quantised(), b.dtype().is_quantised()) {
-        (_, true) => "quantised",
-        (true, false) => "dequantised",
-        _ => "cast",
-    };
-    let unexplained = fit.measure.relative_error() > rounding_error(a.dtype()).max(rounding_error(b.dtype()));
-    let mut causes = vec![
-        extent,
-        movement,
-        (*scale != 1.0).then(|| format!("scaled by {scale}")),
-        (*offset != 0.0).then(|| format!("offset by {offset}")),
-        (a.dtype() != b.dtype()).then(|| format!("{verb} {} to {}", a.dtype(), b.dtype())),
-    ];
-    if unexplained && causes.iter().any(Option::is_some) {
-        causes.push(Some("and other values".to_owned()));
-    }
-    Finding {
-        a: (*name_a).to_owned(),
-        b: (*name_b).to_owned(),
-        causes: causes.into_iter().flatten().collect(),
-        relative_error: fit.measure.relative_error(),
-    }
-}
-
-/// The most relative error that storing ordinary weights in `dtype` leaves: about twice the usual.
-fn rounding_error(dtype: DType) -> f64 {
-    match dtype {
-        DType::Block(_) => 5.0 / (8.0 * dtype.block_bytes() as f64 / dtype.block_len() as f64).exp2(),
-        DType::F16 => 1e-3,
-        DType::BF16 => 4e-3,
-        DType::F32 => 1e-7,
-        _ if dtype.is_float() && dtype.block_bytes() == 1 => 0.1,
-        _ => 0.0,
     }
 }

@@ -177,6 +177,12 @@ fn steps(relation: &Relation) -> Vec<Key> {
         }
         Movement::Rope { heads, undo: false } => rearrange(format!("({heads} 2 d) ... -> ({heads} d 2) ...")),
         Movement::Rope { heads, undo: true } => rearrange(format!("({heads} d 2) ... -> ({heads} 2 d) ...")),
+        Movement::Thirds { heads, undo: false } => {
+            rearrange(format!("({heads} qkv d) ... -> (qkv {heads} d) ..."))
+        }
+        Movement::Thirds { heads, undo: true } => {
+            rearrange(format!("(qkv {heads} d) ... -> ({heads} qkv d) ..."))
+        }
         Movement::Reshape(target) => Some(Key::Text("reshape", format!("{target:?}"))),
     };
     let real = |key, value: f64, neutral: f64| (value != neutral).then_some(Key::Real(key, value.to_bits()));

@@ -2,13 +2,14 @@
 
 use tensorferry_quant::Mix;
 use tensorferry_remap::{Inputs, RecipeBuilder, Setting};
-use tensorferry_store::text::{count, fold};
+use tensorferry_store::text::{count, fold, folded_list};
 
 use super::diff::readable;
 use super::drafts::drafts;
 use super::matcher::{self, Link, Named};
 use super::measure::{Measure, Tolerance};
-use super::rules;
+use super::relation::Movement;
+use super::{keys, rules};
 use crate::convert::audit::main_dtype;
 use crate::numbers::parallel_map;
 use crate::{DType, Error, Metadata, Model, Recipe, Result, TensorMap, TensorStore, Value};
@@ -52,6 +53,11 @@ pub fn infer(a: &Model, b: &Model) -> Result<Inference> {
         default.iter().fold(Recipe::builder(), |builder, name| builder.set("dtype", format!("'{name}'")));
     builder = rules.into_iter().fold(with_metadata(builder, a, b), RecipeBuilder::rule);
 
+    if links.iter().any(|link| matches!(link.fit.relation.movement, Movement::Thirds { .. })) {
+        // Named, since a plain 3 could not be told from three heads.
+        builder = builder.var("qkv", 3);
+    }
+
     let run = |builder: &RecipeBuilder| {
         builder.build()?.apply(&Inputs::new(a.as_input()).limits(a.limits().clone()), &crate::builtins())
     };
@@ -80,6 +86,15 @@ pub fn infer(a: &Model, b: &Model) -> Result<Inference> {
         }
     }
     let (inexact, unexplained) = check(&run(&builder)?.outputs[0].tensors, &in_b)?;
+
+    let unmade = (!unexplained.is_empty()).then(|| {
+        let names = folded_list(&unexplained).replace("${", "$ {");
+        warning_unless(false.into(), format!("this recipe does not make {names}"))
+    });
+    let checks: Vec<Setting> = same_config(a, b).into_iter().chain(unmade).collect();
+    if !checks.is_empty() {
+        builder = builder.set("check", checks);
+    }
 
     let exact = in_b.len() - inexact.len() - unexplained.len();
     builder = builder
@@ -115,19 +130,47 @@ fn dtype_name(main: DType, metadata: &Metadata) -> Option<&'static str> {
 }
 
 /// B's hyperparameters, which a fine-tune shares. Its name, licence and tokenizer are its own.
-fn with_metadata(mut builder: RecipeBuilder, a: &Model, b: &Model) -> RecipeBuilder {
+fn hyperparameters<'a>(a: &'a Model, b: &'a Model) -> impl Iterator<Item = (&'a str, &'a Value)> {
     let own = |key: &str| {
         key == "format"
             || key.ends_with(".vocab_size")
             || ["general.", "tokenizer.", "quantize."].iter().any(|start| key.starts_with(start))
     };
-    let shared =
-        |key: &str| !own(key) || key == "general.architecture" || key == "tokenizer.ggml.token_type_count";
-    for (key, value) in b
-        .metadata()
-        .iter()
-        .filter(|(key, value)| shared(key) && !key.contains("${") && a.metadata().get(key) != Some(value))
-    {
+    let shared = move |key: &str| {
+        !own(key) || key == "general.architecture" || key == "tokenizer.ggml.token_type_count"
+    };
+    b.metadata().iter().filter(move |(key, value)| {
+        shared(key) && !key.contains("${") && a.metadata().get(key) != Some(value)
+    })
+}
+
+fn warning_unless(condition: Setting, message: String) -> Setting {
+    Setting::table([("that", condition), ("warning", message.into())])
+}
+
+/// Which setting a key came from would be a guess, so this only notices when one with its value has changed.
+fn same_config(a: &Model, b: &Model) -> Option<Setting> {
+    let written: Vec<f32> =
+        hyperparameters(a, b).filter_map(|(_, value)| Some(value.as_f64()? as f32)).collect();
+    let is_word = |word: &str| {
+        word.starts_with(char::is_alphabetic) && word.chars().all(|c| c.is_ascii_alphanumeric() || c == '_')
+    };
+    let mut settings = keys::settings(a);
+    settings.retain(|path, value| {
+        path.split('.').all(is_word)
+            && !path.ends_with("_token_id")
+            && value.as_f64().is_some_and(|number| number > 0.0 && written.contains(&(number as f32)))
+    });
+    let paths: Vec<String> = settings.keys().map(|path| format!("config.{path}")).collect();
+    let values: Vec<String> = settings.values().map(ToString::to_string).collect();
+    let condition = format!("not config or [{}] == [{}]", paths.join(", "), values.join(", "));
+    let message =
+        "the config differs from the one that this recipe was inferred with, so check its [metadata]";
+    (!paths.is_empty()).then(|| warning_unless(condition.into(), message.to_owned()))
+}
+
+fn with_metadata(mut builder: RecipeBuilder, a: &Model, b: &Model) -> RecipeBuilder {
+    for (key, value) in hyperparameters(a, b) {
         let setting = match value {
             Value::Bool(flag) => Some(Setting::from(*flag)),
             Value::String(text) => (!text.contains('\'')).then(|| format!("'{text}'").into()),

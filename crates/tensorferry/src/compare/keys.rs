@@ -1,11 +1,16 @@
-//! Differences in metadata and in vocabularies.
+//! Differences in metadata, configs and vocabularies.
 
+use indexmap::IndexMap;
 use serde::Serialize;
+use serde_json::Value as Json;
+use tensorferry_store::text::list;
 use tensorferry_vocab::{Options, Vocab};
 
 use crate::{Metadata, Model, Notice, TensorStore, Value};
 
 const TOKENS: &str = "tokenizer.ggml.tokens";
+/// Every value repeats its path, so a long one could fill the memory.
+const LONGEST_PATH: usize = 200;
 
 /// A key whose value is not the same on both sides. The values are for people: long ones are cut short.
 #[derive(Clone, Debug, Serialize)]
@@ -23,6 +28,38 @@ pub(super) fn metadata(a: &Metadata, b: &Metadata) -> Vec<KeyDiff> {
     let keys = a.iter().chain(b.iter().filter(|(key, _)| a.get(key).is_none())).map(|(key, _)| key);
     // `format` only tells transformers that a safetensors file is for torch.
     keys.filter(|key| *key != "format").filter_map(|key| compare(key, a.get(key), b.get(key))).collect()
+}
+
+/// A warning of the settings that both folders' configs have, with other values. One config has many
+/// spellings, so these are shown and do not count as a difference.
+pub(super) fn configs(a: &Model, b: &Model) -> Option<Notice> {
+    const INCIDENTAL: [&str; 4] = ["transformers_version", "_name_or_path", "torch_dtype", "dtype"];
+    let (a, b) = (settings(a), settings(b));
+    let differing = a.iter().filter_map(|(path, x)| {
+        let y = b.get(path).filter(|_| !INCIDENTAL.iter().any(|key| path.rsplit('.').next() == Some(key)))?;
+        // GGUF holds a config's numbers as f32.
+        let same = x == y || x.as_f64().zip(y.as_f64()).is_some_and(|(x, y)| x as f32 == y as f32);
+        let shown = |json: &Json| excerpt(&json.to_string().into(), 0);
+        (!same).then(|| format!("{path} ({} against {})", shown(x), shown(y)))
+    });
+    let differing = list(differing);
+    (!differing.is_empty()).then(|| Notice::warning(format!("the configs differ in {differing}")))
+}
+
+/// The values in a folder's config, by their dotted paths.
+pub(super) fn settings(model: &Model) -> IndexMap<String, Json> {
+    fn flatten(path: String, json: Json, flat: &mut IndexMap<String, Json>) {
+        match json {
+            _ if path.len() > LONGEST_PATH => {}
+            Json::Object(entries) => entries.into_iter().for_each(|(key, value)| {
+                flatten(if path.is_empty() { key } else { format!("{path}.{key}") }, value, flat)
+            }),
+            _ => drop(flat.insert(path, json)),
+        }
+    }
+    let mut flat = IndexMap::new();
+    model.config().ok().flatten().into_iter().for_each(|config| flatten(String::new(), config, &mut flat));
+    flat
 }
 
 /// Compares the tokens, merges, special tokens and chat template where one side has them in a folder's files.
@@ -66,7 +103,7 @@ pub(super) fn vocabularies(a: &Model, b: &Model, notices: &mut Vec<Notice>) -> V
     let (Some(a), Some(b)) = (read(a), read(b)) else { return Vec::new() };
     let compared = |key: &str| {
         key == TOKENS
-            || key.ends_with("_token_id")
+            || key.starts_with("tokenizer.") && key.ends_with("_token_id")
             || key.ends_with(".merges")
             || key.ends_with(".chat_template")
     };

@@ -277,7 +277,7 @@ impl Matcher<'_> {
             if let Extent::Split(piece) | Extent::Fused(piece) = &mut relation.extent {
                 piece.axis = 0;
             }
-            if let Movement::Rope { .. } = sibling.fit.relation.movement {
+            if let Movement::Rope { .. } | Movement::Thirds { .. } = sibling.fit.relation.movement {
                 relation.movement = sibling.fit.relation.movement.clone();
             }
             let Some(fit) = relation.confirm(self.a.tensor(a), self.b.tensor(b))? else {

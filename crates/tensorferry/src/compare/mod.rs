@@ -2,6 +2,7 @@
 
 mod diff;
 mod drafts;
+mod explain;
 mod infer;
 mod keys;
 mod matcher;
@@ -10,6 +11,7 @@ mod relation;
 mod rules;
 
 pub(crate) use diff::distance;
-pub use diff::{Diff, DiffOptions, Finding, TensorDiff, diff};
+pub use diff::{Diff, DiffOptions, TensorDiff, diff};
+pub use explain::Finding;
 pub use infer::{Inference, infer};
 pub use keys::KeyDiff;

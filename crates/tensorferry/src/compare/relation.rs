@@ -23,6 +23,11 @@ pub(super) enum Movement {
         heads: usize,
         undo: bool,
     },
+    /// Each head's q, k and v rows become all of q, then k, then v, as from GPT-NeoX; or with `undo` the reverse.
+    Thirds {
+        heads: usize,
+        undo: bool,
+    },
 }
 
 impl Movement {
@@ -43,6 +48,8 @@ impl Movement {
         if let (true, Some(&rows)) = (from == to, from.first()) {
             let heads = (1..=(rows / 4).min(1024)).filter(|heads| rows.is_multiple_of(2 * heads));
             found.extend(heads.flat_map(|heads| [false, true].map(|undo| Self::Rope { heads, undo })));
+            let heads = (2..=(rows / 12).min(256)).filter(|heads| rows.is_multiple_of(3 * heads));
+            found.extend(heads.flat_map(|heads| [false, true].map(|undo| Self::Thirds { heads, undo })));
         }
         found
     }
@@ -57,6 +64,11 @@ impl Movement {
                 let half = rows / heads / 2;
                 let split = if undo { [heads, half, 2, rest] } else { [heads, 2, half, rest] };
                 tensor.reshape(&split)?.permute(&[0, 2, 1, 3])?.reshape(tensor.shape())
+            }
+            &Self::Thirds { heads, undo } => {
+                let run = tensor.shape().iter().product::<usize>() / heads / 3;
+                let split = if undo { [3, heads, run] } else { [heads, 3, run] };
+                tensor.reshape(&split)?.permute(&[1, 0, 2])?.reshape(tensor.shape())
             }
         }
     }

@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 use tensorferry_quant::Mix;
 use tensorferry_store::text::{count, folded_list};
 
-use crate::{DType, Format, Notice, TensorMap};
+use crate::{DType, Format, Model, Notice, TensorMap};
 
 /// The floating or quantised dtype that most elements have.
 pub(crate) fn main_dtype(tensors: &TensorMap) -> Option<DType> {
@@ -42,6 +42,17 @@ pub(super) fn unscaled_fp8(source: &TensorMap) -> Option<Notice> {
     (has_fp8 && source.iter().any(|(name, _)| name.contains("scale"))).then(|| {
         Notice::warning(
             "the fp8 values are cast as they are, without being multiplied by their scale tensors",
+        )
+    })
+}
+
+/// bitsandbytes, GPTQ and their like keep packed bits and exact tables in ordinary floating tensors.
+pub(super) fn packed_by_another(model: &Model) -> Option<Notice> {
+    let config = model.config().ok()??;
+    [&config, &config["text_config"]].iter().any(|config| config["quantization_config"].is_object()).then(|| {
+        Notice::warning(
+            "the config says that the model is quantised, and a cast treats its packed data and scales as \
+             plain numbers; convert the model that it was made from",
         )
     })
 }

@@ -15,6 +15,7 @@ use indexmap::IndexMap;
 pub use metadata::MetadataEdit;
 pub use options::{ConvertOptions, RecipeChoice};
 pub use report::{Distance, PlannedFile, PlannedOutput, PlannedTensor, Report};
+use tensorferry_quant::Mix;
 use tensorferry_remap::{Input, InputKind, Inputs, Output, RuleBuilder};
 use tensorferry_store::text::list;
 use tensorferry_store::{Checksum, FileSet, Folder};
@@ -161,6 +162,14 @@ impl Conversion {
         if format == Format::Torch {
             self.checksums.clone_from(&model.checkpoint().checksums);
         }
+        if let Some(mix) = output.dtype.as_deref().filter(|name| name.parse::<Mix>().is_ok())
+            && !format.is_ggml_family()
+        {
+            return Err(Error::unsupported(format!(
+                "{format} has no {mix}; only GGUF and GGML are quantised"
+            ))
+            .with_help("end the output in .gguf or pass `--to gguf`, or else choose `--dtype f16`"));
+        }
         let takes_wrap = matches!(format, Format::Torch | Format::Paddle);
         if options.wrap.is_some() && !takes_wrap {
             return Err(Error::invalid(format!(
@@ -181,7 +190,9 @@ impl Conversion {
         }
         notices.extend(audit::untied(&output.tensors, format));
         notices.extend(output.dtype.as_deref().and_then(|dtype| audit::unquantised(&output.tensors, dtype)));
-        notices.extend(output.dtype.as_ref().and_then(|_| audit::unscaled_fp8(context.source)));
+        if output.dtype.is_some() {
+            notices.extend(audit::unscaled_fp8(context.source).or_else(|| audit::packed_by_another(model)));
+        }
 
         let file = match output.file {
             None if self.report.recipe.is_none() && destination.is_folder => {

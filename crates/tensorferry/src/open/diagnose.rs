@@ -1,8 +1,9 @@
-//! Saying what a file is when it is not a checkpoint.
+//! Saying what a file or a folder is when it is not a checkpoint.
 
-use tensorferry_store::text::size;
-use tensorferry_store::{Limits, Source};
+use tensorferry_store::text::{list, size};
+use tensorferry_store::{Folder, Limits, Source};
 
+use super::folder::is_weights;
 use crate::{Error, Result};
 
 /// A file's first bytes, what it is, and the way out.
@@ -22,6 +23,39 @@ const KNOWN: [(&[u8], &str, &str); 10] = [
     (b"{", "JSON, and not a shard index", "give the model's folder, or its weights"),
     (&[0; 32], "zeros at its start", "the download or copy did not finish; fetch the file again"),
 ];
+
+/// Files that only their name tells from damaged ones: the ending, what it is, and the way out.
+const KNOWN_ENDINGS: [(&str, &str, &str); 4] = [
+    (
+        ".distcp",
+        "part of a torch distributed checkpoint",
+        "join it with `python -m torch.distributed.checkpoint.format_utils dcp_to_torch FOLDER FILE`",
+    ),
+    (
+        ".pdiparams",
+        "part of a Paddle inference model",
+        "in Paddle, load the model with `paddle.jit.load` and save its `state_dict()`",
+    ),
+    (".onnx", "an ONNX model", "look for the weights that it was exported from"),
+    (".msgpack", "a Flax checkpoint", "save the weights as safetensors with `safetensors.flax`"),
+];
+
+pub(super) fn by_name(name: &str) -> Option<Error> {
+    let (_, what, help) = KNOWN_ENDINGS.iter().find(|(ending, ..)| name.ends_with(ending))?;
+    Some(Error::unsupported(format!("{name} is {what}, which is not read")).with_help(*help))
+}
+
+pub(super) fn no_weights(folder: &dyn Folder) -> Error {
+    let names = |under: &str| folder.list(under).unwrap_or_default();
+    let mut parts = folder.sub_folders().unwrap_or_default();
+    parts.retain(|part| !part.starts_with('.') && names(part).iter().any(|name| is_weights(name)));
+    if !parts.is_empty() {
+        return Error::not_found("the folder has no weights of its own")
+            .with_help(format!("name one of the folders in it: {}", list(parts)));
+    }
+    let none = || Error::not_found("the folder has no weights").with_help("name the checkpoint's file");
+    names("").iter().find_map(|name| by_name(name)).unwrap_or_else(none)
+}
 
 fn head(source: &dyn Source) -> Result<Vec<u8>> {
     source.read_vec(0, source.size().min(1024), &Limits::default())

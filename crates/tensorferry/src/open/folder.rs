@@ -27,12 +27,15 @@ const ENDINGS: [&[&str]; 6] = [
     &[".gguf"],
     &[".bin", ".ggml"],
 ];
+/// The names that diffusers and PEFT give the weights.
+const LIBRARY_STEMS: [&str; 2] = ["diffusion_pytorch_model", "adapter_model"];
 /// What a trainer leaves beside the weights.
 const TRAINING_STATE: [&str; 5] = ["training_args", "optimizer", "scheduler", "rng_state", "scaler"];
 
 /// Whether a file of this name holds tensors, or is the index of such files.
 pub(crate) fn is_weights(name: &str) -> bool {
     Format::from_extension(Path::new(name)).is_some()
+        || name.contains(".index.") && name.ends_with(".json")
         || ENDINGS.concat().iter().any(|ending| name.ends_with(ending))
 }
 
@@ -45,7 +48,7 @@ pub(crate) fn library_stem(folder: &dyn Folder) -> Result<Option<&'static str>> 
     let names = folder.list("")?;
     let has = |stem: &&str| names.iter().any(|name| name.starts_with(stem) && is_weights(name));
     let is_standard = names.iter().any(|name| STANDARD.contains(&name.as_str()));
-    Ok(["diffusion_pytorch_model", "adapter_model"].into_iter().find(has).filter(|_| !is_standard))
+    Ok(LIBRARY_STEMS.into_iter().find(has).filter(|_| !is_standard))
 }
 
 /// The name of the checkpoint that a file is, is a part of, or is the index of.
@@ -54,9 +57,32 @@ pub(crate) fn whole_name(name: &str) -> String {
         .map_or_else(|| name.trim_end_matches(".index.json").to_owned(), |(whole, ..)| whole)
 }
 
+/// The names in quotes in an index, among which are its shards', whatever it calls them.
+fn named_in(index: &str, folder: &dyn Folder, options: &ReadOptions) -> Result<HashSet<String>> {
+    let text = folder.require(index)?.read_text(&options.limits)?;
+    Ok(text.split('"').filter(|quoted| quoted.contains('.')).map(str::to_owned).collect())
+}
+
+/// The name without the word by which diffusers marks a variant, such as `fp16`, if it has one.
+fn without_variant(name: &str) -> Option<String> {
+    match name.split('.').collect::<Vec<_>>()[..] {
+        [stem, _, extension] if LIBRARY_STEMS.contains(&stem) => Some(format!("{stem}.{extension}")),
+        _ => None,
+    }
+}
+
 pub(super) fn read(folder: &dyn Folder, options: &ReadOptions) -> Result<Option<Checkpoint>> {
     let mut names = folder.list("")?;
     names.retain(|name| is_weights(name) && !name.starts_with('.') && !is_training_state(name));
+    // Saving one file over shards deletes them and leaves their index.
+    let mut stale = None;
+    if let Some(index) =
+        names.iter().find(|name| name.ends_with(".index.json") && names.contains(&whole_name(name)))
+    {
+        let shards = named_in(index, folder, options)?;
+        stale = names.iter().all(|name| !shards.contains(name)).then(|| index.clone());
+    }
+    names.retain(|name| Some(name) != stale.as_ref());
     let with_ending = |endings: &[&str]| -> Vec<&str> {
         names
             .iter()
@@ -65,12 +91,13 @@ pub(super) fn read(folder: &dyn Folder, options: &ReadOptions) -> Result<Option<
             .collect()
     };
     let standard = STANDARD.into_iter().find(|standard| names.iter().any(|name| name == standard));
-    let Some(found) = standard
+    let Some(mut found) = standard
         .map(|name| vec![name])
         .or_else(|| ENDINGS.into_iter().map(with_ending).find(|found| !found.is_empty()))
     else {
         return Ok(None);
     };
+    found.retain(|name| without_variant(name).is_none_or(|plain| !names.contains(&plain)));
     let whole = whole_name(found[0]);
     if found.iter().any(|name| whole_name(name) != whole) {
         return Err(Error::invalid(format!("the folder has several checkpoints: {}", list(&found)))
@@ -93,11 +120,18 @@ pub(super) fn read(folder: &dyn Folder, options: &ReadOptions) -> Result<Option<
     let mut others: Vec<&String> =
         names.iter().filter(|name| whole_name(name) != whole || is_index && **name == whole).collect();
     if is_index && !others.is_empty() {
-        // An index can call its shards anything.
-        let index = folder.require(found[0])?.read_text(&options.limits)?;
-        let quoted: HashSet<&str> = index.split('"').collect();
-        others.retain(|name| !quoted.contains(name.as_str()));
+        let shards = named_in(found[0], folder, options)?;
+        others.retain(|name| !shards.contains(*name));
     }
+    if is_index && others.contains(&&whole) {
+        checkpoint.notices.push(Notice::warning(format!(
+            "read the shards, but transformers would load {whole}; remove whichever is out of date"
+        )));
+        others.retain(|name| **name != whole);
+    }
+    checkpoint
+        .notices
+        .extend(stale.map(|index| Notice::note(format!("passed over {index}, whose shards are gone"))));
     if !others.is_empty() {
         checkpoint.notices.push(Notice::note(format!(
             "read only {}; the folder also has {}",

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
 use tensorferry_remap::{Input, InputKind};
-use tensorferry_store::{Folder, ReadOptions, Source, shards};
+use tensorferry_store::{Folder, ReadOptions, Source, json, shards};
 
 use self::location::{Location, Remote};
 use crate::{Checkpoint, Error, Format, Limits, Metadata, Notice, Result, Tensor, TensorMap, TensorStore};
@@ -58,12 +58,8 @@ impl Opener {
     pub fn open(&self, path: impl AsRef<Path>) -> Result<Model> {
         let location = self.remote.locate(path.as_ref())?;
         let found = self.read(&location)?;
-        let no_weights = || {
-            Error::not_found("the folder has no weights")
-                .in_file(&location.shown)
-                .with_help("name the checkpoint's file")
-        };
-        let (checkpoint, is_folder) = found.ok_or_else(no_weights)?;
+        let (checkpoint, is_folder) =
+            found.ok_or_else(|| diagnose::no_weights(&*location.folder).in_file(&location.shown))?;
         let opener =
             Self { options: ReadOptions::default().with_limits(self.options.limits.clone()), ..self.clone() };
         Ok(Model {
@@ -117,11 +113,13 @@ fn read_file(
     name: &str,
     options: &ReadOptions,
 ) -> Result<(Checkpoint, bool)> {
+    let or_by_name =
+        |error: Error| diagnose::by_name(name).map_or(error, |known| known.in_file(source.name()));
     if let Some(format) = Format::detect(&source)? {
-        return Ok((format.read(source, Some((folder, name)), options)?, false));
+        return Ok((format.read(source.clone(), Some((folder, name)), options).map_err(or_by_name)?, false));
     }
     if !diagnose::is_index(&*source, name)? {
-        return Err(diagnose::explain(&*source));
+        return Err(or_by_name(diagnose::explain(&*source)));
     }
     let checkpoint =
         shards::read_index(&*source, folder, &options.limits, |shard| match Format::detect(&shard)? {
@@ -179,6 +177,13 @@ impl Model {
         input.root.clone_from(&self.checkpoint.root);
         input.folder.clone_from(&self.folder);
         input
+    }
+
+    /// Its `config.json`, if it was opened as a folder. A lone file's neighbours are not its own.
+    pub(crate) fn config(&self) -> Result<Option<serde_json::Value>> {
+        let folder = self.folder.as_ref().filter(|_| self.is_folder);
+        let file = folder.map(|folder| folder.open("config.json")).transpose()?.flatten();
+        file.map(|file| json::read(&*file, self.limits())).transpose()
     }
 
     pub(crate) fn limits(&self) -> &Limits {

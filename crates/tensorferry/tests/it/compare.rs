@@ -5,7 +5,7 @@ use proptest::test_runner::RngSeed;
 use tensorferry::remap::{Inputs, RuleBuilder};
 use tensorferry::{DType, Diff, DiffOptions, Model, Recipe, Tensor, TensorMap, TensorStore};
 
-use crate::{Scratch, model, random};
+use crate::{Scratch, model, random, says};
 
 fn in_memory(store: &TensorMap) -> Model {
     Model::from_store("model", store).unwrap()
@@ -66,6 +66,8 @@ fn each_usual_cause_is_named() {
         ("w = { rearrange = '(3 2 d) c -> (3 d 2) c' }", "", "rope-permuted, 3 heads"),
         ("w = { split = 0, sizes = [16, 8], to = ['q', 'k'] }", "", "split, 0..16 of axis 0"),
         ("both = { from = ['w', 'other'], concat = 1 }", "", "fused, at 0..32 of axis 1"),
+        ("w = { rearrange = '(2 3 d) c -> (3 2 d) c' }", "", "q, k and v gathered from each of 2 heads"),
+        ("w = { rearrange = '(3 2 d) c -> (2 3 d) c' }", "", "q, k and v dealt out to each of 2 heads"),
         ("w = { offset = 1 }", "", "offset by 1"),
         ("w = { scale = 0.125 }", "", "scaled by 0.125"),
         ("w = { cast = 'bf16' }", "", "cast f32 to bf16"),
@@ -81,6 +83,73 @@ fn each_usual_cause_is_named() {
                 .unwrap();
         assert_eq!(diff(&source, &apply(&recipe, &source), None).findings[0].causes.join("; "), expected);
     }
+}
+
+#[test]
+fn layers_and_experts_out_of_order_do_not_pass_for_a_rename() {
+    let source = model(3, "layers.#.w 16 16");
+    let [first, second, third] = [0, 1, 2].map(|layer| source.tensor(&format!("layers.{layer}.w")).unwrap());
+    let causes = |port: &TensorMap| -> Vec<String> {
+        diff(&source, port, None).findings.iter().map(|finding| finding.causes.join("; ")).collect()
+    };
+    let swapped = [first, third, second];
+
+    let mut port = TensorMap::new();
+    for (layer, tensor) in swapped.iter().enumerate() {
+        port.insert(format!("blk.{layer}.w"), tensor.clone()).unwrap();
+    }
+    assert_eq!(causes(&port), ["renamed", "renamed; renumbered by -1", "renamed; renumbered by +1"]);
+
+    let mut port = TensorMap::new();
+    port.insert("all", Tensor::concat(&swapped, 0).unwrap().reshape(&[3, 16, 16]).unwrap()).unwrap();
+    assert_eq!(causes(&port), ["stacked", "stacked, at index 2", "stacked, at index 1"]);
+}
+
+#[test]
+fn the_part_of_a_tensor_that_nothing_explains_is_named() {
+    let (half, mut whole) = (model(1, "q 16 16"), TensorMap::new());
+    let joined = Tensor::concat(&[half.tensor("q").unwrap(), random("junk", &[16, 16])], 0);
+    whole.insert("qk", joined.unwrap()).unwrap();
+    for (a, b, side) in [(&half, &whole, "B"), (&whole, &half, "A")] {
+        let notices = diff(a, b, None).notices;
+        assert_eq!(notices[0].message, format!("nothing accounts for 16..32 of axis 0 in {side}'s qk"));
+    }
+}
+
+/// The sample in `base`, and in `longer` with a longer context.
+fn two_contexts() -> Scratch {
+    let scratch = Scratch::new();
+    ["base", "longer"].iter().for_each(|folder| scratch.copy("samples/tiny-llama", folder));
+    let mut config = scratch.json("base/config.json");
+    (config["max_position_embeddings"], config["transformers_version"]) = (32768.into(), "9".into());
+    scratch.write("longer/config.json", config.to_string());
+    scratch
+}
+
+#[test]
+fn configs_that_differ_get_a_warning() {
+    let scratch = two_contexts();
+    let found = tensorferry::diff(&scratch.open("base"), &scratch.open("longer"), &DiffOptions::default());
+    let notices = found.unwrap().notices;
+    assert_eq!(notices[0].message, "the configs differ in max_position_embeddings (2048 against 32768)");
+}
+
+#[test]
+fn an_inferred_recipe_warns_of_a_config_that_its_metadata_may_not_fit() {
+    let scratch = two_contexts();
+    scratch.convert("base", "port.gguf", |_| {}).unwrap();
+    let recipe = tensorferry::infer(&scratch.open("base"), &scratch.open("port.gguf")).unwrap().recipe;
+    for (folder, warns) in [("base", false), ("longer", true)] {
+        let report = scratch.convert(folder, "out.gguf", |options| options.recipe = recipe.clone().into());
+        assert_eq!(says(&report.unwrap(), "check its [metadata]"), warns);
+    }
+}
+
+#[test]
+fn three_heads_of_q_k_and_v_are_regrouped() {
+    let rules = "format = 1\nvars.n = 3\n[tensors]\nw = { rearrange = '(3 n d) c -> (n 3 d) c' }";
+    let base = model(1, "w 36 8");
+    recovers(&rules.parse().unwrap(), &base, &tuned(&base));
 }
 
 #[test]
@@ -210,7 +279,10 @@ fn what_cannot_be_explained_is_said_and_not_guessed() {
     assert!(inferred.recipe.text().contains(
         "# Not explained, and so not made:\n#   new\n# Used by no rule, and so dropped:\n#   old\n"
     ));
-    assert!(apply(&inferred.recipe, &model(1, "kept 8 8, old 8 8")).names().eq(["kept"]));
+    let source = model(1, "kept 8 8, old 8 8");
+    let plan = inferred.recipe.apply(&Inputs::new(&source), &tensorferry::builtins()).unwrap();
+    assert!(plan.outputs[0].tensors.names().eq(["kept"]));
+    assert_eq!(plan.notices[0].message, "this recipe does not make new");
 }
 
 #[test]

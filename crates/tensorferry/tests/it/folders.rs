@@ -148,3 +148,60 @@ fn the_weights_of_diffusers_and_peft_keep_their_names() {
     scratch.convert("lora", "out/", |_| {}).unwrap();
     assert_eq!(scratch.list("out"), ["adapter_model.safetensors"]);
 }
+
+#[test]
+fn an_index_beside_a_whole_file_gets_a_warning_until_its_shards_are_gone() {
+    let scratch = Scratch::new();
+    scratch.save(&model(2, "old.# 4"), "in.pt");
+    scratch.convert("in.pt", "m/", |options| options.max_shard_size = Some(16)).unwrap();
+    scratch.save(&model(1, "new 4"), "new.safetensors");
+    std::fs::copy(scratch.path("new.safetensors"), scratch.path("m/model.safetensors")).unwrap();
+    let opened = || {
+        let model = scratch.open("m");
+        (model.names().count(), model.checkpoint().notices[0].message.clone())
+    };
+    assert!(matches!(opened(), (2, notice) if notice.contains("transformers would load model.safetensors")));
+    for part in [1, 2] {
+        std::fs::remove_file(scratch.path(&format!("m/model-0000{part}-of-00002.safetensors"))).unwrap();
+    }
+    assert!(matches!(opened(), (1, notice) if notice.contains("whose shards are gone")));
+}
+
+#[test]
+fn a_variant_gives_way_to_the_plain_weights_and_its_index_stays_behind() {
+    let scratch = Scratch::new();
+    scratch.save(&model(1, "plain 1"), "unet/diffusion_pytorch_model.safetensors");
+    scratch.save(&model(1, "half 1"), "unet/diffusion_pytorch_model.fp16.safetensors");
+    scratch.write("unet/diffusion_pytorch_model.safetensors.index.bf16.json", "{}");
+    assert!(says(&scratch.convert("unet", "out/", |_| {}).unwrap(), "also has diffusion_pytorch_model.fp16"));
+    assert_eq!(scratch.list("out"), ["diffusion_pytorch_model.safetensors"]);
+    assert!(scratch.open("out").names().eq(["plain"]));
+}
+
+#[test]
+fn a_healthy_checkpoint_of_another_kind_is_not_called_damaged() {
+    let scratch = Scratch::new();
+    scratch.write("dcp/__0_0.distcp", b"PK\x03\x04 several archives, one after another");
+    scratch.write("inference/model.pdiparams", [&[0; 16][..], &[4, 0, 0, 0, 8, 5]].concat());
+    scratch.save(&model(1, "w 1"), "pipeline/unet/diffusion_pytorch_model.safetensors");
+    for (path, words) in [
+        ("dcp", "distributed checkpoint"),
+        ("dcp/__0_0.distcp", "distributed checkpoint"),
+        ("inference/model.pdiparams", "Paddle inference model"),
+        ("pipeline", "one of the folders in it: unet"),
+    ] {
+        let error = tensorferry::open(scratch.path(path)).unwrap_err().to_string();
+        assert!(error.contains(words), "{error}");
+    }
+}
+
+#[test]
+fn casting_a_model_that_another_library_quantised_gets_a_warning() {
+    let scratch = Scratch::new();
+    scratch.save(&model(1, "w 4, w.absmax 1"), "nf4/model.safetensors");
+    scratch.write("nf4/config.json", r#"{"quantization_config": {"quant_method": "bitsandbytes"}}"#);
+    for (dtype, warns) in [(None, false), (Some("f16".to_owned()), true)] {
+        let report = scratch.convert("nf4", "out/", |options| options.dtype = dtype).unwrap();
+        assert_eq!(says(&report, "packed data"), warns);
+    }
+}

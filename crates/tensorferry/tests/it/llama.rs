@@ -3,7 +3,7 @@
 use serde_json::json;
 use tensorferry::{DType, DiffOptions, Format, RecipeChoice, TensorMap, TensorStore, Value, quant};
 
-use crate::{Scratch, values};
+use crate::{Scratch, random, says, values};
 
 /// The sample, in the folder `hf`, with these changes to its config.
 fn llama(changes: serde_json::Value) -> Scratch {
@@ -84,6 +84,7 @@ fn a_model_that_would_run_wrongly_is_refused_with_the_reason() {
         (json!({"vocab_size": 300}), "it is [272, 32], but should be [300, 32]"),
         (json!({"quantization_config": {"quant_method": "awq"}}), "already quantised (awq)"),
         (json!({"hidden_act": "relu"}), "the config has relu"),
+        (json!({"is_causal": false}), "attends in both directions"),
         (json!({"hidden_size": null}), "hidden_size` is missing"),
         (json!({"model_type": "mamba"}), "`mamba` to GGUF; the known ones are bert, distilbert, gemma"),
     ] {
@@ -114,4 +115,56 @@ fn whole_numbers_written_as_floats_give_the_same_file() {
             std::fs::read(scratch.path("m.gguf")).unwrap()
         });
     assert_eq!(plain, floats);
+}
+
+/// The sample as `m.gguf`, with these edits of its metadata.
+fn gguf_with(edits: &[&str]) -> Scratch {
+    let scratch = llama(json!({}));
+    let edits = edits.iter().map(|edit| edit.parse().unwrap()).collect();
+    scratch.convert("hf", "m.gguf", |options| options.metadata = edits).unwrap();
+    scratch
+}
+
+#[test]
+fn what_llama_cpp_would_apply_comes_back_in_the_config() {
+    let linear = json!({"rope_type": "linear", "factor": 4.0});
+    for (edits, key, value) in [
+        (&["llama.rope.scale_linear:f32=4"][..], "rope_scaling", &linear),
+        (&["llama.rope.scaling.factor:f32=4"], "rope_scaling", &linear),
+        (&["llama.rope.scaling.factor:f32=4", "llama.rope.scaling.type=none"], "rope_scaling", &json!(null)),
+        (
+            &["tokenizer.ggml.eot_token_id:u32=5", "tokenizer.ggml.eom_token_id:u32=6"],
+            "eos_token_id",
+            &json!([1, 5, 6]),
+        ),
+    ] {
+        let scratch = gguf_with(edits);
+        scratch.convert("m.gguf", "back/", |_| {}).unwrap();
+        assert_eq!(&scratch.json("back/config.json")[key], value, "{edits:?}");
+    }
+    let error = gguf_with(&["llama.rope.dimension_count=4"]).convert("m.gguf", "back/", |_| {}).unwrap_err();
+    assert!(error.message().contains("rotates 4 values of each head"), "{error}");
+}
+
+#[test]
+fn each_way_out_of_an_unnamed_pre_tokenizer_works() {
+    let scratch = gguf_with(&["tokenizer.ggml.pre=default"]);
+    let error = scratch.convert("m.gguf", "back/", |_| {}).unwrap_err();
+    for (name, value, files) in [("writes_tokenizer", "false", 2), ("pre", "gpt-2", 4)] {
+        assert!(error.help().unwrap().contains(&format!("--set {name}=")));
+        scratch
+            .convert("m.gguf", "back/", |options| options.set = vec![(name.into(), value.into())])
+            .unwrap();
+        assert_eq!(scratch.list("back").len(), files);
+    }
+}
+
+#[test]
+fn gemma_warns_of_a_head_that_may_not_be_its_embeddings() {
+    let scratch = llama(json!({"model_type": "gemma", "hidden_act": "gelu"}));
+    assert!(!says(&scratch.convert("hf", "m.gguf", |_| {}).unwrap(), "must be a copy"));
+    let mut weights = TensorMap::from_store(&scratch.open("hf")).unwrap();
+    weights.insert("lm_head.weight", random("head", &[272, 32])).unwrap();
+    scratch.save(&weights, "hf/model.safetensors");
+    assert!(says(&scratch.convert("hf", "m.gguf", |_| {}).unwrap(), "`lm_head.weight` must be a copy"));
 }

@@ -83,7 +83,7 @@ fn internvl_takes_the_dtype_and_files_of_a_reference_and_is_held_to_its_weights(
 #[test]
 fn otter_alone_mends_the_wrapper_the_prefix_high_layers_and_words_with_ff() {
     let scratch = Scratch::new();
-    let old = "perceiver.layers.10.0.to_q.weight, perceiver.layers.11.1.0.weight, lang_encoder.x.ff.1.weight, lang_encoder.x.ff_gate, lang_encoder.offset.buffer, lang_encoder.gated_cross_attn_layers.3.ff_gate";
+    let old = "perceiver.layers.10.0.to_q.weight 2 2, perceiver.layers.11.1.0.weight, lang_encoder.x.ff.1.weight, lang_encoder.x.ff_gate, lang_encoder.offset.buffer, lang_encoder.gated_cross_attn_layers.3.ff_gate";
     scratch.save(&model(1, &format!("module.{}", old.replace(", ", ", module."))), "bare.pt");
     scratch.convert("bare.pt", "in.pt", |options| options.wrap = Some("model_state_dict".into())).unwrap();
     scratch.convert("in.pt", "out.pt", scratch.recipe("otter", &[])).unwrap();
@@ -101,8 +101,10 @@ fn sentencepiece(scratch: &Scratch, folder: &str) -> usize {
     tensorferry_vocab::Vocab::read(&folder, &Default::default()).unwrap().len()
 }
 
-#[test]
-fn otter_is_laid_over_its_bases_with_grown_embeddings_and_a_saved_tokenizer() {
+const OTTER_INPUTS: [(&str, &str); 3] = [("config", "c.json"), ("llama", "llama"), ("clip", "clip")];
+
+/// The checkpoint `in.pt` with its bases, and the LLaMA base's vocabulary size.
+fn otter() -> (Scratch, usize) {
     let scratch = Scratch::new();
     let vocab = sentencepiece(&scratch, "llama");
     let llama = model(
@@ -117,8 +119,8 @@ fn otter_is_laid_over_its_bases_with_grown_embeddings_and_a_saved_tokenizer() {
         &model(1, &format!("vision_model.{clip}, text_model.w 1, logit_scale")),
         "clip/model.safetensors",
     );
-    let cross = "attn_gate, ff_gate, attn.norm.weight, attn.to_q.weight, attn.to_kv.weight, attn.to_out.weight, ff.0.weight, ff.1.weight, ff.3.weight";
-    let perceiver = "0.norm_media.weight, 0.norm_latents.weight, 0.to_q.weight, 0.to_kv.weight, 0.to_out.weight, 1.0.weight, 1.1.weight, 1.3.weight";
+    let cross = "attn_gate, ff_gate, attn.norm.weight 4, attn.norm.bias 4, attn.to_q.weight 8 4, attn.to_kv.weight 16 2, attn.to_out.weight 4 8, ff.0.weight, ff.0.bias, ff.1.weight, ff.3.weight";
+    let perceiver = "0.norm_media.weight 2, 0.norm_media.bias 2, 0.norm_latents.weight 2, 0.norm_latents.bias 2, 0.to_q.weight 8 2, 0.to_kv.weight 16 2, 0.to_out.weight 2 8, 1.0.weight, 1.0.bias, 1.1.weight, 1.3.weight";
     let under = |prefix: &str, names: &str| {
         names.split(", ").map(|name| format!("{prefix}{name},")).collect::<String>()
     };
@@ -133,14 +135,31 @@ fn otter_is_laid_over_its_bases_with_grown_embeddings_and_a_saved_tokenizer() {
     );
     scratch.save(&checkpoint, "in.pt");
     scratch.write("c.json", r#"{"text_config": {"vocab_size": 1}}"#);
-    scratch
-        .convert(
-            "in.pt",
-            "out/",
-            scratch.recipe("otter", &[("config", "c.json"), ("llama", "llama"), ("clip", "clip")]),
-        )
-        .unwrap();
+    (scratch, vocab)
+}
 
+#[test]
+fn otter_refuses_parts_that_do_not_belong_together() {
+    for (file, content, reason) in [
+        ("c.json", json!({"text_config": {"hidden_size": 4096}}), "not those of the bases"),
+        ("c.json", json!({"cross_attn_every_n_layers": 2}), "needs 0 cross-attention layers"),
+        ("clip/config.json", json!({"hidden_size": 3}), "should be [_, 3]"),
+    ] {
+        let (scratch, _) = otter();
+        scratch.write("llama/config.json", json!({"hidden_size": 4, "num_hidden_layers": 1}).to_string());
+        scratch.write(file, content.to_string());
+        let error = scratch.convert("in.pt", "out/", scratch.recipe("otter", &OTTER_INPUTS)).unwrap_err();
+        assert!(error.message().contains(reason), "{error}");
+    }
+}
+
+#[test]
+fn otter_is_laid_over_its_bases_with_grown_embeddings_and_a_saved_tokenizer() {
+    let (scratch, vocab) = otter();
+    let report = scratch.convert("in.pt", "out/", scratch.recipe("otter", &OTTER_INPUTS)).unwrap();
+    assert!(says(&report, "has 6 layers, and the checkpoint's has 1"));
+
+    let (checkpoint, llama) = (scratch.open("in.pt"), scratch.open("llama"));
     let (out, embedding) = (scratch.open("out"), "lang_encoder.model.embed_tokens.weight");
     assert_eq!(values(&out, embedding), values(&checkpoint, embedding));
     let (old, grown) = (values(&llama, "lm_head.weight"), values(&out, "lang_encoder.lm_head.weight"));
@@ -216,14 +235,28 @@ fn internvl_is_held_to_the_config_of_a_reference_without_weights() {
     let (scratch, _) = internvl();
     scratch.write(
         "hf/config.json",
-        json!({"text_config": {"num_hidden_layers": 2, "vocab_size": 9}}).to_string(),
+        json!({
+            "text_config": {
+                "model_type": "qwen2", "num_hidden_layers": 2, "vocab_size": 9,
+                "head_dim": 2, "num_key_value_heads": 3,
+            },
+            "vision_config": {"image_size": [6, 6], "patch_size": 2, "intermediate_size": 7},
+        })
+        .to_string(),
     );
     let error =
         scratch.convert("custom", "out/", scratch.recipe("internvl", &[("reference", "hf")])).unwrap_err();
     assert!(
-        ["{0..1}.post_attention_layernorm.weight", "should be [9, _]"]
-            .iter()
-            .all(|gap| error.message().contains(gap)),
+        [
+            "{0..1}.post_attention_layernorm.weight",
+            "k_proj.bias",
+            "be [9, _]",
+            "be [6, _]",
+            "be [1, 10, _]",
+            "be [7, _]"
+        ]
+        .iter()
+        .all(|gap| error.message().contains(gap)),
         "{error}"
     );
 }

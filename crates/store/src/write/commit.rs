@@ -1,6 +1,6 @@
 //! Making a set of files appear whole or not at all.
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::{BTreeSet, HashSet, VecDeque};
 use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
@@ -16,7 +16,7 @@ pub(super) struct Staging<'a> {
     set: &'a FileSet,
     overwrite: bool,
     durable: bool,
-    staged: Vec<(&'a Member, TempPath)>,
+    staged: VecDeque<(&'a Member, TempPath)>,
     created_folders: Vec<PathBuf>,
 }
 
@@ -43,7 +43,7 @@ impl<'a> Staging<'a> {
             set,
             overwrite,
             durable: sync || replaces,
-            staged: Vec::new(),
+            staged: VecDeque::new(),
             created_folders: Vec::new(),
         };
         for folder in staging.folders() {
@@ -86,36 +86,69 @@ impl<'a> Staging<'a> {
         if self.durable {
             file.sync_all().map_err(&failed)?;
         }
-        self.staged.push((member, temporary));
+        self.staged.push_back((member, temporary));
         Ok(())
     }
 
     pub(super) fn commit(mut self) -> Result<()> {
-        if self.overwrite {
-            let indexes = self.set.files.iter().filter(|member| member.is_index).map(|member| &member.path);
-            for path in indexes.chain(&self.set.stale) {
-                match fs::remove_file(path) {
-                    Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(at(path)(error)),
-                    _ => {}
-                }
-            }
-        }
-        self.staged.sort_by_key(|(member, _)| member.is_index);
-        for (Member { path, .. }, temporary) in self.staged.drain(..) {
-            let moved =
-                if self.overwrite { temporary.persist(path) } else { temporary.persist_noclobber(path) };
-            match moved {
-                Ok(()) => {}
-                Err(_) if !self.overwrite && path.exists() => return Err(exists(path)),
-                // A file system without hard links may lack the rename that refuses to replace.
-                Err(failure) => failure.path.persist(path).map_err(|failure| at(path)(failure.error))?,
-            }
+        let mut begun = false;
+        if let Err(error) = self.move_into_place(&mut begun) {
+            return Err(if begun { self.keep_the_rest(error) } else { error });
         }
         if self.durable {
             self.folders().into_iter().for_each(os::sync_folder);
         }
         self.created_folders.clear();
         Ok(())
+    }
+
+    /// Sets `begun` once a file has been removed or put in place.
+    fn move_into_place(&mut self, begun: &mut bool) -> Result<()> {
+        if self.overwrite {
+            let indexes = self.set.files.iter().filter(|member| member.is_index).map(|member| &member.path);
+            for path in indexes.chain(&self.set.stale) {
+                match fs::remove_file(path) {
+                    Ok(()) => *begun = true,
+                    Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+                    Err(error) => return Err(at(path)(error)),
+                }
+            }
+        }
+        self.staged.make_contiguous().sort_by_key(|(member, _)| member.is_index);
+        while let Some((member, temporary)) = self.staged.pop_front() {
+            if let Err((temporary, error)) = self.place(temporary, &member.path) {
+                self.staged.push_front((member, temporary));
+                return Err(error);
+            }
+            *begun = true;
+        }
+        Ok(())
+    }
+
+    fn place(&self, mut temporary: TempPath, path: &Path) -> Result<(), (TempPath, Error)> {
+        if !self.overwrite {
+            temporary = match temporary.persist_noclobber(path) {
+                Ok(()) => return Ok(()),
+                Err(failure) if path.exists() => return Err((failure.path, exists(path))),
+                // A file system without hard links may lack the rename that refuses to replace.
+                Err(failure) => failure.path,
+            };
+        }
+        if let Err(error) = os::replace(&temporary, path) {
+            return Err((temporary, at(path)(error)));
+        }
+        temporary.disable_cleanup(true);
+        Ok(())
+    }
+
+    /// The old files may be gone, and may have been the input, so the new ones must not go too.
+    fn keep_the_rest(&mut self, error: Error) -> Error {
+        let renames = self.staged.iter_mut().map(|(member, temporary)| {
+            temporary.disable_cleanup(true);
+            format!("{} to {}", temporary.display(), member.path.display())
+        });
+        let renames = renames.collect::<Vec<_>>().join(", ");
+        error.with_help(format!("the new files are whole and have been kept; to finish, rename {renames}"))
     }
 }
 

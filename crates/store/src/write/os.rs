@@ -1,6 +1,6 @@
 //! The system calls that differ between platforms, each with a portable fallback.
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::io;
 use std::ops::Range;
 use std::path::Path;
@@ -62,6 +62,22 @@ pub(super) fn free_space(folder: &Path) -> Option<u64> {
 #[cfg(not(unix))]
 pub(super) fn free_space(_folder: &Path) -> Option<u64> {
     None
+}
+
+/// Renames `from` over `to`. On some file systems Windows replaces no file that is open, as one is when it is
+/// converted onto itself, but does let it be moved aside.
+pub(super) fn replace(from: &Path, to: &Path) -> io::Result<()> {
+    match fs::rename(from, to) {
+        Err(error) if cfg!(windows) && error.kind() == io::ErrorKind::PermissionDenied && to.is_file() => {
+            let aside = from.with_extension("old.tmp");
+            fs::rename(to, &aside)?;
+            fs::rename(from, to).inspect_err(|_| drop(fs::rename(&aside, to)))?;
+            // The new file is in place, whatever becomes of the old.
+            let _ = fs::remove_file(aside);
+            Ok(())
+        }
+        renamed => renamed,
+    }
 }
 
 /// Makes renames in `folder` durable. Windows and some network file systems cannot, which is no error.

@@ -71,6 +71,39 @@ fn a_failure_in_any_file_leaves_every_old_one() {
 }
 
 #[test]
+fn a_rename_that_fails_after_the_old_files_have_gone_keeps_the_new_ones() {
+    let folder = tempfile::tempdir().unwrap();
+    let [whole, shard] = ["whole", "shard"].map(|name| folder.path().join(name));
+    fs::write(&shard, "old").unwrap();
+    let mut layout = Layout::new();
+    layout.push_tensor("new", Tensor::from_vec(b"new".to_vec(), &[3]).unwrap()).unwrap();
+    let mut files = set([(whole.clone(), layout)]);
+    files.supersede(shard);
+    let obstacle = whole.join("in the way");
+    let writer = Writer::new().overwrite(true).on_progress(move |done, _| {
+        if done > 0 {
+            fs::create_dir_all(&obstacle).unwrap();
+        }
+    });
+    let error = writer.write(&files).unwrap_err();
+
+    fs::remove_dir_all(whole).unwrap();
+    let [(kept, content)] = &contents(folder.path())[..] else { panic!("{error}") };
+    assert!(content == "new" && error.help().unwrap().contains(kept), "{error}");
+}
+
+#[test]
+fn a_file_that_is_open_is_replaced() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("file");
+    fs::write(&path, "old").unwrap();
+    let reader = fs::File::open(&path).unwrap();
+    Layout::from_bytes("new").save(path).unwrap();
+    assert_eq!(std::io::read_to_string(reader).unwrap(), "old");
+    assert_eq!(contents(folder.path()), [("file".into(), "new".into())]);
+}
+
+#[test]
 fn nothing_is_replaced_or_removed_without_permission() {
     let folder = tempfile::tempdir().unwrap();
     let [old, new] = ["old", "new"].map(|name| folder.path().join(name));

@@ -11,6 +11,7 @@ from harness import (
     TEXTS,
     convert,
     llama_cpp,
+    llama_program,
     llama_token_ids,
     load_whole,
     read_json,
@@ -68,6 +69,43 @@ def test_classifier_scores(family: str, labels: int, tmp_path: Path) -> None:
     restored = load_whole(transformers.AutoModelForSequenceClassification, back, attn_implementation="eager")
     assert restored.config.id2label == original.config.id2label
     assert torch.equal(restored(torch.tensor([tokens])).logits[0], expected)
+
+
+def test_a_reranker_comes_back_from_llama_quantize(tmp_path: Path) -> None:
+    """That program drops the first axis of the head and of the token types."""
+    case = Case("RobertaForSequenceClassification", vocabularies.wordpiece, ROBERTA | {"num_labels": 1})
+    folder, tokens = tmp_path / "model", torch.tensor([tiny.token_ids(48)])
+    case.save(folder)
+    llama_program("llama-quantize", convert(folder, tmp_path / "model.gguf"), tmp_path / "q.gguf", "q8_0", 1)
+    back = convert(tmp_path / "q.gguf", tmp_path / "back", "--dtype", "f32")
+    restored = load_whole(transformers.AutoModelForSequenceClassification, back)
+    assert restored(tokens).logits.item() == pytest.approx(case.load(folder)(tokens).logits.item(), abs=0.03)
+    assert transformers.AutoTokenizer.from_pretrained(back).model_max_length == 510
+
+
+def test_an_added_token_is_found_whatever_its_case(tmp_path: Path) -> None:
+    folder, texts = tmp_path / "model", ["a zzTop fox", "a ZZTOP fox"]
+    Case("BertModel", vocabularies.wordpiece, BERT).save(folder)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    tokenizer.add_tokens(["zzTop"])
+    tokenizer.save_pretrained(folder)
+    file, expected = convert(folder, tmp_path / "model.gguf"), tokenizer(texts).input_ids
+    assert llama_token_ids(file, texts) == expected
+    assert (
+        transformers.AutoTokenizer.from_pretrained(convert(file, tmp_path / "back"))(texts).input_ids
+        == expected
+    )
+
+
+def test_an_original_t5_from_another_tool_comes_back_scaled(tmp_path: Path) -> None:
+    """llama.cpp's converter keeps a tied head as a copy, and has no key for the scaling."""
+    case, folder = Case("T5ForConditionalGeneration", vocabularies.t5, T5), tmp_path / "model"
+    case.save(folder)
+    original, weights = case.load(folder), load_file(folder / "model.safetensors")
+    save_file(weights | {"lm_head.weight": weights["shared.weight"].clone()}, folder / "model.safetensors")
+    file = convert(folder, tmp_path / "model.gguf", "--drop-meta", "transformers.*")
+    tokens, restored = torch.tensor([tiny.token_ids(24)]), case.load(convert(file, tmp_path / "back"))
+    assert torch.equal(*(model(tokens, decoder_input_ids=tokens).logits for model in (restored, original)))
 
 
 def test_t5_encoder_alone(tmp_path: Path) -> None:

@@ -107,15 +107,29 @@ def test_llama_cpp_runs_paligemmas_text_model(text_model: str, tmp_path: Path) -
 
 
 def otter_checkpoint() -> Tensors:
-    """The trained parts, with the right names and arbitrary shapes."""
-    resampler = ["0.norm_media", "0.norm_latents", "0.to_q", "0.to_kv", "0.to_out", "1.0", "1.1", "1.3"]
-    cross_attention = ["attn.norm", "attn.to_q", "attn.to_kv", "attn.to_out", "ff.0", "ff.1", "ff.3"]
-    gated = ["attn_gate", "ff_gate", *(f"{part}.weight" for part in cross_attention)]
-    names = ["perceiver.latents", "perceiver.norm.weight", "perceiver.norm.bias"]
-    names += [f"perceiver.layers.0.{part}.weight" for part in resampler]
-    for layer in "model.layers.1.gated_cross_attn_layer", "gated_cross_attn_layers.1":
-        names += [f"lang_encoder.{layer}.{part}" for part in gated]
-    return {name: torch.ones(2) for name in names}
+    """The trained parts, with one layer of each kind."""
+    text, vision, inner = SIZES["hidden_size"], VISION_SIZES["hidden_size"], 8
+
+    def layer(width: int, norms: list[str], attention: str, feed_forward: str) -> dict[str, list[int]]:
+        matrices = {
+            f"{attention}.to_q": [inner, width],
+            f"{attention}.to_kv": [2 * inner, vision],
+            f"{attention}.to_out": [width, inner],
+            f"{feed_forward}.1": [inner, width],
+            f"{feed_forward}.3": [width, inner],
+        }
+        vectors = {f"{norm}.{part}": [width] for norm in norms for part in ("weight", "bias")}
+        return {f"{name}.weight": shape for name, shape in matrices.items()} | vectors
+
+    resampler = layer(vision, ["0.norm_media", "0.norm_latents", "1.0"], "0", "1")
+    gated = layer(text, ["attn.norm", "ff.0"], "attn", "ff") | {"attn_gate": [1], "ff_gate": [1]}
+    parts = {
+        "perceiver": {"latents": [4, vision], "norm.weight": [vision], "norm.bias": [vision]},
+        "perceiver.layers.0": resampler,
+        "lang_encoder.model.layers.1.gated_cross_attn_layer": gated,
+        "lang_encoder.gated_cross_attn_layers.1": gated,
+    }
+    return {f"{part}.{name}": torch.ones(shape) for part in parts for name, shape in parts[part].items()}
 
 
 @pytest.mark.parametrize("files", ["sentencepiece", "tokenizers"])

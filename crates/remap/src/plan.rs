@@ -8,6 +8,8 @@ use tensorferry_store::{Notice, TensorMap};
 pub struct Plan {
     /// The checkpoints to write: at least one.
     pub outputs: Vec<Output>,
+    /// The source tensors that a rule drops. Those of a further input are written `input:name`.
+    pub dropped: Vec<String>,
     /// What was dropped, overridden or missing.
     pub notices: Vec<Notice>,
 }

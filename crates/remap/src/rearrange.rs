@@ -38,6 +38,10 @@ impl Rearrange {
         Ok(Self { left, right, left_text: left_text.trim().into(), right_text: right_text.trim().into() })
     }
 
+    pub(crate) fn added_axes(&self) -> isize {
+        self.right.len() as isize - self.left.len() as isize
+    }
+
     pub(crate) fn inverse(&self) -> Self {
         let Self { left, right, left_text, right_text } = self.clone();
         Self { left: right, right: left, left_text: right_text, right_text: left_text }

@@ -33,6 +33,9 @@ pub(crate) const NFC: &str = "tokenizer.ggml.normalizer.nfc";
 pub(crate) const LOWERCASE: &str = "tokenizer.ggml.normalizer.lowercase";
 pub(crate) const STRIP_ACCENTS: &str = "tokenizer.ggml.normalizer.strip_accents";
 
+/// The most tokens that the model takes. llama.cpp has no such key; the way back sets it from the context.
+pub(crate) const MAX_LENGTH: &str = "tokenizer.model_max_length";
+
 /// The default template. A named one has `.name` after this.
 pub(crate) const CHAT_TEMPLATE: &str = "tokenizer.chat_template";
 pub(crate) const CHAT_TEMPLATE_NAMES: &str = "tokenizer.chat_templates";

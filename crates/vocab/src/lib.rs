@@ -97,7 +97,8 @@ impl Vocab {
     }
 
     /// The names and contents of the files that transformers and `tokenizers` load: `tokenizer.json`, and
-    /// `tokenizer_config.json` with the chat templates. Padding at the end is dropped.
+    /// `tokenizer_config.json` with the chat templates. Padding at the end is dropped. The key
+    /// `tokenizer.model_max_length`, if the metadata was given one, becomes that setting.
     pub fn to_files(&self) -> Result<Vec<(String, Vec<u8>)>> {
         export::to_files(&self.metadata)
     }

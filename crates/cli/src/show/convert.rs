@@ -4,7 +4,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use tensorferry::Report;
-use tensorferry::store::text::{count, printable, size};
+use tensorferry::store::text::{count, fold, printable, size};
 
 use super::table::Table;
 use super::{figure, fold_names, folded, unnumbered};
@@ -40,6 +40,9 @@ pub(crate) fn plan(report: &Report) -> String {
         }
         text += &table.to_string();
     }
+    let mut dropped = Table::new("Dropped by the recipe", "l");
+    fold(report.dropped.iter().map(|name| (name, ()))).into_iter().for_each(|(name, ..)| dropped.row([name]));
+    text += &dropped.to_string();
     let mut files = Table::new("Files", "lrl");
     for file in &report.files {
         files.row(

@@ -70,7 +70,7 @@ fn each_misuse_says_the_way_out() {
 fn the_json_of_convert() {
     let workspace = Workspace::new();
     let plan = parse(&workspace, "convert samples/tiny-llama out/m.gguf --dtype f16 --json --dry-run");
-    assert_eq!(keys(&plan), "input recipe written outputs files distance notices");
+    assert_eq!(keys(&plan), "input recipe written outputs dropped files distance notices");
     assert_eq!(keys(&plan["outputs"][0]), "path format tensors");
     let embedding = json!({
         "name": "token_embd.weight", "dtype": "f16", "shape": [272, 32], "bytes": 17408,

@@ -1,5 +1,6 @@
 //! The dtype policy: a rule's `cast`, then the first `[[cast]]` that fits, then the dtype that was asked for.
 
+use indexmap::IndexMap;
 use tensorferry_store::text::{count, folded_list};
 use tensorferry_store::{DType, Error, Metadata, Notice, Result, TensorMap};
 
@@ -35,7 +36,7 @@ pub(super) fn apply(
         Some(name) => choose(name, &tensors, scope, notices)?,
     };
 
-    let mut integers = Vec::new();
+    let (mut integers, mut rounded) = (Vec::new(), IndexMap::<DType, Vec<String>>::new());
     for (((name, tensor), made), default) in tensors.iter_mut().zip(&mut made).zip(defaults) {
         let convertible = made.natural.is_float() || made.natural.is_quantised();
         // Arithmetic widens a tensor, and it goes back if nothing else is asked of it.
@@ -50,8 +51,23 @@ pub(super) fn apply(
         if dtype != made.natural {
             made.origin.steps.push(format!("{} to {dtype}", made.natural));
             integers.extend(made.natural.is_integer().then(|| name.to_owned()));
+            let was_asked_for = scope
+                .inputs
+                .dtype
+                .as_deref()
+                .is_some_and(|asked| made.fixed.is_none() || asked == dtype.name());
+            if !was_asked_for && loses_precision(made.natural, dtype) {
+                rounded.entry(dtype).or_default().push(name.to_owned());
+            }
         }
     }
+    notices.extend(rounded.into_iter().map(|(dtype, names)| {
+        Notice::note(format!(
+            "the recipe rounds {} to {dtype}: {}",
+            count(names.len(), "tensor"),
+            folded_list(names)
+        ))
+    }));
     if !integers.is_empty() {
         let (number, names) = (count(integers.len(), "integer tensor"), folded_list(integers));
         notices.push(Notice::warning(format!(
@@ -59,6 +75,10 @@ pub(super) fn apply(
         )));
     }
     Ok((tensors, made.into_iter().map(|made| made.origin).collect()))
+}
+
+fn loses_precision(from: DType, to: DType) -> bool {
+    FLOATS.contains(&from) && (to.is_quantised() || to.block_bytes() <= from.block_bytes())
 }
 
 fn fix_by_policy(made: &mut [Made], scope: &Scope<'_>) -> Result<()> {

@@ -17,6 +17,8 @@ pub(super) struct Gaps {
     pub(super) missing: Vec<String>,
     /// With what is wrong.
     pub(super) misshapen: Vec<(String, String)>,
+    /// Sources that are sound, but were to be joined with a missing or mis-shaped one.
+    pub(super) stranded: Vec<String>,
     /// Outputs that the template does not have.
     pub(super) unwanted: Vec<String>,
     /// Outputs that a template passed over, which may be what a missing one was meant to be.
@@ -52,7 +54,9 @@ impl Gaps {
                 .iter()
                 .map(|row| ("missing", row))
                 .chain(misshapen.iter().map(|row| ("mis-shaped", row)));
+            let stranded = plain(&self.stranded);
             return Ok(rows
+                .chain(stranded.iter().map(|row| ("what it joins is incomplete", row)))
                 .map(|(kind, row)| Notice::warning(format!("left out, because {kind}: {}", describe(row))))
                 .collect());
         }

@@ -84,8 +84,9 @@ pub(crate) fn apply(recipe: &Recipe, inputs: &Inputs<'_>, builtins: &Builtins) -
     notices.extend(gaps.into_warnings(&inputs.main.name, recipe.name(), inputs.allow_incomplete)?);
     let mut seen = HashSet::new();
     dropped.retain(|source| !used.contains(source) && seen.insert(source.clone()));
+    let dropped: Vec<String> = dropped.iter().map(|(input, name)| qualified(input, name)).collect();
     if !dropped.is_empty() {
-        let names = folded_list(dropped.iter().map(|(input, name)| qualified(input, name)));
+        let names = folded_list(&dropped);
         notices.push(Notice::note(format!("the recipe drops {}: {names}", count(dropped.len(), "tensor"))));
     }
 
@@ -98,7 +99,7 @@ pub(crate) fn apply(recipe: &Recipe, inputs: &Inputs<'_>, builtins: &Builtins) -
     }
     let mut said = HashSet::new();
     notices.retain(|notice| said.insert(notice.clone()));
-    Ok(Plan { outputs, notices })
+    Ok(Plan { outputs, dropped, notices })
 }
 
 fn check_request(recipe: &Recipe, inputs: &Inputs<'_>, vars: indexmap::IndexSet<&str>) -> Result<()> {
@@ -253,8 +254,10 @@ fn run_rule(
         active.instances.iter().chain(constant.iter().map(|(bindings, instance)| (bindings, instance)))
     {
         let lacking = active.lacking(bindings, Some(instance), scope)?;
+        let sources = instance.sources.values().map(|(name, _)| qualified(&active.rule.input, name));
         if !lacking.is_empty() {
             run.gaps.missing.extend(lacking);
+            run.gaps.stranded.extend(sources);
             continue;
         }
         let first = instance.sources.values().next().map_or("constant", |(name, _)| name);
@@ -263,7 +266,14 @@ fn run_rule(
             Err(error) if error.kind() == ErrorKind::Invalid => {
                 let name = qualified(&active.rule.input, error.tensor().unwrap_or(first));
                 scope.hold(error.message().len())?;
+                run.gaps.stranded.extend(sources.filter(|source| *source != name));
                 run.gaps.misshapen.push((name, error.message().to_owned()));
+            }
+            Err(error) if instance.sources.values().any(|(_, tensor)| tensor.dtype().is_quantised()) => {
+                let help = "dequantise the model with `--dtype f16`, `--dtype bf16` or `--dtype f32`";
+                let breaks_blocks = error.kind() == ErrorKind::Unsupported && scope.inputs.dtype.is_none();
+                let error = if breaks_blocks { error.with_help(help) } else { error };
+                return Err(error.in_tensor(first).in_file(&scope.inputs.main.name));
             }
             Err(error) => return Err(error.in_tensor(first)),
         }

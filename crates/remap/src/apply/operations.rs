@@ -43,6 +43,14 @@ impl<'a> Pipeline<'a> {
         });
         let sizes =
             sizes.map(|expr| scope.eval_as(expr, |list| list.as_list()?.iter().map(Val::as_int).collect()));
+        let sizes: Option<Vec<usize>> = sizes.transpose()?;
+        if let Some(sizes) = &sizes
+            && ![active.from.len(), active.to.len()].contains(&sizes.len())
+        {
+            return Err(rule
+                .place
+                .error("`sizes` should have one number for each part", "add or remove some"));
+        }
         let constant = rule.values.as_ref().map(|expr| {
             scope.eval_as(expr, |list| {
                 let values =
@@ -54,7 +62,7 @@ impl<'a> Pipeline<'a> {
             active,
             scope,
             shapes: [shape(&rule.shapes[0])?, shape(&rule.shapes[1])?],
-            sizes: sizes.transpose()?,
+            sizes,
             constant: constant.transpose()?,
             steps: rule
                 .steps
@@ -96,6 +104,15 @@ impl<'a> Pipeline<'a> {
         let sources = instance.sources.values().map(|(_, source)| source.byte_len());
         let limits = &self.scope.inputs.limits;
         limits.check_growth(Limit::Expansion, sources.fold(0, u64::saturating_add), tensor.byte_len())?;
+
+        let is_checked =
+            self.sizes.is_some() || self.shapes[1].is_some() || self.scope.section.template.is_some();
+        if rule.is_inverse && matches!(rule.part, Some(Seam::Axis { .. })) && !is_checked {
+            notices.push(Notice::warning(format!(
+                "the `concat` at {} has no `sizes`, so it is undone in equal parts",
+                rule.place.location()
+            )));
+        }
 
         let mut made = Vec::new();
         for Part { slot, bindings, tensor, words } in self.part(&tensor, bindings)? {
@@ -173,6 +190,9 @@ impl<'a> Pipeline<'a> {
             None => Ok(vec![part(&slots[0], tensor.clone(), String::new())]),
             Some(Seam::Capture(capture)) => {
                 let count = extent(tensor, 0)?;
+                if count == 0 {
+                    return Err(Error::invalid(format!("{:?} has nothing to unstack", tensor.shape())));
+                }
                 self.scope.inputs.limits.check(Limit::Tensors, count as u64)?;
                 self.scope.hold(count.saturating_mul(size_of_bindings(bindings) + capture.len()))?;
                 let item = |index: usize| {

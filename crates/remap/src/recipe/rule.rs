@@ -59,6 +59,8 @@ pub(crate) struct Rule {
     pub(crate) steps: Vec<Step>,
     pub(crate) part: Option<Seam>,
     pub(crate) cast: Option<DType>,
+    /// Whether it was made by inverting another.
+    pub(crate) is_inverse: bool,
 }
 
 /// A place in a concatenation or a split: a tensor, or a stretch of one value.
@@ -182,6 +184,7 @@ fn read_rule(entry: &Entry, node: &Node, group: &Group) -> Result<Rule> {
         steps: Vec::new(),
         part: None,
         cast: None,
+        is_inverse: false,
     };
     if let Content::Text(_) = node.content {
         rule.to = vec![slot(&group.to, node)?];
@@ -192,21 +195,18 @@ fn read_rule(entry: &Entry, node: &Node, group: &Group) -> Result<Rule> {
     }
 
     let table = node.table(KEYS)?;
-    for (first, second) in [
-        ("drop", "to"),
-        ("values", "from"),
-        ("concat", "stack"),
-        ("split", "unstack"),
-        ("fallback", "copy"),
-        ("drop", "values"),
+    for keys in [
+        ["drop", "to"],
+        ["values", "from"],
+        ["concat", "stack"],
+        ["split", "unstack"],
+        ["fallback", "copy"],
+        ["drop", "values"],
     ] {
-        if table.node(first).is_some()
-            && let Some(node) = table.node(second)
-        {
-            return Err(node
-                .place
-                .error(format!("a rule cannot have both `{first}` and `{second}`"), "remove one"));
-        }
+        table.at_most_one(&keys)?;
+    }
+    if let (Some(sizes), None) = (table.node("sizes"), table.node("concat").or(table.node("split"))) {
+        return Err(sizes.place.error("`sizes` is for `concat` or `split`", "add one of them, or remove it"));
     }
     if table.node("from").is_some() {
         rule.from = table.list("from", |node| slot(&group.from, node))?;
@@ -288,6 +288,13 @@ pub(super) fn read_dtype(node: &Node) -> Result<DType> {
 }
 
 impl Rule {
+    /// How many more axes its targets have than its sources, short of a `reshape`.
+    fn added_axes(&self) -> isize {
+        let stacks = |seam: &Option<Seam>| isize::from(matches!(seam, Some(Seam::Capture(_))));
+        let rearranged = |step: &Step| if let Step::Rearrange(how) = step { how.added_axes() } else { 0 };
+        stacks(&self.join) + self.steps.iter().map(rearranged).sum::<isize>() - stacks(&self.part)
+    }
+
     /// The rule that undoes this one; `None` if there is nothing to undo.
     pub(crate) fn inverse(&self) -> Result<Option<Self>> {
         let one_way = |why: &str| {
@@ -311,7 +318,8 @@ impl Rule {
         rule.group.reverse();
         rule.shapes.reverse();
         rule.steps.reverse();
-        rule.cast = None;
+        (rule.cast, rule.is_inverse) = (None, true);
+        rule.rank = self.rank.and_then(|rank| rank.checked_add_signed(self.added_axes()));
         if self.from.is_empty() || self.claim == Claim::Copy {
             // What was made from nothing, or made twice, is dropped.
             return Ok(Some(Self { to: Vec::new(), values: None, claim: Claim::Sole, ..rule }));

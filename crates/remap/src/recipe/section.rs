@@ -190,6 +190,7 @@ fn read_call(entry: &Entry) -> Result<BuiltinCall> {
 
 fn read_check(node: &Node) -> Result<Check> {
     let table = node.table(&["that", "error", "warning", "note", "help"])?;
+    table.at_most_one(&["error", "warning", "note"])?;
     let levels = [("warning", NoticeKind::Warning), ("note", NoticeKind::Note)];
     let level = levels.into_iter().find(|(key, _)| table.node(key).is_some());
     Ok(Check {
@@ -215,6 +216,7 @@ fn read_metadata_key(entry: &Entry) -> Result<MetadataKey> {
         _ if node.flag().is_ok() => plain(MetadataValue::Typed("bool", Expr::read(node)?)),
         Content::Table(_) => {
             let table = node.table(&[&TYPES[..], &["when", "optional"]].concat())?;
+            table.at_most_one(&TYPES)?;
             let kind = TYPES.into_iter().find(|kind| table.node(kind).is_some()).ok_or_else(untyped)?;
             let value = MetadataValue::Typed(kind, table.require(kind, Expr::read)?);
             Ok(MetadataKey {
@@ -242,8 +244,17 @@ fn read_cast(node: &Node) -> Result<CastRule> {
     Ok(CastRule {
         names: table.list("names", Text::read)?,
         ranks: table.list("rank", Node::number)?,
-        from: table.list("from", Node::string)?,
+        from: table.list("from", read_dtype_name)?,
         when: table.get("when", Expr::read)?,
         to: table.require("to", rule::read_dtype)?,
     })
+}
+
+fn read_dtype_name(node: &Node) -> Result<String> {
+    let name = node.string()?;
+    // The quantised types are defined elsewhere, and all have such names.
+    if !(name.contains('q') || name.ends_with("fp4")) {
+        name.parse::<DType>().map_err(|error| node.place.blame(error))?;
+    }
+    Ok(name)
 }

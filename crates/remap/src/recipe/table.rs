@@ -197,6 +197,17 @@ impl<'a> Table<'a> {
         self.entries.iter().find(|entry| entry.key == key).map(|entry| &entry.value)
     }
 
+    /// Fails if it has two of `keys`.
+    pub(super) fn at_most_one(&self, keys: &[&str]) -> Result<()> {
+        let mut present = keys.iter().filter_map(|key| Some((key, self.node(key)?)));
+        match (present.next(), present.next()) {
+            (Some((first, _)), Some((second, node))) => {
+                Err(node.place.error(format!("this cannot have both `{first}` and `{second}`"), "remove one"))
+            }
+            _ => Ok(()),
+        }
+    }
+
     pub(super) fn get<T>(&self, key: &str, read: impl FnOnce(&'a Node) -> Result<T>) -> Result<Option<T>> {
         self.node(key).map(read).transpose()
     }

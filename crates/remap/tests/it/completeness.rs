@@ -124,8 +124,9 @@ fn a_template_gives_the_order_and_either_selects_or_insists() {
 fn every_spelling_that_a_rule_drops_is_reported() {
     let source = model(&[("w", &[1]), ("mask.bias", &[1]), ("head.bias", &[1]), ("pool.bias", &[1])]);
     let body = "[tensors]\nw = {}\n'{:mask|head|pool}.*' = { drop = true }";
-    let notices = plan(body, &Inputs::new(&source)).unwrap().notices;
-    assert_eq!(notices[0].message, "the recipe drops 3 tensors: mask.bias, head.bias, pool.bias");
+    let plan = plan(body, &Inputs::new(&source)).unwrap();
+    assert_eq!(plan.dropped, ["mask.bias", "head.bias", "pool.bias"]);
+    assert_eq!(plan.notices[0].message, "the recipe drops 3 tensors: mask.bias, head.bias, pool.bias");
 }
 
 #[test]
@@ -135,4 +136,69 @@ fn a_mix_must_choose_for_every_tensor() {
     let recipe = recipe("tensors.'*' = {}").unwrap();
     let error = recipe.apply(&Inputs::new(&source).dtype("short"), &builtins).unwrap_err();
     assert_eq!(error.message(), "the mix `short` chose 1 dtype for 2 tensors");
+}
+
+#[test]
+fn what_was_to_be_joined_with_a_missing_or_misshapen_tensor_is_named() {
+    let body = "[tensors]\nz = {}\nqkv = { from = ['q', 'k', 'v'], concat = 0, shape = [2, 4] }";
+    let missing = model(&[("z", &[1]), ("q", &[2, 4]), ("v", &[2, 4])]);
+    let misshapen = model(&[("z", &[1]), ("q", &[2, 4]), ("k", &[2, 5]), ("v", &[2, 4])]);
+    for source in [missing, misshapen] {
+        let notices = plan(body, &Inputs::new(&source).allow_incomplete(true)).unwrap().notices;
+        let stranded: Vec<_> =
+            notices.iter().filter_map(|notice| notice.message.split_once("incomplete: ")).collect();
+        assert_eq!(stranded.iter().map(|(_, name)| *name).collect::<Vec<_>>(), ["q", "v"]);
+    }
+}
+
+#[test]
+fn unstacking_nothing_does_not_lose_the_tensor() {
+    let error = run("[tensors]\na = { to = 'a.{e}', unstack = 'e' }", &model(&[("a", &[0, 2])])).unwrap_err();
+    assert!(error.message().contains("nothing to unstack"), "{error}");
+}
+
+#[test]
+fn rounding_that_was_not_asked_for_gets_a_note() {
+    let (source, body) = (model(&[("w", &[2])]), "dtype = \"'f16'\"\n[tensors]\nw = {}");
+    assert_eq!(
+        plan(body, &Inputs::new(&source)).unwrap().notices[0].message,
+        "the recipe rounds 1 tensor to f16: w"
+    );
+    assert_eq!(plan(body, &Inputs::new(&source).dtype("f16")).unwrap().notices, []);
+}
+
+#[test]
+fn undoing_a_concatenation_of_unknown_sizes_gets_a_warning() {
+    let fused = model(&[("qk", &[4])]);
+    for (sizes, warnings) in [("", 1), (", sizes = [3, 1]", 0)] {
+        let recipe = recipe(&format!("[tensors]\nqk = {{ from = ['q', 'k'], concat = 0{sizes} }}")).unwrap();
+        let plan = recipe.reverse().unwrap().apply(&Inputs::new(&fused), &Builtins::new()).unwrap();
+        assert_eq!(plan.notices.len(), warnings);
+    }
+}
+
+#[test]
+fn the_way_back_matches_the_rank_that_a_rule_made() {
+    let source = model(&[("conv", &[2, 3, 1]), ("e.0", &[2, 2]), ("e.1", &[2, 2])]);
+    let body = "[tensors]\nconv = { rank = 3, rearrange = 'o i 1 -> i o', optional = true }\n\
+                'e.{e}' = { rank = 2, stack = 'e', to = 'all' }\n'*' = { fallback = true, optional = true }";
+    let (there, back) = (run(body, &source).unwrap(), recipe(body).unwrap().reverse().unwrap());
+    let restored = back.apply(&Inputs::new(&there), &Builtins::new()).unwrap().outputs.remove(0).tensors;
+    for (name, tensor) in &source {
+        assert_eq!(restored.iter().find(|(other, _)| *other == name).unwrap().1.shape(), tensor.shape());
+    }
+}
+
+#[test]
+fn a_setting_that_would_do_nothing_is_a_mistake() {
+    for (body, cause) in [
+        ("a = { sizes = [1, 3] }", "`sizes` is for"),
+        ("a = { from = ['a', 0], concat = 0, sizes = [4, 1, 1] }", "one number for each part"),
+        ("a = {}\n[[cast]]\nfrom = 'float32'\nto = 'f16'", "`float32` is not a dtype"),
+        ("a = {}\n[[check]]\nthat = false\nerror = ''\nnote = ''", "both `error` and `note`"),
+        ("a = {}\n[metadata]\nx = { u8 = 1, f32 = 1 }", "both `u8` and `f32`"),
+    ] {
+        let error = run(&format!("[tensors]\n{body}"), &model(&[("a", &[4])])).unwrap_err();
+        assert!(error.message().contains(cause), "{error}");
+    }
 }

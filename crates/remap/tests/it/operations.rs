@@ -61,7 +61,7 @@ fn concat_with_a_constant_part_whose_loss_is_a_warning() {
     );
     let back = recipe(&format!("[tensors]\n{rule}")).unwrap().reverse().unwrap();
     let plan = back.apply(&Inputs::new(&model(&[("qkv", &[6])])), &Builtins::new()).unwrap();
-    assert!(plan.notices[0].message.contains("should be all 0"));
+    assert!(plan.notices.iter().any(|notice| notice.message.contains("should be all 0")));
 }
 
 #[test]

@@ -54,6 +54,7 @@ fn tokenizer_files(call: &Call<'_>) -> Result<Built> {
     let store = call.input.store.ok_or_else(|| Error::invalid("the input has no metadata"))?;
     let mut metadata = store.metadata().clone();
     metadata.extend(text(call, "pre").map(|name| ("tokenizer.ggml.pre", name)));
+    metadata.extend(call.args.get("max_length").map(|length| ("tokenizer.model_max_length", length.clone())));
     let mut built = Built::default();
     built.files = Vocab::from_metadata(&metadata).and_then(|vocab| vocab.to_files()).map_err(|error| {
         let ways = "leave the tokenizer out with `--set writes_tokenizer=false`; a pre-tokenizer that the file \

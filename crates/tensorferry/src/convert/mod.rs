@@ -97,6 +97,7 @@ impl Conversion {
             recipe,
             written: false,
             outputs: Vec::new(),
+            dropped: plan.dropped,
             files: Vec::new(),
             distance: None,
             notices,

@@ -16,6 +16,8 @@ pub struct Report {
     pub written: bool,
     /// The checkpoints.
     pub outputs: Vec<PlannedOutput>,
+    /// The source tensors that the recipe drops. Those of a further input are written `input:name`.
+    pub dropped: Vec<String>,
     /// Every file: weights, shards, indexes, configs and tokenizers.
     pub files: Vec<PlannedFile>,
     /// The distance from the recipe's reference, once written.

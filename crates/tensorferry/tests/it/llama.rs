@@ -168,3 +168,21 @@ fn gemma_warns_of_a_head_that_may_not_be_its_embeddings() {
     scratch.save(&weights, "hf/model.safetensors");
     assert!(says(&scratch.convert("hf", "m.gguf", |_| {}).unwrap(), "`lm_head.weight` must be a copy"));
 }
+
+#[test]
+fn sentence_transformers_layers_that_llama_cpp_lacks_get_a_warning() {
+    for (file, content, warning) in [
+        ("1_Pooling/config.json", json!({"pooling_mode_cls_token": true}), None),
+        (
+            "1_Pooling/config.json",
+            json!({"pooling_mode_cls_token": true, "pooling_mode_mean_tokens": true}),
+            Some("pooling"),
+        ),
+        ("modules.json", json!([{"path": "1_Dense", "type": "pylate.models.Dense.Dense"}]), Some("Dense")),
+    ] {
+        let scratch = llama(json!({}));
+        scratch.write(&format!("hf/{file}"), content.to_string());
+        let report = scratch.convert("hf", "m.gguf", |_| {}).unwrap();
+        assert!(warning.map_or(report.notices.is_empty(), |words| says(&report, words)), "{content}");
+    }
+}

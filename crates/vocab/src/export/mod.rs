@@ -128,6 +128,9 @@ impl<'a> Export<'a> {
                 let (_, text) = BERT_TOKENS.iter().find(|(other, _)| *other == key)?;
                 self.tokens.iter().position(|token| token == text)
             }
+            _ if key == keys::UNKNOWN && self.types.contains(&Type::Unknown) => {
+                self.types.iter().position(|&ty| ty == Type::Unknown)
+            }
             _ => first_three.iter().position(|&other| other == key),
         })?;
         Some((id, self.tokens.get(id)?))
@@ -160,6 +163,8 @@ impl<'a> Export<'a> {
             (is_added && !text.is_empty() && !tokens::is_padding(text, id)).then(|| {
                 let mut token = added_token(text, ty != Type::UserDefined);
                 token["id"] = id.into();
+                token["normalized"] =
+                    (ty == Type::UserDefined && matches!(self.algorithm, Algorithm::WordPiece)).into();
                 token
             })
         };
@@ -186,7 +191,11 @@ impl<'a> Export<'a> {
             "add_prefix_space": self.space_prefix(),
             "clean_up_tokenization_spaces": self.flag(keys::CLEAN_SPACES).unwrap_or(false),
         });
-        if self.metadata.get(keys::SEGMENTS).and_then(Value::as_integer::<u64>) > Some(1) {
+        let number = |key| self.metadata.get(key).and_then(Value::as_integer::<u64>);
+        if let Some(length) = number(keys::MAX_LENGTH) {
+            config["model_max_length"] = length.into();
+        }
+        if matches!(self.algorithm, Algorithm::WordPiece) && number(keys::SEGMENTS) > Some(1) {
             config["model_input_names"] = json!(["input_ids", "token_type_ids", "attention_mask"]);
         }
         if let (Algorithm::WordPiece, Some((_, text))) = (self.algorithm, bos) {

@@ -225,6 +225,10 @@ impl Reader<'_> {
         for token in
             self.base.tokens.iter_mut().filter(|token| matches!(token.ty, Type::Normal | Type::UserDefined))
         {
+            // The original looks for an added token in the normalised text.
+            if lowercase && token.ty == Type::UserDefined {
+                token.text = token.text.to_lowercase();
+            }
             token.text =
                 token.text.strip_prefix(mark).map_or_else(|| [SPACE, &token.text].concat(), String::from);
         }

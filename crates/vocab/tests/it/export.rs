@@ -73,6 +73,16 @@ fn wordpiece_gets_its_own_spelling_back() {
 }
 
 #[test]
+fn the_unknown_token_is_found_by_its_type_before_its_customary_id() {
+    let mut read = Files::fixture("t5").read();
+    let mut types = vec![1i32; read.list("tokens").len()];
+    types[3] = 2;
+    read.metadata.insert("tokenizer.ggml.token_type", types);
+    read.metadata.remove("tokenizer.ggml.unknown_token_id");
+    assert_eq!(read.export().unwrap().json("tokenizer.json")["model"]["unk_id"], 3);
+}
+
+#[test]
 fn only_tokenizer_keys_are_taken() {
     let expected = Files::fixture("bert").read().metadata;
     let mut metadata = expected.clone();

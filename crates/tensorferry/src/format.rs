@@ -85,6 +85,11 @@ impl Format {
         matches!(self, Self::Gguf | Self::Ggml)
     }
 
+    /// Whether its tensors can be under a key.
+    pub(crate) fn nests(self) -> bool {
+        matches!(self, Self::Torch | Self::Paddle)
+    }
+
     pub(crate) fn detect(source: &Arc<dyn Source>) -> Result<Option<Self>> {
         for format in Self::ALL {
             let sniffed: Result<bool> = dispatch!(format, sniff(source), Ok(false));

@@ -166,39 +166,3 @@ fn rounding_that_was_not_asked_for_gets_a_note() {
     );
     assert_eq!(plan(body, &Inputs::new(&source).dtype("f16")).unwrap().notices, []);
 }
-
-#[test]
-fn undoing_a_concatenation_of_unknown_sizes_gets_a_warning() {
-    let fused = model(&[("qk", &[4])]);
-    for (sizes, warnings) in [("", 1), (", sizes = [3, 1]", 0)] {
-        let recipe = recipe(&format!("[tensors]\nqk = {{ from = ['q', 'k'], concat = 0{sizes} }}")).unwrap();
-        let plan = recipe.reverse().unwrap().apply(&Inputs::new(&fused), &Builtins::new()).unwrap();
-        assert_eq!(plan.notices.len(), warnings);
-    }
-}
-
-#[test]
-fn the_way_back_matches_the_rank_that_a_rule_made() {
-    let source = model(&[("conv", &[2, 3, 1]), ("e.0", &[2, 2]), ("e.1", &[2, 2])]);
-    let body = "[tensors]\nconv = { rank = 3, rearrange = 'o i 1 -> i o', optional = true }\n\
-                'e.{e}' = { rank = 2, stack = 'e', to = 'all' }\n'*' = { fallback = true, optional = true }";
-    let (there, back) = (run(body, &source).unwrap(), recipe(body).unwrap().reverse().unwrap());
-    let restored = back.apply(&Inputs::new(&there), &Builtins::new()).unwrap().outputs.remove(0).tensors;
-    for (name, tensor) in &source {
-        assert_eq!(restored.iter().find(|(other, _)| *other == name).unwrap().1.shape(), tensor.shape());
-    }
-}
-
-#[test]
-fn a_setting_that_would_do_nothing_is_a_mistake() {
-    for (body, cause) in [
-        ("a = { sizes = [1, 3] }", "`sizes` is for"),
-        ("a = { from = ['a', 0], concat = 0, sizes = [4, 1, 1] }", "one number for each part"),
-        ("a = {}\n[[cast]]\nfrom = 'float32'\nto = 'f16'", "`float32` is not a dtype"),
-        ("a = {}\n[[check]]\nthat = false\nerror = ''\nnote = ''", "both `error` and `note`"),
-        ("a = {}\n[metadata]\nx = { u8 = 1, f32 = 1 }", "both `u8` and `f32`"),
-    ] {
-        let error = run(&format!("[tensors]\n{body}"), &model(&[("a", &[4])])).unwrap_err();
-        assert!(error.message().contains(cause), "{error}");
-    }
-}

@@ -6,6 +6,7 @@ mod filter;
 mod findings;
 mod mistakes;
 mod operations;
+mod reversing;
 
 use tensorferry_remap::store::{Result, Tensor, TensorMap, TensorStore};
 use tensorferry_remap::{Builtins, Inputs, Plan, Recipe};

@@ -2,7 +2,7 @@
 
 use tensorferry_remap::{Inputs, Recipe};
 
-use crate::{model, plan, recipe};
+use crate::{model, plan, recipe, run};
 
 #[test]
 fn a_mistyped_key_is_underlined() {
@@ -63,4 +63,18 @@ fn every_built_in_recipe_parses_and_says_what_it_is_for() {
     assert_eq!(Recipe::built_in_names().count(), files.count());
     assert!(Recipe::built_in_names().is_sorted());
     assert!(Recipe::built_in_names().all(|name| !Recipe::built_in(name).unwrap().about().is_empty()));
+}
+
+#[test]
+fn a_setting_that_would_do_nothing_is_a_mistake() {
+    for (body, cause) in [
+        ("a = { sizes = [1, 3] }", "`sizes` is for"),
+        ("a = { from = ['a', 0], concat = 0, sizes = [4, 1, 1] }", "one number for each part"),
+        ("a = {}\n[[cast]]\nfrom = 'float32'\nto = 'f16'", "`float32` is not a dtype"),
+        ("a = {}\n[[check]]\nthat = false\nerror = ''\nnote = ''", "both `error` and `note`"),
+        ("a = {}\n[metadata]\nx = { u8 = 1, f32 = 1 }", "both `u8` and `f32`"),
+    ] {
+        let error = run(&format!("[tensors]\n{body}"), &model(&[("a", &[4])])).unwrap_err();
+        assert!(error.message().contains(cause), "{error}");
+    }
 }

@@ -100,6 +100,20 @@ pub(super) fn format(
     })
 }
 
+/// Fails if `format` cannot be what the options ask for.
+pub(super) fn check_format(format: Format, dtype: Option<&str>, options: &ConvertOptions) -> Result<()> {
+    if let Some(mix) = dtype.filter(|name| name.parse::<Mix>().is_ok() && !format.is_ggml_family()) {
+        return Err(Error::unsupported(format!("{format} has no {mix}; only GGUF and GGML are quantised"))
+            .with_help("end the output in .gguf or pass `--to gguf`, or else choose `--dtype f16`"));
+    }
+    if options.wrap.is_some() && !format.nests() {
+        return Err(Error::invalid(format!(
+            "{format} has no nesting, so `--wrap` is for torch and paddle only"
+        )));
+    }
+    Ok(())
+}
+
 /// A warning if the recipe writes another format than the file's name promises.
 pub(super) fn misleading_name(path: &Path, format: Format, options: &ConvertOptions) -> Option<Notice> {
     let promised = Format::from_extension(path)

@@ -4,6 +4,7 @@ pub(crate) mod audit;
 mod choose;
 mod companions;
 mod destination;
+mod inputs;
 mod metadata;
 mod options;
 mod report;
@@ -11,22 +12,19 @@ mod report;
 use std::collections::HashSet;
 use std::path::Path;
 
-use indexmap::IndexMap;
 pub use metadata::MetadataEdit;
 pub use options::{ConvertOptions, RecipeChoice};
 pub use report::{Distance, PlannedFile, PlannedOutput, PlannedTensor, Report};
-use tensorferry_quant::Mix;
-use tensorferry_remap::{Input, InputKind, Inputs, Output, RuleBuilder};
+use tensorferry_remap::{Inputs, Output, RuleBuilder};
 use tensorferry_store::text::list;
 use tensorferry_store::{Checksum, FileSet, Folder};
 
 use self::destination::{Destination, Weights};
+use self::inputs::Further;
 use crate::builtins::mix;
 use crate::numbers::parallel_map;
 use crate::open::folder::library_stem;
-use crate::{
-    Checkpoint, Error, ErrorKind, Format, Model, Notice, Recipe, Result, TensorMap, TensorStore, Writer,
-};
+use crate::{Error, ErrorKind, Format, Model, Notice, Recipe, Result, TensorMap, TensorStore, Writer};
 
 /// Converts a file, a folder or an address. An `output` that ends in `/` is a folder. Like the command, and
 /// unlike [`save`], it replaces nothing unless the options' [`Writer`] may overwrite.
@@ -60,9 +58,6 @@ pub struct Conversion {
     checksums: Vec<Checksum>,
 }
 
-/// A recipe's further inputs, by name.
-type Further = IndexMap<String, (Input<'static>, Option<Checkpoint>)>;
-
 impl Conversion {
     /// Works out every output tensor and file. Nothing is written.
     pub fn plan(model: &Model, output: impl AsRef<Path>, options: &ConvertOptions) -> Result<Self> {
@@ -73,9 +68,9 @@ impl Conversion {
         notices.extend(filtered);
 
         let given = choose::given(options)?;
-        let further = open_further(model, given.as_ref(), options, &mut notices)?;
-        let inputs =
-            inputs(model.as_input().with_store(&source), &further, options).limits(model.limits().clone());
+        let further = inputs::open_further(model, given.as_ref(), options, &mut notices)?;
+        let inputs = inputs::gather(model.as_input().with_store(&source), &further, options)
+            .limits(model.limits().clone());
         let recipe = match given {
             Some(recipe) => Some(recipe),
             None => choose::automatic(model, &inputs, &destination, options, &mut notices)?,
@@ -160,22 +155,9 @@ impl Conversion {
                 .in_file(model.path())
                 .with_help("leave out `--allow-incomplete` to see why"));
         }
+        choose::check_format(format, output.dtype.as_deref(), options)?;
         if format == Format::Torch {
             self.checksums.clone_from(&model.checkpoint().checksums);
-        }
-        if let Some(mix) = output.dtype.as_deref().filter(|name| name.parse::<Mix>().is_ok())
-            && !format.is_ggml_family()
-        {
-            return Err(Error::unsupported(format!(
-                "{format} has no {mix}; only GGUF and GGML are quantised"
-            ))
-            .with_help("end the output in .gguf or pass `--to gguf`, or else choose `--dtype f16`"));
-        }
-        let takes_wrap = matches!(format, Format::Torch | Format::Paddle);
-        if options.wrap.is_some() && !takes_wrap {
-            return Err(Error::invalid(format!(
-                "{format} has no nesting, so `--wrap` is for torch and paddle only"
-            )));
         }
 
         let main_dtype = audit::main_dtype(&output.tensors);
@@ -201,7 +183,7 @@ impl Conversion {
             }
             named => named,
         };
-        let wrap = options.wrap.as_deref().or(output.wrap.as_deref()).filter(|_| takes_wrap);
+        let wrap = options.wrap.as_deref().or(output.wrap.as_deref()).filter(|_| format.nests());
         let weights = Weights {
             tensors: &output.tensors,
             format,
@@ -276,47 +258,6 @@ impl Context<'_> {
             None => self.model.folder.as_deref().filter(|_| input == "input" && self.model.is_folder),
         }
     }
-}
-
-fn open_further(
-    model: &Model,
-    recipe: Option<&Recipe>,
-    options: &ConvertOptions,
-    notices: &mut Vec<Notice>,
-) -> Result<Further> {
-    let mut further = Further::new();
-    for (name, path) in &options.with {
-        let declared =
-            recipe.and_then(|recipe| recipe.inputs().find(|spec| spec.name == *name)).map(|spec| spec.kind);
-        // An input that the recipe does not declare is left for it to refuse.
-        let (mut input, checkpoint) = match declared.or((name == "config").then_some(InputKind::Json)) {
-            Some(kind) => model.opener.open_input(path, kind)?,
-            None => (Input::new(name), None),
-        };
-        if let Some(checkpoint) = &checkpoint {
-            input.root.clone_from(&checkpoint.root);
-            notices.extend(checkpoint.notices.iter().cloned().map(|mut notice| {
-                notice.message = format!("in `{name}`: {}", notice.message);
-                notice
-            }));
-        }
-        if further.insert(name.clone(), (input, checkpoint)).is_some() {
-            return Err(Error::invalid(format!("the input `{name}` is given twice")));
-        }
-    }
-    Ok(further)
-}
-
-fn inputs<'a>(main: Input<'a>, further: &'a Further, options: &ConvertOptions) -> Inputs<'a> {
-    let mut inputs =
-        Inputs::new(main).allow_incomplete(options.allow_incomplete).allow_overflow(options.allow_overflow);
-    for (name, (input, checkpoint)) in further {
-        let mut input: Input<'a> = input.clone();
-        input.store = checkpoint.as_ref().map(|checkpoint| checkpoint as &dyn TensorStore);
-        inputs = inputs.with(name, input);
-    }
-    inputs = options.set.iter().fold(inputs, |inputs, (name, value)| inputs.set(name, value));
-    options.dtype.iter().fold(inputs, |inputs, name| inputs.dtype(choose::dtype_name(name)))
 }
 
 /// Runs the recipe that keeps everything, so that dtypes are chosen in one place.

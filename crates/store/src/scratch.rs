@@ -1,10 +1,12 @@
 //! Buffers that each thread reuses, so that streaming neither allocates nor faults pages in.
 
 use std::cell::RefCell;
-use std::ops::{Deref, DerefMut};
+use std::ops::{Deref, DerefMut, Range};
 
 /// Larger buffers go back to the allocator.
 const KEPT_BYTES: usize = 16 << 20;
+/// A buffer starts on one, so that each short store of a transpose touches one line and not two.
+const CACHE_LINE: usize = 64;
 
 thread_local! {
     static SPARE: RefCell<Vec<Vec<u8>>> = const { RefCell::new(Vec::new()) };
@@ -12,22 +14,23 @@ thread_local! {
 
 pub(crate) struct Scratch {
     bytes: Vec<u8>,
-    len: usize,
+    used: Range<usize>,
 }
 
 /// A buffer of `len` bytes with arbitrary content.
 pub(crate) fn take(len: usize) -> Scratch {
     let mut bytes = SPARE.with_borrow_mut(Vec::pop).unwrap_or_default();
-    if bytes.len() < len {
+    if bytes.len() < len + CACHE_LINE {
         drop(bytes);
-        bytes = vec![0; len];
+        bytes = vec![0; len + CACHE_LINE];
     }
-    Scratch { bytes, len }
+    let start = bytes.as_ptr().addr().wrapping_neg() % CACHE_LINE;
+    Scratch { bytes, used: start..start + len }
 }
 
 impl Drop for Scratch {
     fn drop(&mut self) {
-        if self.bytes.len() <= KEPT_BYTES {
+        if self.bytes.len() <= KEPT_BYTES + CACHE_LINE {
             // This fails only while the thread is ending, when the buffer is of no more use.
             let _ = SPARE.try_with(|spare| spare.borrow_mut().push(std::mem::take(&mut self.bytes)));
         }
@@ -38,12 +41,12 @@ impl Deref for Scratch {
     type Target = [u8];
 
     fn deref(&self) -> &[u8] {
-        &self.bytes[..self.len]
+        &self.bytes[self.used.clone()]
     }
 }
 
 impl DerefMut for Scratch {
     fn deref_mut(&mut self) -> &mut [u8] {
-        &mut self.bytes[..self.len]
+        &mut self.bytes[self.used.clone()]
     }
 }

@@ -67,15 +67,20 @@ fn copy_runs(input: &[u8], output: &mut [u8], across: Axis, along: Axis, run: us
 /// The side of the squares that a transpose goes by, so that both sides use whole cache lines.
 const SIDE: usize = 32;
 
+type Square<const N: usize> = [[u8; N]; SIDE * SIDE];
+
 fn copy_plane<const N: usize>(input: &[u8], output: &mut [u8], across: Axis, along: Axis, _: usize) {
     let transposes = across.from == N && along.to == N;
+    // Made only if there is a square, since a plane can be tiny and there can be many.
+    let mut work = None;
     for i in (0..across.len).step_by(SIDE) {
         for j in (0..along.len).step_by(SIDE) {
             let input = &input[i * across.from + j * along.from..];
             let output = &mut output[i * across.to + j * along.to..];
             let (rows, columns) = (SIDE.min(across.len - i), SIDE.min(along.len - j));
             if transposes && rows == SIDE && columns == SIDE {
-                transpose_square::<N>(input, along.from, output, across.to);
+                let work = work.get_or_insert_with(|| [[[0; N]; SIDE * SIDE]; 2]);
+                transpose_square::<N>(input, along.from, output, across.to, work);
             } else {
                 copy_runs(input, output, Axis { len: rows, ..across }, Axis { len: columns, ..along }, N);
             }
@@ -91,6 +96,7 @@ fn transpose_square<const N: usize>(
     input_stride: usize,
     output: &mut [u8],
     output_stride: usize,
+    work: &mut [Square<N>; 2],
 ) {
     #[inline(always)]
     fn interleave<T: Copy>(from: &[T; SIDE * SIDE], to: &mut [T; SIDE * SIDE]) {
@@ -100,15 +106,15 @@ fn transpose_square<const N: usize>(
         }
     }
 
-    let (mut a, mut b) = ([[0; N]; SIDE * SIDE], [[0; N]; SIDE * SIDE]);
+    let [a, b] = work;
     for (index, row) in a.chunks_exact_mut(SIDE).enumerate() {
         row.as_flattened_mut().copy_from_slice(&input[index * input_stride..][..SIDE * N]);
     }
     for _ in 0..2 {
-        interleave(&a, &mut b);
-        interleave(&b, &mut a);
+        interleave(a, b);
+        interleave(b, a);
     }
-    interleave(&a, &mut b);
+    interleave(a, b);
     for (index, row) in b.chunks_exact(SIDE).enumerate() {
         output[index * output_stride..][..SIDE * N].copy_from_slice(row.as_flattened());
     }

@@ -79,6 +79,7 @@ fn copy_plane<const N: usize>(input: &[u8], output: &mut [u8], across: Axis, alo
             let output = &mut output[i * across.to + j * along.to..];
             let (rows, columns) = (SIDE.min(across.len - i), SIDE.min(along.len - j));
             if transposes && rows == SIDE && columns == SIDE {
+                #[allow(clippy::unnecessary_lazy_evaluations, reason = "clearing it for each square is slow")]
                 let work = work.get_or_insert_with(|| [[[0; N]; SIDE * SIDE]; 2]);
                 transpose_square::<N>(input, along.from, output, across.to, work);
             } else {

@@ -7,6 +7,8 @@ use crate::store::{Limit, Limits};
 
 /// SentencePiece's stand-in for a space.
 pub(crate) const SPACE: &str = "▁";
+/// What WordPiece puts before a piece that goes on with a word.
+pub(crate) const CONTINUES: &str = "##";
 
 /// A token's type. The numbers are SentencePiece's, which GGUF took over.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -283,8 +283,7 @@ fn read_steps(table: &Table<'_>) -> Result<Vec<Step>> {
 pub(crate) const FLOATS: [DType; 4] = [DType::F16, DType::BF16, DType::F32, DType::F64];
 
 pub(super) fn read_dtype(node: &Node) -> Result<DType> {
-    let name = node.choice(&FLOATS.map(DType::name))?;
-    Ok(FLOATS.into_iter().find(|dtype| dtype.name() == name).unwrap_or(DType::F32))
+    node.choice(&FLOATS.map(DType::name))?.parse()
 }
 
 impl Rule {

@@ -66,12 +66,7 @@ pub(super) fn settings(model: &Model) -> IndexMap<String, Json> {
 pub(super) fn vocabularies(a: &Model, b: &Model, notices: &mut Vec<Notice>) -> Vec<KeyDiff> {
     let sized = [a, b].into_iter().find_map(|model| Some(model.metadata().get(TOKENS)?.as_array()?.len()));
     let has_files = |model: &Model| {
-        let names = model
-            .folder
-            .as_ref()
-            .filter(|_| model.is_folder)
-            .and_then(|folder| folder.list("").ok())
-            .unwrap_or_default();
+        let names = model.own_folder().and_then(|folder| folder.list("").ok()).unwrap_or_default();
         names.iter().any(|name| {
             ["tokenizer.json", "tokenizer.model", "spiece.model", "vocab.txt", "vocab.json"]
                 .contains(&name.as_str())

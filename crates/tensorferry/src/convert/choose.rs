@@ -2,10 +2,8 @@
 
 use std::path::Path;
 
-use serde_json::Value as Json;
 use tensorferry_quant::Mix;
 use tensorferry_remap::Inputs;
-use tensorferry_store::json;
 
 use super::destination::Destination;
 use super::{ConvertOptions, RecipeChoice};
@@ -41,25 +39,19 @@ pub(super) fn automatic(
             (true, architecture.to_string())
         }
         _ if format == Format::Gguf && !from_gguf => {
-            let given = options.with.iter().any(|(name, _)| name == "config");
-            let config =
-                model.folder.as_ref().map(|folder| folder.open("config.json")).transpose()?.flatten();
-            match config {
-                _ if given => (false, "in the given config".to_owned()),
-                Some(config) if model.is_folder => {
-                    let config: Json = json::read(&*config, model.limits())?;
-                    (
-                        false,
-                        config["model_type"].as_str().unwrap_or("that config.json does not name").to_owned(),
-                    )
-                }
-                Some(_) => {
-                    notices.push(Notice::note(
+            if options.with.iter().any(|(name, _)| name == "config") {
+                (false, "in the given config".to_owned())
+            } else if let Some(config) = model.config()? {
+                (false, config["model_type"].as_str().unwrap_or("that config.json does not name").to_owned())
+            } else {
+                let beside =
+                    model.folder.as_ref().map(|folder| folder.open("config.json")).transpose()?.flatten();
+                notices.extend(beside.map(|_| {
+                    Notice::note(
                         "the tensors keep their names; for a model that llama.cpp runs, give its folder",
-                    ));
-                    return Ok(None);
-                }
-                None => return Ok(None),
+                    )
+                }));
+                return Ok(None);
             }
         }
         _ => return Ok(None),

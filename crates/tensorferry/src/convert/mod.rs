@@ -251,11 +251,11 @@ impl Context<'_> {
         Ok(stem.zip(extension).map(|(stem, (_, extension))| format!("{stem}.{extension}")))
     }
 
-    /// The folder to carry files from. A lone file's neighbours are not its own.
+    /// The folder to carry files from.
     fn folder(&self, input: &str) -> Option<&dyn Folder> {
         match self.further.get(input) {
             Some((input, _)) => input.folder.as_deref(),
-            None => self.model.folder.as_deref().filter(|_| input == "input" && self.model.is_folder),
+            None => self.model.own_folder().filter(|_| input == "input"),
         }
     }
 }

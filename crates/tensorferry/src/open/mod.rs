@@ -137,7 +137,7 @@ pub struct Model {
     checkpoint: Checkpoint,
     pub(crate) folder: Option<Arc<dyn Folder>>,
     /// Whether it was opened as a folder, rather than as a file that happens to lie in one.
-    pub(crate) is_folder: bool,
+    is_folder: bool,
     /// For the further inputs of a recipe.
     pub(crate) opener: Opener,
 }
@@ -179,10 +179,14 @@ impl Model {
         input
     }
 
-    /// Its `config.json`, if it was opened as a folder. A lone file's neighbours are not its own.
+    /// Its folder, if it was opened as one. A lone file's neighbours are not its own.
+    pub(crate) fn own_folder(&self) -> Option<&dyn Folder> {
+        self.folder.as_deref().filter(|_| self.is_folder)
+    }
+
+    /// The `config.json` of its own folder.
     pub(crate) fn config(&self) -> Result<Option<serde_json::Value>> {
-        let folder = self.folder.as_ref().filter(|_| self.is_folder);
-        let file = folder.map(|folder| folder.open("config.json")).transpose()?.flatten();
+        let file = self.own_folder().map(|folder| folder.open("config.json")).transpose()?.flatten();
         file.map(|file| json::read(&*file, self.limits())).transpose()
     }
 

@@ -14,11 +14,9 @@ use crate::pre::Pre;
 use crate::read::base::TOKENIZER_JSON;
 use crate::read::config::TOKENIZER_CONFIG;
 use crate::store::{Array, Metadata, Value};
-use crate::tokens::{self, SPACE, Type};
+use crate::tokens::{self, CONTINUES, SPACE, Type};
 use crate::{Error, Kind, Result, keys};
 
-/// What WordPiece puts before a piece that goes on with a word.
-const CONTINUES: &str = "##";
 const BERT_TOKENS: [(&str, &str); 5] = [
     (keys::BOS, "[CLS]"),
     (keys::SEPARATOR, "[SEP]"),

@@ -5,10 +5,10 @@ use std::collections::HashSet;
 
 use serde::{Serialize, Serializer};
 
-use super::{Algorithm, CONTINUES, Export, per_token, strings};
+use super::{Algorithm, Export, per_token, strings};
 use crate::pre::Pre;
 use crate::store::{Limit, Limits};
-use crate::tokens::{self, Type};
+use crate::tokens::{self, CONTINUES, Type};
 use crate::{Error, Result, keys};
 
 /// SentencePiece makes no piece longer than 512 characters.

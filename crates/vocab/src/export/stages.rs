@@ -3,10 +3,10 @@
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value as Json, json};
 
-use super::{Algorithm, CONTINUES, Export};
+use super::{Algorithm, Export};
 use crate::pre::{self, Pre};
 use crate::store::{Array, Value};
-use crate::tokens::SPACE;
+use crate::tokens::{CONTINUES, SPACE};
 use crate::{Result, keys};
 
 impl Export<'_> {

@@ -7,7 +7,7 @@ use super::Reader;
 use super::tokenizer_json::{Added, TokenizerJson, step};
 use crate::pre::Pre;
 use crate::store::{Notice, text};
-use crate::tokens::{SPACE, Token, Type};
+use crate::tokens::{CONTINUES, SPACE, Token, Type};
 use crate::{Error, Result, keys};
 
 /// The types of those `steps` that `is_followed` rejects, if there are any.
@@ -221,7 +221,7 @@ impl Reader<'_> {
 
         // WordPiece marks the pieces that go on with a word; llama.cpp marks those that begin one.
         let model = self.base.json.as_ref().map(|json| &json.model);
-        let mark = model.and_then(|model| model.continuing_subword_prefix.as_deref()).unwrap_or("##");
+        let mark = model.and_then(|model| model.continuing_subword_prefix.as_deref()).unwrap_or(CONTINUES);
         for token in
             self.base.tokens.iter_mut().filter(|token| matches!(token.ty, Type::Normal | Type::UserDefined))
         {

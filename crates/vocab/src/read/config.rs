@@ -95,8 +95,12 @@ impl Configs {
         let values = [&self.model, &self.model["text_config"], &self.generation].map(|file| &file[&key]);
         let ids =
             values.into_iter().flat_map(|ids| ids.as_array().map_or(std::slice::from_ref(ids), |ids| ids));
-        ids.filter_map(|id| usize::try_from(id.as_u64()?).ok())
+        ids.filter_map(token_id)
     }
+}
+
+pub(crate) fn token_id(id: &Value) -> Option<usize> {
+    usize::try_from(id.as_u64()?).ok()
 }
 
 /// The text of a token that is written as a string or as an object.

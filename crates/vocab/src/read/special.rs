@@ -3,6 +3,7 @@
 use serde_json::Value;
 
 use super::Reader;
+use super::config::token_id;
 use crate::store::{Notice, text};
 use crate::tokens::{self, Type};
 use crate::{Error, Kind, Result, keys};
@@ -21,12 +22,11 @@ struct Frame {
 
 impl Frame {
     fn new(processors: &[&Value]) -> Self {
-        let id = |id: &Value| usize::try_from(id.as_u64()?).ok();
         let mut frame = Self::default();
         for processor in processors {
             // `BertProcessing` and `RobertaProcessing`.
-            frame.before.extend(id(&processor["cls"][1]));
-            frame.after.extend(id(&processor["sep"][1]));
+            frame.before.extend(token_id(&processor["cls"][1]));
+            frame.after.extend(token_id(&processor["sep"][1]));
             // `TemplateProcessing`. Three ids are enough to tell that llama.cpp cannot follow.
             let mut side = &mut frame.before;
             for piece in processor["single"].as_array().into_iter().flatten() {
@@ -35,7 +35,7 @@ impl Frame {
                     continue;
                 };
                 let ids = processor["special_tokens"][name]["ids"].as_array();
-                side.extend(ids.into_iter().flatten().take(3).filter_map(id));
+                side.extend(ids.into_iter().flatten().take(3).filter_map(token_id));
             }
         }
         frame
@@ -44,14 +44,13 @@ impl Frame {
 
 /// The ids that a post-processor puts between the texts of a pair, if it says.
 fn between_pair(processor: &Value) -> Option<Vec<usize>> {
-    let id = |id: &Value| usize::try_from(id.as_u64()?).ok();
-    if let Some(separator) = id(&processor["sep"][1]) {
+    if let Some(separator) = token_id(&processor["sep"][1]) {
         return Some(vec![separator; if processor["type"] == "RobertaProcessing" { 2 } else { 1 }]);
     }
     let after_first =
         processor["pair"].as_array()?.iter().skip_while(|piece| piece["Sequence"].is_null()).skip(1);
     let names = after_first.map_while(|piece| piece["SpecialToken"]["id"].as_str());
-    Some(names.filter_map(|name| id(&processor["special_tokens"][name]["ids"][0])).collect())
+    Some(names.filter_map(|name| token_id(&processor["special_tokens"][name]["ids"][0])).collect())
 }
 
 impl Reader<'_> {

@@ -5,7 +5,12 @@ use std::sync::Arc;
 use tensorferry_pickle::{Pickle, Pickler};
 use tensorferry_store::{Checkpoint, Layout, ReadOptions, Result, Source, TensorStore};
 
-libfuzzer_sys::fuzz_target!(|data: &[u8]| tensorferry_fuzz::checkpoint(data, Pickle::sniff, read, layout));
+libfuzzer_sys::fuzz_target!(|data: &[u8]| tensorferry_fuzz::checkpoint(
+    data,
+    Pickle::sniff,
+    read,
+    layout
+));
 
 fn read(file: Arc<dyn Source>, options: &ReadOptions) -> Result<Checkpoint> {
     let size = file.size();
@@ -15,7 +20,9 @@ fn read(file: Arc<dyn Source>, options: &ReadOptions) -> Result<Checkpoint> {
 fn layout(store: &dyn TensorStore) -> Result<Layout> {
     let (entries, mut pickler) = (store.entries()?, Pickler::new(4));
     pickler.dict_under(None, |pickler| {
-        entries.iter().try_fold(pickler, |pickler, (name, tensor)| pickler.str(name)?.array(name, tensor))
+        entries
+            .iter()
+            .try_fold(pickler, |pickler, (name, tensor)| pickler.str(name)?.array(name, tensor))
     })?;
     Ok(pickler.finish(store.metadata()))
 }

@@ -43,8 +43,12 @@ libfuzzer_sys::fuzz_target!(|text: &str| {
 fn model() -> Result<TensorMap> {
     let mut model = TensorMap::new();
     for (name, shape) in WEIGHTS {
-        let values = (0..shape.iter().product()).map(|index: usize| (index % 61) as f32 - 30.0).collect();
-        model.insert(format!("model.{name}.weight"), Tensor::from_vec(values, shape)?.cast(DType::F16)?)?;
+        let values =
+            (0..shape.iter().product()).map(|index: usize| (index % 61) as f32 - 30.0).collect();
+        model.insert(
+            format!("model.{name}.weight"),
+            Tensor::from_vec(values, shape)?.cast(DType::F16)?,
+        )?;
     }
     Ok(model)
 }

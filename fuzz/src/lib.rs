@@ -7,8 +7,8 @@ use std::hint::black_box;
 use std::sync::Arc;
 
 use tensorferry_store::{
-    Checkpoint, DType, Folder, Layout, Limit, Limits, MemorySource, ReadOptions, Result, Source, Tensor,
-    TensorStore,
+    Checkpoint, DType, Folder, Layout, Limit, Limits, MemorySource, ReadOptions, Result, Source,
+    Tensor, TensorStore,
 };
 use tensorferry_vocab::{Kind, Options, Vocab};
 
@@ -77,7 +77,8 @@ pub fn checkpoint(
             ok(checksum.verify());
         }
         read_tensors(&checkpoint);
-        if let Some(layout) = ok(layout(&checkpoint)).filter(|layout| layout.size() <= LAYOUT_BYTES) {
+        if let Some(layout) = ok(layout(&checkpoint)).filter(|layout| layout.size() <= LAYOUT_BYTES)
+        {
             ok(layout.to_bytes());
         }
     }
@@ -113,10 +114,16 @@ pub fn vocabulary(folder: &MemoryFolder, fitted_kind: Option<Kind>) {
         let mut options = Options::default();
         (options.kind, options.size, options.limits) = (kind, size, limits());
         let Some(vocab) = ok(Vocab::read(folder, &options)) else { return };
-        let vocab = Vocab::from_metadata(&vocab.into_metadata()).expect("a vocabulary's metadata has tokens");
+        let vocab = Vocab::from_metadata(&vocab.into_metadata())
+            .expect("a vocabulary's metadata has tokens");
         ok(vocab.to_files());
     }
-    ok(tensorferry_vocab::add_special_tokens(folder, &["<image>", "<s>"], Some("<pad>"), &limits()));
+    ok(tensorferry_vocab::add_special_tokens(
+        folder,
+        &["<image>", "<s>"],
+        Some("<pad>"),
+        &limits(),
+    ));
 }
 
 /// A flat folder in memory.

@@ -227,13 +227,18 @@ fn limit(text: &str) -> Result<(Limit, u64)> {
 
 /// `5GB` is decimal and `5GiB` binary, as in transformers.
 fn size(text: &str) -> Result<u64> {
-    let (number, unit) = text.split_at(text.find(|c: char| c.is_ascii_alphabetic()).unwrap_or(text.len()));
+    let (number, unit) =
+        text.split_at(text.find(|c: char| c.is_ascii_alphabetic()).unwrap_or(text.len()));
     let unit = unit.to_ascii_uppercase();
     let unit = unit.strip_suffix('B').unwrap_or(&unit);
     let (prefix, base) = unit.strip_suffix('I').map_or((unit, 1000f64), |prefix| (prefix, 1024.0));
     let power = ["", "K", "M", "G", "T"].iter().position(|known| *known == prefix);
-    let bytes =
-        number.trim().parse::<f64>().ok().zip(power).map(|(number, power)| number * base.powi(power as i32));
+    let bytes = number
+        .trim()
+        .parse::<f64>()
+        .ok()
+        .zip(power)
+        .map(|(number, power)| number * base.powi(power as i32));
     bytes
         .filter(|bytes| *bytes >= 1.0)
         .map(|bytes| bytes as u64)

@@ -12,8 +12,8 @@ use std::time::Instant;
 
 use clap::{CommandFactory, Parser};
 use tensorferry::{
-    Conversion, ConvertOptions, DiffOptions, InspectOptions, Limits, MetadataEdit, Model, NameFilter,
-    NoticeKind, Opener, Recipe, RecipeChoice, Result, Writer,
+    Conversion, ConvertOptions, DiffOptions, InspectOptions, Limits, MetadataEdit, Model,
+    NameFilter, NoticeKind, Opener, Recipe, RecipeChoice, Result, Writer,
 };
 
 use crate::args::{Cli, Command};
@@ -42,11 +42,16 @@ fn run(command: Command, out: &mut String) -> Result<ExitCode> {
         Command::Inspect(args) => {
             let mut options = InspectOptions::default();
             (options.stats, options.verify) = (args.stats, args.verify);
-            let inspection =
-                tensorferry::inspect(&open(&opener(&args.limits), &args.input, args.root)?, &options)?;
+            let inspection = tensorferry::inspect(
+                &open(&opener(&args.limits), &args.input, args.root)?,
+                &options,
+            )?;
             show::notices(&inspection.notices);
-            *out =
-                if args.json { show::json(&inspection)? } else { show::inspection(&inspection, args.stats) };
+            *out = if args.json {
+                show::json(&inspection)?
+            } else {
+                show::inspection(&inspection, args.stats)
+            };
         }
         Command::Diff(args) => {
             let mut options = DiffOptions::default();
@@ -66,8 +71,9 @@ fn run(command: Command, out: &mut String) -> Result<ExitCode> {
         }
         Command::Recipes { name: Some(name) } => Recipe::built_in(&name)?.text().clone_into(out),
         Command::Recipes { name: None } => {
-            *out =
-                show::recipes(&Recipe::built_in_names().map(Recipe::built_in).collect::<Result<Vec<_>>>()?);
+            *out = show::recipes(
+                &Recipe::built_in_names().map(Recipe::built_in).collect::<Result<Vec<_>>>()?,
+            );
         }
         Command::Completions { shell } => {
             let mut script = Vec::new();
@@ -80,7 +86,10 @@ fn run(command: Command, out: &mut String) -> Result<ExitCode> {
 
 fn opener(limits: &args::Limits) -> Opener {
     Opener::new().with_limits(
-        limits.changes.iter().fold(Limits::default(), |limits, &(limit, value)| limits.with(limit, value)),
+        limits
+            .changes
+            .iter()
+            .fold(Limits::default(), |limits, &(limit, value)| limits.with(limit, value)),
     )
 }
 
@@ -99,8 +108,10 @@ fn open_pair(pair: args::Pair) -> Result<(Model, Model)> {
 fn convert(args: args::Convert) -> Result<String> {
     let started = Instant::now();
     let progress = Progress::new(args.quiet);
-    let mut filter =
-        args.include.iter().try_fold(NameFilter::new(), |filter, pattern| filter.include(pattern))?;
+    let mut filter = args
+        .include
+        .iter()
+        .try_fold(NameFilter::new(), |filter, pattern| filter.include(pattern))?;
     filter = args.exclude.iter().try_fold(filter, |filter, pattern| filter.exclude(pattern))?;
     filter = args.rename.iter().try_fold(filter, |filter, (from, to)| filter.rename(from, to))?;
 
@@ -114,19 +125,33 @@ fn convert(args: args::Convert) -> Result<String> {
     options.with = args.with.into_iter().map(|(name, path)| (name, path.into())).collect();
     options.set = args.set;
     options.allow_incomplete = args.allow_incomplete;
-    options.metadata = args.drop_meta.into_iter().map(MetadataEdit::remove).chain(args.meta).collect();
+    options.metadata =
+        args.drop_meta.into_iter().map(MetadataEdit::remove).chain(args.meta).collect();
     options.wrap = args.wrap;
     options.max_shard_size = args.max_shard_size;
-    options.writer = progress
-        .watch(Writer::new().overwrite(args.force).sync(args.sync).threads(args.threads.unwrap_or(0).into()));
+    options.writer = progress.watch(
+        Writer::new()
+            .overwrite(args.force)
+            .sync(args.sync)
+            .threads(args.threads.unwrap_or(0).into()),
+    );
 
-    let model = open(&opener(&args.limits).cancel_on(progress.interrupted()), &args.input, args.root)?;
+    let model =
+        open(&opener(&args.limits).cancel_on(progress.interrupted()), &args.input, args.root)?;
     let conversion = Conversion::plan(&model, &args.output, &options)?;
     show::notices(
-        conversion.report().notices.iter().filter(|notice| !args.quiet || notice.kind != NoticeKind::Note),
+        conversion
+            .report()
+            .notices
+            .iter()
+            .filter(|notice| !args.quiet || notice.kind != NoticeKind::Note),
     );
     if args.dry_run {
-        return if args.json { show::json(conversion.report()) } else { Ok(show::plan(conversion.report())) };
+        return if args.json {
+            show::json(conversion.report())
+        } else {
+            Ok(show::plan(conversion.report()))
+        };
     }
     let report = conversion.write()?;
     match (args.json, args.quiet) {

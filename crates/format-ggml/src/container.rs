@@ -23,7 +23,9 @@ impl Container {
     pub(crate) fn of(source: &dyn Source) -> Result<Option<Self>> {
         let mut magic = [0; 4];
         source.read_at(0, &mut magic)?;
-        Ok([Self::Ggml, Self::Ggmf, Self::Ggjt].into_iter().find(|container| container.magic() == magic))
+        Ok([Self::Ggml, Self::Ggmf, Self::Ggjt]
+            .into_iter()
+            .find(|container| container.magic() == magic))
     }
 
     pub(crate) fn name(self) -> &'static str {

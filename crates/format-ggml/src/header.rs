@@ -120,7 +120,12 @@ impl<'a> Header<'a> {
     }
 
     /// A warning for each stack of layers that has fewer tensors than the metadata leads one to expect.
-    pub(crate) fn missing_layers(&self, metadata: &Metadata, names: &[&str], cause: &str) -> Vec<Notice> {
+    pub(crate) fn missing_layers(
+        &self,
+        metadata: &Metadata,
+        names: &[&str],
+        cause: &str,
+    ) -> Vec<Notice> {
         let check = |(key, prefix, stated): (&str, &str, u32)| {
             let mut sizes = HashMap::<u32, usize>::new();
             let number = |name: &&str| name.strip_prefix(prefix)?.split('.').next()?.parse().ok();

@@ -59,8 +59,8 @@ pub use tensorferry_quant as quant;
 pub use tensorferry_store as store;
 use tensorferry_store::FileSource;
 pub use tensorferry_store::{
-    Array, Checkpoint, DType, Error, ErrorKind, Layout, Metadata, Notice, ReadOptions, Result, Source,
-    Tensor, TensorMap, TensorStore, Value,
+    Array, Checkpoint, DType, Error, ErrorKind, Layout, Metadata, Notice, ReadOptions, Result,
+    Source, Tensor, TensorMap, TensorStore, Value,
 };
 
 /// Whether `source` begins with the magic number of a [`Container`].
@@ -80,7 +80,11 @@ pub fn read(source: Arc<dyn Source>, options: &ReadOptions) -> Result<Checkpoint
 }
 
 /// Like [`read`], for a file that is known to have this header, in any [`Container`].
-pub fn read_with(source: Arc<dyn Source>, header: &Header, options: &ReadOptions) -> Result<Checkpoint> {
+pub fn read_with(
+    source: Arc<dyn Source>,
+    header: &Header,
+    options: &ReadOptions,
+) -> Result<Checkpoint> {
     read::file(&source, header, options).map_err(|failure| failure.error.in_file(source.name()))
 }
 

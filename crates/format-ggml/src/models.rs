@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use tensorferry_store::{
-    Checkpoint, DType, Error, ErrorKind, Metadata, Notice, ReadOptions, Result, Source, TensorStore, Value,
+    Checkpoint, DType, Error, ErrorKind, Metadata, Notice, ReadOptions, Result, Source,
+    TensorStore, Value,
 };
 
 use crate::header::ARCHITECTURE;

@@ -5,12 +5,14 @@ use std::sync::Arc;
 
 use byteorder::{LittleEndian, ReadBytesExt};
 use tensorferry_store::{
-    Array, Checkpoint, DType, Error, Limit, Limits, ReadOptions, Result, Source, SourceReader, Tensor,
-    TensorMap, TensorStore, Value,
+    Array, Checkpoint, DType, Error, Limit, Limits, ReadOptions, Result, Source, SourceReader,
+    Tensor, TensorMap, TensorStore, Value,
 };
 
 use crate::container::BLOCKS_FACTOR;
-use crate::header::{ARCHITECTURE, FILE_TYPE, MAX_STRING, MERGES, SCORES, TOKENS, uncounted_tokens};
+use crate::header::{
+    ARCHITECTURE, FILE_TYPE, MAX_STRING, MERGES, SCORES, TOKENS, uncounted_tokens,
+};
 use crate::{Container, Field, Header, record};
 
 /// An error, and how far the header led before it.
@@ -79,11 +81,15 @@ impl Parser<'_> {
     /// Reads the magic number and the version, and describes them.
     fn container(&mut self) -> Result<String> {
         self.container = Container::of(&**self.reader.source())?.ok_or_else(|| {
-            Error::malformed("it is not a GGML file: its magic number is none of ggml, ggmf and ggjt")
+            Error::malformed(
+                "it is not a GGML file: its magic number is none of ggml, ggmf and ggjt",
+            )
         })?;
         self.reader.seek(SeekFrom::Start(4))?;
         let name = self.container.name();
-        let Some(latest) = self.container.latest_version() else { return Ok(format!("unversioned {name}")) };
+        let Some(latest) = self.container.latest_version() else {
+            return Ok(format!("unversioned {name}"));
+        };
         let version = self.u32()?;
         if !(1..=latest).contains(&version) {
             return Err(Error::unsupported(format!("{name} version {version} is unknown")));
@@ -104,7 +110,9 @@ impl Parser<'_> {
             }
             Field::Bool(key) => match self.u32()? {
                 number @ (0 | 1) => self.set(key, number == 1),
-                number => return Err(Error::malformed(format!("`{key}` is {number}, and not 0 or 1"))),
+                number => {
+                    return Err(Error::malformed(format!("`{key}` is {number}, and not 0 or 1")));
+                }
             },
             Field::FileType => {
                 let mut number = self.u32()?;
@@ -148,7 +156,9 @@ impl Parser<'_> {
     fn merges(&mut self, base_tokens: u32) -> Result<()> {
         let tokens = self.token_count.ok_or_else(uncounted_tokens)?;
         let count = tokens.checked_sub(base_tokens).ok_or_else(|| {
-            Error::malformed(format!("the vocabulary has {tokens} tokens, and needs at least {base_tokens}"))
+            Error::malformed(format!(
+                "the vocabulary has {tokens} tokens, and needs at least {base_tokens}"
+            ))
         })?;
         let mut merges = Vec::new();
         for index in 0..count {
@@ -180,7 +190,9 @@ impl Parser<'_> {
 
         let padded = self.reader.position().next_multiple_of(self.container.alignment().into());
         self.reader.seek(SeekFrom::Start(padded))?;
-        dtype.and_then(|dtype| self.data(&name, dtype, &shape)).map_err(|error| error.in_tensor(&name))
+        dtype
+            .and_then(|dtype| self.data(&name, dtype, &shape))
+            .map_err(|error| error.in_tensor(&name))
     }
 
     /// Notes the tensor whose data is next, and steps over it.
@@ -208,7 +220,9 @@ impl Parser<'_> {
     fn bytes(&mut self, len: u32) -> Result<Vec<u8>> {
         let start = self.reader.position();
         if len as usize > MAX_STRING {
-            return Err(Error::malformed(format!("the name or token at byte {start} claims {len} bytes")));
+            return Err(Error::malformed(format!(
+                "the name or token at byte {start} claims {len} bytes"
+            )));
         }
         self.reader.source().check_range(start, len.into())?;
         self.memory += u64::from(len) + size_of::<String>() as u64;

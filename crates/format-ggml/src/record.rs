@@ -13,7 +13,8 @@ const LAST_TYPE: u32 = 15;
 /// The dtype that `number` stands for in a file with this edition of the block layouts.
 pub(crate) fn dtype(number: u32, blocks: u32) -> Result<DType> {
     let obsolete = |what: String| {
-        Error::unsupported(what).with_help("convert the model again from an f16 file or its original weights")
+        Error::unsupported(what)
+            .with_help("convert the model again from an f16 file or its original weights")
     };
     let dtype = match number {
         4 => return Err(obsolete("its type is q4_2 or GPTQ, which are obsolete".to_owned())),
@@ -37,5 +38,6 @@ fn has_current_layout(dtype: DType, blocks: u32) -> bool {
 }
 
 pub(crate) fn type_number(dtype: DType, blocks: u32) -> Option<u32> {
-    quant::ggml_type(dtype).filter(|&number| number <= LAST_TYPE && has_current_layout(dtype, blocks))
+    quant::ggml_type(dtype)
+        .filter(|&number| number <= LAST_TYPE && has_current_layout(dtype, blocks))
 }

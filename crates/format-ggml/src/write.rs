@@ -5,7 +5,9 @@ use tensorferry_store::{
 };
 
 use crate::container::{BLOCKS_FACTOR, CURRENT_BLOCKS};
-use crate::header::{ARCHITECTURE, FILE_TYPE, MAX_STRING, MERGES, SCORES, TOKENS, uncounted_tokens};
+use crate::header::{
+    ARCHITECTURE, FILE_TYPE, MAX_STRING, MERGES, SCORES, TOKENS, uncounted_tokens,
+};
 use crate::{Container, Field, Header, record};
 
 struct Encoder<'a> {
@@ -27,7 +29,8 @@ pub(crate) fn file(store: &dyn TensorStore, header: &Header) -> Result<Layout> {
     require_keys(metadata, header)?;
     let mut entries = store.entries()?;
     entries.retain(|(name, _)| !header.fields.contains(&Field::Matrix(name)));
-    if let Some((key, _, stated)) = header.layers(metadata).find(|layers| entries.is_empty() && layers.2 > 0)
+    if let Some((key, _, stated)) =
+        header.layers(metadata).find(|layers| entries.is_empty() && layers.2 > 0)
     {
         return Err(Error::invalid(format!(
             "there is no tensor, so a `{key}` of {stated} would look truncated"
@@ -46,7 +49,11 @@ pub(crate) fn file(store: &dyn TensorStore, header: &Header) -> Result<Layout> {
         metadata,
         tokens: strings(metadata, TOKENS)?,
         counted: false,
-        blocks: if marks_blocks { CURRENT_BLOCKS } else { version.map_or(0, |version| version - 1) },
+        blocks: if marks_blocks {
+            CURRENT_BLOCKS
+        } else {
+            version.map_or(0, |version| version - 1)
+        },
         written: Vec::new(),
     };
     if let Some(version) = version {
@@ -79,7 +86,8 @@ fn require_keys(metadata: &Metadata, header: &Header) -> Result<()> {
         return Ok(());
     }
 
-    let (arrays, numbers): (Vec<_>, Vec<_>) = missing.iter().partition(|(_, kind)| kind.starts_with('['));
+    let (arrays, numbers): (Vec<_>, Vec<_>) =
+        missing.iter().partition(|(_, kind)| kind.starts_with('['));
     let mut help = Vec::new();
     if !numbers.is_empty() {
         let options: Vec<_> =
@@ -161,7 +169,8 @@ impl<'a> Encoder<'a> {
             Some(_) => return Err(wrong_type(self.metadata, SCORES, "an array of f32")),
             None if self.tokens.is_empty() => Vec::new(),
             None => {
-                self.layout.push_notice(Notice::note(format!("there is no {SCORES}, so each score is 0")));
+                self.layout
+                    .push_notice(Notice::note(format!("there is no {SCORES}, so each score is 0")));
                 vec![0.0; self.tokens.len()]
             }
         };
@@ -178,7 +187,9 @@ impl<'a> Encoder<'a> {
             let halves: Vec<_> = merge.split(|&byte| byte == b' ').collect();
             if halves.len() != 2 {
                 let merge = String::from_utf8_lossy(merge);
-                return Err(Error::invalid(format!("the merge `{merge}` is not two tokens and a space")));
+                return Err(Error::invalid(format!(
+                    "the merge `{merge}` is not two tokens and a space"
+                )));
             }
             halves.into_iter().try_for_each(|half| self.string(half))?;
         }
@@ -188,7 +199,9 @@ impl<'a> Encoder<'a> {
     fn matrix(&mut self, name: &str) -> Result<()> {
         let tensor = self.store.tensor(name)?;
         if tensor.dtype() != DType::F32 || tensor.shape().len() != 2 {
-            return Err(Error::invalid(format!("the header needs an f32 matrix, but it is a {tensor:?}")));
+            return Err(Error::invalid(format!(
+                "the header needs an f32 matrix, but it is a {tensor:?}"
+            )));
         }
         tensor.shape().iter().try_for_each(|&extent| self.extent(extent))?;
         self.layout.push_tensor(name, tensor).map(drop)
@@ -198,8 +211,10 @@ impl<'a> Encoder<'a> {
         let mut shape = tensor.shape().to_vec();
         shape.retain(|&extent| extent != 1 || !self.header.squeezes);
         if shape.len() > record::MAX_RANK {
-            return Err(Error::unsupported(format!("GGML holds at most 4 axes, but its shape is {shape:?}"))
-                .with_help("reshape it in a recipe, or leave it out with `--exclude`"));
+            return Err(Error::unsupported(format!(
+                "GGML holds at most 4 axes, but its shape is {shape:?}"
+            ))
+            .with_help("reshape it in a recipe, or leave it out with `--exclude`"));
         }
         if !(1..=MAX_STRING).contains(&name.len()) {
             return Err(Error::unsupported(format!("GGML holds no name of {} bytes", name.len()))
@@ -219,11 +234,15 @@ impl<'a> Encoder<'a> {
     }
 
     fn no_such_dtype(&self, dtype: DType) -> Error {
-        let error =
-            Error::unsupported(format!("a GGML file of {} holds no {dtype}", self.header.architecture));
+        let error = Error::unsupported(format!(
+            "a GGML file of {} holds no {dtype}",
+            self.header.architecture
+        ));
         if dtype.is_float() || dtype.is_quantised() {
-            error
-                .with_help(format!("cast it with `--dtype {}`", self.header.only_dtype.unwrap_or(DType::F16)))
+            error.with_help(format!(
+                "cast it with `--dtype {}`",
+                self.header.only_dtype.unwrap_or(DType::F16)
+            ))
         } else {
             error.with_help("leave the tensor out with `--exclude`")
         }
@@ -231,19 +250,29 @@ impl<'a> Encoder<'a> {
 
     fn finish(mut self, entries: &[(&str, Tensor)]) -> Layout {
         let names: Vec<&str> = entries.iter().map(|entry| entry.0).collect();
-        let mut notices = self.header.missing_layers(self.metadata, &names, "the model may not load");
+        let mut notices =
+            self.header.missing_layers(self.metadata, &names, "the model may not load");
 
-        let squeezed =
-            entries.iter().filter(|(_, tensor)| self.header.squeezes && tensor.shape().contains(&1));
+        let squeezed = entries
+            .iter()
+            .filter(|(_, tensor)| self.header.squeezes && tensor.shape().contains(&1));
         let squeezed: Vec<&str> = squeezed.map(|entry| entry.0).collect();
         if !squeezed.is_empty() {
-            notices.push(Notice::note(format!("left out the axes of size 1 of {}", text::list(squeezed))));
+            notices.push(Notice::note(format!(
+                "left out the axes of size 1 of {}",
+                text::list(squeezed)
+            )));
         }
-        if self.metadata.get(ARCHITECTURE).and_then(Value::as_str) == Some(self.header.architecture) {
+        if self.metadata.get(ARCHITECTURE).and_then(Value::as_str) == Some(self.header.architecture)
+        {
             self.written.push(ARCHITECTURE);
         }
-        let lost: Vec<&str> =
-            self.metadata.iter().map(|entry| entry.0).filter(|key| !self.written.contains(key)).collect();
+        let lost: Vec<&str> = self
+            .metadata
+            .iter()
+            .map(|entry| entry.0)
+            .filter(|key| !self.written.contains(key))
+            .collect();
         if !lost.is_empty() {
             let (count, keys) = (text::count(lost.len(), "metadata key"), text::list(lost));
             notices.push(Notice::note(format!("the GGML header has no place for {count}: {keys}")));
@@ -258,7 +287,8 @@ impl<'a> Encoder<'a> {
     }
 
     fn integer(&mut self, key: &'a str, most: u32) -> Result<u32> {
-        let number = self.take(key).and_then(|value| value.as_bool().map(u32::from).or(value.as_integer()));
+        let number =
+            self.take(key).and_then(|value| value.as_bool().map(u32::from).or(value.as_integer()));
         (number.filter(|&number| number <= most))
             .ok_or_else(|| wrong_type(self.metadata, key, &format!("an integer from 0 to {most}")))
     }
@@ -269,15 +299,19 @@ impl<'a> Encoder<'a> {
 
     /// A length, which ggml's programs read as signed.
     fn extent(&mut self, extent: usize) -> Result<()> {
-        let extent = i32::try_from(extent)
-            .map_err(|_| Error::unsupported(format!("GGML's 32-bit lengths cannot hold {extent}")))?;
+        let extent = i32::try_from(extent).map_err(|_| {
+            Error::unsupported(format!("GGML's 32-bit lengths cannot hold {extent}"))
+        })?;
         self.layout.push_bytes(&extent.to_le_bytes());
         Ok(())
     }
 
     fn string(&mut self, bytes: &[u8]) -> Result<()> {
         if bytes.len() > MAX_STRING {
-            return Err(Error::unsupported(format!("GGML holds no token of {} bytes", bytes.len())));
+            return Err(Error::unsupported(format!(
+                "GGML holds no token of {} bytes",
+                bytes.len()
+            )));
         }
         self.extent(bytes.len())?;
         self.layout.push_bytes(bytes);
@@ -289,7 +323,9 @@ impl<'a> Encoder<'a> {
 fn strings<'a>(metadata: &'a Metadata, key: &str) -> Result<Vec<&'a [u8]>> {
     match metadata.get(key) {
         None => Ok(Vec::new()),
-        Some(Value::Array(Array::String(items))) => Ok(items.iter().map(String::as_bytes).collect()),
+        Some(Value::Array(Array::String(items))) => {
+            Ok(items.iter().map(String::as_bytes).collect())
+        }
         Some(Value::Array(Array::Bytes(items))) => Ok(items.iter().map(Vec::as_slice).collect()),
         Some(_) => Err(wrong_type(metadata, key, "an array of strings")),
     }

@@ -7,7 +7,9 @@
 use tensorferry_gguf::{self as gguf, Result, Tensor, TensorMap, TensorStore, quant};
 
 fn main() -> Result<()> {
-    let path = std::env::args_os().nth(1).map_or_else(|| std::env::temp_dir().join("demo.gguf"), Into::into);
+    let path = std::env::args_os()
+        .nth(1)
+        .map_or_else(|| std::env::temp_dir().join("demo.gguf"), Into::into);
 
     let values: Vec<f32> = (0..4 * 64).map(|i| (i as f32 / 10.0).sin()).collect();
     let mut model = TensorMap::new();

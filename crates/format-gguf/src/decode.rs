@@ -5,7 +5,9 @@ use std::marker::PhantomData;
 use std::sync::Arc;
 
 use byteorder::{ByteOrder, ReadBytesExt};
-use tensorferry_store::{Array, Error, Limit, Limits, Metadata, Result, Source, SourceReader, Value};
+use tensorferry_store::{
+    Array, Error, Limit, Limits, Metadata, Result, Source, SourceReader, Value,
+};
 
 use crate::spec::tag;
 
@@ -56,7 +58,8 @@ impl<'a, 'b, Order: ByteOrder> Decoder<'a, 'b, Order> {
     /// Room for `count` items, once the file is known to be long enough and the limit high enough.
     fn reserve<T>(&mut self, count: u64, stored: u64) -> Result<Vec<T>> {
         self.reader.source().check_range(self.position(), count.saturating_mul(stored))?;
-        self.budget.bytes = self.budget.bytes.saturating_add(count.saturating_mul(size_of::<T>() as u64));
+        self.budget.bytes =
+            self.budget.bytes.saturating_add(count.saturating_mul(size_of::<T>() as u64));
         if self.budget.bytes > self.budget.limits.get(Limit::HeaderBytes) {
             self.budget.limits.check(Limit::HeaderBytes, self.budget.bytes)?;
         }
@@ -97,7 +100,9 @@ impl<'a, 'b, Order: ByteOrder> Decoder<'a, 'b, Order> {
         let mut metadata = Metadata::new();
         for (key, value) in pairs {
             if metadata.get(&key).is_some() {
-                return Err(Error::malformed(format!("duplicate key: `{key}` is in the metadata twice")));
+                return Err(Error::malformed(format!(
+                    "duplicate key: `{key}` is in the metadata twice"
+                )));
             }
             metadata.insert(key, value);
         }
@@ -165,11 +170,16 @@ impl<'a, 'b, Order: ByteOrder> Decoder<'a, 'b, Order> {
     fn bool(&mut self) -> Result<bool> {
         match self.reader.read_u8()? {
             byte @ (0 | 1) => Ok(byte == 1),
-            byte => Err(Error::malformed(format!("the bool at byte {} is {byte}", self.position() - 1))),
+            byte => {
+                Err(Error::malformed(format!("the bool at byte {} is {byte}", self.position() - 1)))
+            }
         }
     }
 
     fn unknown_type(&self, tag: u32) -> Error {
-        Error::malformed(format!("the metadata has the unknown type {tag}, before byte {}", self.position()))
+        Error::malformed(format!(
+            "the metadata has the unknown type {tag}, before byte {}",
+            self.position()
+        ))
     }
 }

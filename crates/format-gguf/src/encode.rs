@@ -67,7 +67,12 @@ fn begin_array(out: &mut Vec<u8>, tag: u32, len: usize) {
     out.extend((len as u64).to_le_bytes());
 }
 
-fn numbers<T: Copy, const N: usize>(out: &mut Vec<u8>, tag: u32, items: &[T], bytes: impl Fn(T) -> [u8; N]) {
+fn numbers<T: Copy, const N: usize>(
+    out: &mut Vec<u8>,
+    tag: u32,
+    items: &[T],
+    bytes: impl Fn(T) -> [u8; N],
+) {
     begin_array(out, tag, items.len());
     out.extend(items.iter().copied().flat_map(bytes));
 }

@@ -45,8 +45,8 @@ use std::sync::Arc;
 pub use tensorferry_quant as quant;
 pub use tensorferry_store as store;
 pub use tensorferry_store::{
-    Array, Checkpoint, DType, Error, ErrorKind, Layout, Metadata, Notice, ReadOptions, Result, Source,
-    Tensor, TensorMap, TensorStore, Value,
+    Array, Checkpoint, DType, Error, ErrorKind, Layout, Metadata, Notice, ReadOptions, Result,
+    Source, Tensor, TensorMap, TensorStore, Value,
 };
 use tensorferry_store::{FileSource, Folder, LocalFolder};
 
@@ -80,7 +80,8 @@ pub fn read_in(
     file_name: &str,
     options: &ReadOptions,
 ) -> Result<Checkpoint> {
-    split::read_set(&source, Some((folder, file_name)), options).map_err(|error| error.in_file(source.name()))
+    split::read_set(&source, Some((folder, file_name)), options)
+        .map_err(|error| error.in_file(source.name()))
 }
 
 /// Plans a file, reading no tensor. Data is aligned to the `general.alignment` key, or else to 32 bytes.

@@ -5,7 +5,8 @@ use std::fmt;
 use std::sync::Arc;
 
 use tensorferry_store::{
-    Checkpoint, Error, Folder, Metadata, Notice, ReadOptions, Result, Source, TensorStore, shards, text,
+    Checkpoint, Error, Folder, Metadata, Notice, ReadOptions, Result, Source, TensorStore, shards,
+    text,
 };
 
 use crate::decode::Budget;
@@ -44,24 +45,33 @@ pub(crate) fn read_set(
     }
     if !ignored.is_empty() {
         let keys = text::list(ignored);
-        set.notices.push(Notice::warning(format!("left out metadata that only later parts have: {keys}")));
+        set.notices
+            .push(Notice::warning(format!("left out metadata that only later parts have: {keys}")));
     }
     set.variant += &format!(", {} parts", first.count);
     Ok(set)
 }
 
 /// The folder to look in, and the name that the set would have as one file.
-fn find_set<'a>(part: Part, place: Option<(&'a dyn Folder, &str)>) -> Result<(&'a dyn Folder, String)> {
+fn find_set<'a>(
+    part: Part,
+    place: Option<(&'a dyn Folder, &str)>,
+) -> Result<(&'a dyn Folder, String)> {
     let Part { index, count, .. } = part;
-    let whole = place.and_then(|(_, name)| shards::parse_part_name(name)).filter(|name| name.2 == count);
-    let first_name = shards::part_name(whole.as_ref().map_or("NAME.gguf", |name| &name.0), 0, count);
+    let whole =
+        place.and_then(|(_, name)| shards::parse_part_name(name)).filter(|name| name.2 == count);
+    let first_name =
+        shards::part_name(whole.as_ref().map_or("NAME.gguf", |name| &name.0), 0, count);
     let help = match (place, whole) {
         (Some((folder, _)), Some((whole, 0, _))) if index == 0 => return Ok((folder, whole)),
         _ if index > 0 => format!("open the first part, `{first_name}`, which stands for the set"),
-        (Some(_), _) => format!("the other parts are found by name, so call it `{first_name}` again"),
+        (Some(_), _) => {
+            format!("the other parts are found by name, so call it `{first_name}` again")
+        }
         (None, _) => "read it with `open` or `read_in`, which find the other parts".to_owned(),
     };
-    Err(Error::invalid(format!("it is only part {} of a model split in {count}", index + 1)).with_help(help))
+    Err(Error::invalid(format!("it is only part {} of a model split in {count}", index + 1))
+        .with_help(help))
 }
 
 fn append(
@@ -111,7 +121,10 @@ impl Part {
         }
         let (index, count) = (number(spec::SPLIT_INDEX)?, number(spec::SPLIT_COUNT)?);
         if index >= count {
-            return Err(Error::malformed(format!("`{}` is {index} in a set of {count}", spec::SPLIT_INDEX)));
+            return Err(Error::malformed(format!(
+                "`{}` is {index} in a set of {count}",
+                spec::SPLIT_INDEX
+            )));
         }
         Ok(Some(Self { index, count, tensors: number(spec::SPLIT_TENSORS)? }))
     }
@@ -130,5 +143,6 @@ impl fmt::Display for Part {
 }
 
 fn mixed(message: String) -> Error {
-    Error::malformed(message).with_help("the parts may come from different sets; fetch them all again")
+    Error::malformed(message)
+        .with_help("the parts may come from different sets; fetch them all again")
 }

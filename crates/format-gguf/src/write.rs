@@ -1,6 +1,8 @@
 //! Laying out a file, or the parts of a set.
 
-use tensorferry_store::{Error, Layout, Metadata, Notice, Result, Tensor, TensorStore, Value, shards, text};
+use tensorferry_store::{
+    Error, Layout, Metadata, Notice, Result, Tensor, TensorStore, Value, shards, text,
+};
 
 use crate::{caveats, encode, quant, spec};
 
@@ -22,9 +24,13 @@ pub(crate) fn parts(store: &dyn TensorStore, max_bytes: u64) -> Result<Vec<Layou
         return Ok(vec![whole(store)?]);
     }
     let entries = store.entries()?;
-    let (Ok(count), Ok(tensors)) = (u16::try_from(parts.len()), i32::try_from(entries.len())) else {
-        return Err(Error::invalid(format!("{} parts are more than a GGUF set can have", parts.len()))
-            .with_help("raise `--max-shard-size`"));
+    let (Ok(count), Ok(tensors)) = (u16::try_from(parts.len()), i32::try_from(entries.len()))
+    else {
+        return Err(Error::invalid(format!(
+            "{} parts are more than a GGUF set can have",
+            parts.len()
+        ))
+        .with_help("raise `--max-shard-size`"));
     };
     let first = Settings::new(store.metadata(), &entries);
     let alignment = first.alignment;
@@ -45,13 +51,17 @@ pub(crate) fn parts(store: &dyn TensorStore, max_bytes: u64) -> Result<Vec<Layou
 impl Settings {
     /// Mends the keys that describe the file itself, since a reader would act on them.
     fn new(metadata: &Metadata, entries: &[(&str, Tensor)]) -> Self {
-        let mut this =
-            Self { metadata: metadata.clone(), alignment: spec::DEFAULT_ALIGNMENT, notices: Vec::new() };
+        let mut this = Self {
+            metadata: metadata.clone(),
+            alignment: spec::DEFAULT_ALIGNMENT,
+            notices: Vec::new(),
+        };
         let mut stale = spec::SPLIT_KEYS.to_vec();
         stale.retain(|key| this.metadata.remove(key).is_some());
         if !stale.is_empty() {
             let keys = text::list(stale);
-            this.notices.push(Notice::note(format!("left out {keys}, which described another file")));
+            this.notices
+                .push(Notice::note(format!("left out {keys}, which described another file")));
         }
         if let Some(value) = metadata.get(spec::ALIGNMENT) {
             this.align_to(value);
@@ -66,7 +76,8 @@ impl Settings {
         let number = value.as_integer().or_else(|| value.as_str()?.parse().ok());
         let Some(alignment) = number.filter(|&alignment: &u32| alignment > 0) else {
             self.metadata.remove(key);
-            self.notices.push(Notice::warning(format!("left out {key}, since `{value}` is no alignment")));
+            self.notices
+                .push(Notice::warning(format!("left out {key}, since `{value}` is no alignment")));
             return;
         };
         self.alignment = alignment;
@@ -90,7 +101,8 @@ fn file(settings: Settings, entries: &[(&str, Tensor)]) -> Result<Layout> {
     for (name, tensor) in entries {
         encode::string(&mut header, name.as_bytes());
         header.extend((tensor.shape().len() as u32).to_le_bytes());
-        header.extend(tensor.shape().iter().rev().flat_map(|&extent| (extent as u64).to_le_bytes()));
+        header
+            .extend(tensor.shape().iter().rev().flat_map(|&extent| (extent as u64).to_le_bytes()));
         header.extend(type_number(tensor).map_err(|error| error.in_tensor(name))?.to_le_bytes());
         header.extend(offset.to_le_bytes());
         // A sum that saturates is refused by `push_tensor`.

@@ -75,12 +75,18 @@ impl<'a> Paddle<'a> {
     fn state_dict(&mut self, dict: Node<'a>) -> Result<Reading<'a>> {
         let (mut unlisted, mut listed): (Vec<_>, Vec<_>) =
             dict.entries().partition(|(key, _)| is_table(*key));
-        if let Some(position) = unlisted.iter().position(|(key, _)| key.as_str() == Some(SLICE_TABLE)) {
+        if let Some(position) =
+            unlisted.iter().position(|(key, _)| key.as_str() == Some(SLICE_TABLE))
+        {
             let (_, table) = unlisted.remove(position);
             let mut unused = HashMap::new();
-            for (key, value) in listed.iter().filter_map(|(key, value)| Some((key.as_str()?, *value))) {
+            for (key, value) in
+                listed.iter().filter_map(|(key, value)| Some((key.as_str()?, *value)))
+            {
                 if unused.insert(key, value).is_some() {
-                    return Err(Error::malformed("duplicate name: two entries have it").in_tensor(key));
+                    return Err(
+                        Error::malformed("duplicate name: two entries have it").in_tensor(key)
+                    );
                 }
             }
             for (name, description) in table.entries() {
@@ -94,7 +100,11 @@ impl<'a> Paddle<'a> {
         Ok(Reading::Entries { listed, unlisted })
     }
 
-    fn join(&mut self, description: Node<'a>, unused: &mut HashMap<&str, Node<'a>>) -> Result<Tensor> {
+    fn join(
+        &mut self,
+        description: Node<'a>,
+        unused: &mut HashMap<&str, Node<'a>>,
+    ) -> Result<Tensor> {
         let shape = description.get("OriginShape").and_then(Node::as_sizes);
         let (Some(shape), Some(names)) = (shape, description.get("slices")) else {
             return Err(Error::malformed("the description of its slices is damaged"));
@@ -105,9 +115,12 @@ impl<'a> Paddle<'a> {
         let mut slices = Vec::new();
         for name in names.items().map(|name| name.as_str().unwrap_or("?")) {
             let slice = unused.remove(name).map(|slice| self.array(slice)).transpose()?.flatten();
-            slices.push(slice.ok_or_else(|| Error::malformed(format!("its slice `{name}` is missing")))?);
+            slices.push(
+                slice.ok_or_else(|| Error::malformed(format!("its slice `{name}` is missing")))?,
+            );
         }
-        (Tensor::concat(&slices, 0).and_then(|flat| flat.reshape(&shape)))
-            .map_err(|error| Error::malformed(format!("its slices do not fit: {}", error.message())))
+        (Tensor::concat(&slices, 0).and_then(|flat| flat.reshape(&shape))).map_err(|error| {
+            Error::malformed(format!("its slices do not fit: {}", error.message()))
+        })
     }
 }

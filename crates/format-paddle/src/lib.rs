@@ -33,8 +33,8 @@ use std::sync::Arc;
 use tensorferry_pickle::Pickle;
 pub use tensorferry_store as store;
 pub use tensorferry_store::{
-    Array, Checkpoint, DType, Error, ErrorKind, Layout, Metadata, Notice, ReadOptions, Result, Source,
-    Tensor, TensorMap, TensorStore, Value,
+    Array, Checkpoint, DType, Error, ErrorKind, Layout, Metadata, Notice, ReadOptions, Result,
+    Source, Tensor, TensorMap, TensorStore, Value,
 };
 use tensorferry_store::{FileSource, Limits, text};
 
@@ -49,8 +49,9 @@ const SLICE_TABLE: &str = "UnpackBigParamInfor@@";
 pub fn sniff(source: &Arc<dyn Source>) -> Result<bool> {
     // That format is a series of pickles, of which the first is a number.
     let opens_a_series = || {
-        Pickle::read(source.clone(), 0..64, &Limits::default())
-            .is_ok_and(|first| first.root().as_int::<i128>().is_some_and(|number| number > u64::MAX.into()))
+        Pickle::read(source.clone(), 0..64, &Limits::default()).is_ok_and(|first| {
+            first.root().as_int::<i128>().is_some_and(|number| number > u64::MAX.into())
+        })
     };
     Ok(Pickle::sniff(source)? && !opens_a_series())
 }
@@ -71,8 +72,10 @@ pub fn read(source: Arc<dyn Source>, options: &ReadOptions) -> Result<Checkpoint
     let mut checkpoint = pickle.checkpoint("paddle", &mut paddle, source.size(), options)?;
     if !paddle.left_its_mark {
         checkpoint.variant = "plain pickle".into();
-        let guessed =
-            checkpoint.tensors.iter().filter(|(_, tensor)| paddle.saw_u16 && tensor.dtype() == DType::BF16);
+        let guessed = checkpoint
+            .tensors
+            .iter()
+            .filter(|(_, tensor)| paddle.saw_u16 && tensor.dtype() == DType::BF16);
         let names = text::list(guessed.map(|(name, _)| name));
         if !names.is_empty() {
             checkpoint.notices.push(Notice::warning(format!(

@@ -7,7 +7,8 @@ use crate::{NAME_TABLE, SLICE_TABLE};
 
 pub(crate) fn layout(store: &dyn TensorStore, key: Option<&str>) -> Result<Layout> {
     let entries = store.entries()?;
-    let mut keys = key.into_iter().flat_map(|key| key.split('.')).chain(entries.iter().map(|entry| entry.0));
+    let mut keys =
+        key.into_iter().flat_map(|key| key.split('.')).chain(entries.iter().map(|entry| entry.0));
     if let Some(reserved) = keys.find(|name| [NAME_TABLE, SLICE_TABLE].contains(name)) {
         return Err(Error::unsupported(format!("Paddle keeps the name `{reserved}` for itself"))
             .with_help("choose another, for a tensor with `--rename`"));
@@ -36,14 +37,18 @@ fn as_array(tensor: &Tensor) -> Result<Tensor> {
     use DType::*;
     tensor.check_readable()?;
     let cause = match tensor.dtype() {
-        Bool | U8 | I8 | I16 | I32 | I64 | F16 | F32 | F64 | C64 | C128 => return Ok(tensor.clone()),
+        Bool | U8 | I8 | I16 | I32 | I64 | F16 | F32 | F64 | C64 | C128 => {
+            return Ok(tensor.clone());
+        }
         BF16 => return tensor.bitcast(U16),
         U16 => "Paddle would load u16 as bf16".into(),
         dtype => format!("a Paddle file cannot hold {dtype}"),
     };
-    Err(Error::unsupported(cause).with_help(if tensor.dtype().is_float() || tensor.dtype().is_quantised() {
-        "convert it with `--dtype f32`, `f16` or `bf16`"
-    } else {
-        "leave it out with `--exclude`"
-    }))
+    Err(Error::unsupported(cause).with_help(
+        if tensor.dtype().is_float() || tensor.dtype().is_quantised() {
+            "convert it with `--dtype f32`, `f16` or `bf16`"
+        } else {
+            "leave it out with `--exclude`"
+        },
+    ))
 }

@@ -27,8 +27,8 @@ pub use read::{read, sniff};
 use store::{FileSource, Folder};
 pub use tensorferry_store as store;
 pub use tensorferry_store::{
-    Array, Checkpoint, DType, Error, ErrorKind, Layout, Metadata, Notice, ReadOptions, Result, Source,
-    Tensor, TensorMap, TensorStore, Value,
+    Array, Checkpoint, DType, Error, ErrorKind, Layout, Metadata, Notice, ReadOptions, Result,
+    Source, Tensor, TensorMap, TensorStore, Value,
 };
 pub use write::layout;
 
@@ -38,7 +38,11 @@ pub fn open(path: impl AsRef<Path>) -> Result<Checkpoint> {
 }
 
 /// Reads the shards in `folder` that `index`, a `model.safetensors.index.json`, names.
-pub fn read_sharded(index: &dyn Source, folder: &dyn Folder, options: &ReadOptions) -> Result<Checkpoint> {
+pub fn read_sharded(
+    index: &dyn Source,
+    folder: &dyn Folder,
+    options: &ReadOptions,
+) -> Result<Checkpoint> {
     store::shards::read_index(index, folder, &options.limits, |shard| read(shard, options))
 }
 

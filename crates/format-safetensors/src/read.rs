@@ -33,13 +33,16 @@ fn read_header(source: &Arc<dyn Source>, options: &ReadOptions) -> Result<Checkp
     }
     let Header { metadata, mut entries } =
         serde_json::from_slice(&source.read_vec(8, length, &options.limits)?).map_err(|error| {
-            Error::malformed(format!("the header is damaged: {error}")).with_help("fetch the file again")
+            Error::malformed(format!("the header is damaged: {error}"))
+                .with_help("fetch the file again")
         })?;
     options.limits.check(Limit::Tensors, entries.len() as u64)?;
 
     let data_start = 8 + length;
-    source
-        .check_range(data_start, entries.iter().map(|(_, entry)| entry.data_offsets.1).max().unwrap_or(0))?;
+    source.check_range(
+        data_start,
+        entries.iter().map(|(_, entry)| entry.data_offsets.1).max().unwrap_or(0),
+    )?;
     entries.sort_by_key(|(_, entry)| entry.data_offsets);
     let mut tensors = TensorMap::new();
     let (mut end, mut unclaimed) = (0, source.size() - data_start);
@@ -56,13 +59,17 @@ fn read_header(source: &Arc<dyn Source>, options: &ReadOptions) -> Result<Checkp
     }
     for (key, value) in metadata.into_iter().flatten() {
         // The format has strings only, but home-made writers put numbers there too.
-        tensors.metadata_mut().insert(key, value.as_str().map_or_else(|| value.to_string(), str::to_owned));
+        tensors
+            .metadata_mut()
+            .insert(key, value.as_str().map_or_else(|| value.to_string(), str::to_owned));
     }
 
     let mut checkpoint = Checkpoint::new("safetensors", "", tensors);
     if unclaimed > 0 {
         let (name, unclaimed) = (source.name(), size(unclaimed));
-        checkpoint.notices.push(Notice::warning(format!("{name} has {unclaimed} that belong to no tensor")));
+        checkpoint
+            .notices
+            .push(Notice::warning(format!("{name} has {unclaimed} that belong to no tensor")));
     }
     Ok(checkpoint)
 }
@@ -70,7 +77,8 @@ fn read_header(source: &Arc<dyn Source>, options: &ReadOptions) -> Result<Checkp
 fn tensor(source: &Arc<dyn Source>, offset: u64, len: u64, entry: &Entry) -> Result<Tensor> {
     let Entry { dtype: name, shape, .. } = entry;
     let known = DTYPES.iter().find(|(known, _)| known == name).map(|&(_, dtype)| dtype);
-    let Some(dtype) = known.filter(|dtype| shape.last().unwrap_or(&1).is_multiple_of(dtype.block_len()))
+    let Some(dtype) =
+        known.filter(|dtype| shape.last().unwrap_or(&1).is_multiple_of(dtype.block_len()))
     else {
         return Tensor::unreadable(
             DType::U8,

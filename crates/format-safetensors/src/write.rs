@@ -34,7 +34,8 @@ pub fn layout(store: &dyn TensorStore) -> Result<Layout> {
     let failed = |error: serde_json::Error| Error::invalid(error.to_string());
     let mut serializer = serde_json::Serializer::new(Vec::new());
     let mut map = serializer.serialize_map(None).map_err(failed)?;
-    map.serialize_entry(METADATA_KEY, &text_metadata(store.metadata(), &mut layout)).map_err(failed)?;
+    map.serialize_entry(METADATA_KEY, &text_metadata(store.metadata(), &mut layout))
+        .map_err(failed)?;
     let mut end = 0u64;
     for (name, tensor) in &tensors {
         if *name == METADATA_KEY {
@@ -47,16 +48,21 @@ pub fn layout(store: &dyn TensorStore) -> Result<Layout> {
             .and_then(|()| dtype_name(tensor.dtype()))
             .map_err(|e| e.in_tensor(name))?;
         let data_offsets = (end, end.saturating_add(tensor.byte_len()));
-        map.serialize_entry(name, &Entry { dtype: dtype.into(), shape: tensor.shape().into(), data_offsets })
-            .map_err(failed)?;
+        map.serialize_entry(
+            name,
+            &Entry { dtype: dtype.into(), shape: tensor.shape().into(), data_offsets },
+        )
+        .map_err(failed)?;
         end = data_offsets.1;
     }
     map.end().map_err(failed)?;
     let mut header = serializer.into_inner();
     header.resize(header.len().next_multiple_of(8), b' ');
     if header.len() > MAX_HEADER_BYTES {
-        return Err(Error::unsupported("the header would be over the 100 MB that safetensors allows")
-            .with_help("use `--max-shard-size`, or `--drop-meta`"));
+        return Err(Error::unsupported(
+            "the header would be over the 100 MB that safetensors allows",
+        )
+        .with_help("use `--max-shard-size`, or `--drop-meta`"));
     }
 
     layout.push_bytes(&(header.len() as u64).to_le_bytes());
@@ -69,15 +75,20 @@ pub fn layout(store: &dyn TensorStore) -> Result<Layout> {
 
 fn dtype_name(dtype: DType) -> Result<&'static str> {
     DTYPES.iter().find(|&&(_, known)| known == dtype).map(|&(name, _)| name).ok_or_else(|| {
-        Error::unsupported(format!("safetensors has no {dtype}")).with_help(if dtype.is_quantised() {
-            "dequantise it with `--dtype f16`, `--dtype bf16` or `--dtype f32`"
-        } else {
-            "leave the tensor out with `--exclude`, or write torch"
-        })
+        Error::unsupported(format!("safetensors has no {dtype}")).with_help(
+            if dtype.is_quantised() {
+                "dequantise it with `--dtype f16`, `--dtype bf16` or `--dtype f32`"
+            } else {
+                "leave the tensor out with `--exclude`, or write torch"
+            },
+        )
     })
 }
 
-fn text_metadata(metadata: &Metadata, layout: &mut Layout) -> serde_json::Map<String, serde_json::Value> {
+fn text_metadata(
+    metadata: &Metadata,
+    layout: &mut Layout,
+) -> serde_json::Map<String, serde_json::Value> {
     let mut map = serde_json::Map::new();
     let (mut lost, mut untyped) = (Vec::new(), Vec::new());
     for (key, value) in metadata.iter() {

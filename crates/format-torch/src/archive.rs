@@ -5,7 +5,8 @@ use std::sync::Arc;
 
 use tensorferry_pickle::Pickle;
 use tensorferry_store::{
-    Checkpoint, Checksum, Error, ErrorKind, Limit, Limits, Notice, ReadOptions, Result, Source, text,
+    Checkpoint, Checksum, Error, ErrorKind, Limit, Limits, Notice, ReadOptions, Result, Source,
+    text,
 };
 
 use crate::dialect::{self, Storages};
@@ -43,9 +44,14 @@ pub(crate) fn read(file: &Arc<dyn Source>, options: &ReadOptions) -> Result<Chec
     entries.retain(|entry| !entry.name.ends_with('/') && !entry.name.starts_with("__MACOSX/"));
     let folder = find_folder(&entries)?;
     let total = |size: fn(&Entry) -> u64| entries.iter().map(size).fold(0, u64::saturating_add);
-    limits.check_growth(Limit::Inflation, total(|entry| entry.packed_len), total(|entry| entry.len))?;
+    limits.check_growth(
+        Limit::Inflation,
+        total(|entry| entry.packed_len),
+        total(|entry| entry.len),
+    )?;
 
-    let mut archive = Archive { records: HashMap::new(), limits: limits.clone(), big_endian: false };
+    let mut archive =
+        Archive { records: HashMap::new(), limits: limits.clone(), big_endian: false };
     let (mut checksums, mut strangers) = (Vec::new(), Vec::new());
     for entry in &entries {
         let Some(name) = entry.name.strip_prefix(folder) else {
@@ -56,27 +62,40 @@ pub(crate) fn read(file: &Arc<dyn Source>, options: &ReadOptions) -> Result<Chec
         // With its checksums turned off, torch writes zeros.
         if entry.crc32 != 0 {
             let label = format!("the record `{name}`");
-            checksums.push(Checksum::crc32(label, extent.source.clone(), extent.range(), entry.crc32));
+            checksums.push(Checksum::crc32(
+                label,
+                extent.source.clone(),
+                extent.range(),
+                entry.crc32,
+            ));
         }
         if archive.records.insert(name.into(), extent).is_some() {
-            return Err(Error::malformed(format!("duplicate name: the archive has `{}` twice", entry.name)));
+            return Err(Error::malformed(format!(
+                "duplicate name: the archive has `{}` twice",
+                entry.name
+            )));
         }
     }
     let mut notices = Vec::new();
     if !strangers.is_empty() {
-        notices
-            .push(Notice::warning(format!("ignored other files in the archive: {}", text::list(strangers))));
+        notices.push(Notice::warning(format!(
+            "ignored other files in the archive: {}",
+            text::list(strangers)
+        )));
     }
     drop(entries);
     archive.big_endian = match archive.read_record("byteorder")?.as_deref() {
         None | Some(b"little") => false,
         Some(b"big") => true,
-        Some(_) => return Err(Error::malformed("the archive's byte order is neither `little` nor `big`")),
+        Some(_) => {
+            return Err(Error::malformed("the archive's byte order is neither `little` nor `big`"));
+        }
     };
 
     let mut checkpoint = read_tensors(&**file, &archive, options)?;
     let kind = if archive.record("constants.pkl").is_some() { "TorchScript" } else { "zip" };
-    checkpoint.variant = if archive.big_endian { format!("{kind}, big-endian") } else { kind.into() };
+    checkpoint.variant =
+        if archive.big_endian { format!("{kind}, big-endian") } else { kind.into() };
     checkpoint.checksums = checksums;
     checkpoint.notices.extend(notices);
     Ok(checkpoint)
@@ -90,12 +109,18 @@ fn read_tensors(file: &dyn Source, archive: &Archive, options: &ReadOptions) -> 
     let pickle = Pickle::read(record.source.clone(), record.range(), &options.limits)?;
     let constants = archive.records.keys().filter(|name| name.starts_with("constants/")).count();
     match dialect::checkpoint(file, &pickle, Storages::Archive(archive), options) {
-        Err(error) if constants > 0 && error.kind() == ErrorKind::NotFound && options.root.is_none() => {
-            Err(error.with_help("freezing turns weights into nameless constants; save the module unfrozen"))
+        Err(error)
+            if constants > 0 && error.kind() == ErrorKind::NotFound && options.root.is_none() =>
+        {
+            Err(error.with_help(
+                "freezing turns weights into nameless constants; save the module unfrozen",
+            ))
         }
         Ok(mut checkpoint) if constants > 0 => {
             let count = text::count(constants, "constant tensor");
-            checkpoint.notices.push(Notice::warning(format!("left out {count} of the TorchScript code")));
+            checkpoint
+                .notices
+                .push(Notice::warning(format!("left out {count} of the TorchScript code")));
             Ok(checkpoint)
         }
         other => other,
@@ -104,7 +129,8 @@ fn read_tensors(file: &dyn Source, archive: &Archive, options: &ReadOptions) -> 
 
 /// The folder of the outermost `data.pkl`, with its slash. Its name can be anything.
 fn find_folder(entries: &[Entry]) -> Result<&str> {
-    let mut folders: Vec<&str> = entries.iter().filter_map(|entry| entry.name.strip_suffix(PICKLE)).collect();
+    let mut folders: Vec<&str> =
+        entries.iter().filter_map(|entry| entry.name.strip_suffix(PICKLE)).collect();
     folders.retain(|folder| folder.is_empty() || folder.ends_with('/'));
     folders.sort_by_cached_key(|folder| folder.matches('/').count());
     if folders.is_empty() || entries.iter().any(|entry| entry.name.ends_with(PACKAGE_MARK)) {

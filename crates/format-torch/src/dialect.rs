@@ -58,12 +58,15 @@ impl<'a> Dialect<'a> for Torch<'a> {
 
     fn is_ordinary(&self, callable: &str) -> bool {
         let (module, name) = callable.rsplit_once('.').unwrap_or_default();
-        let is_layer =
-            module.strip_prefix("torch.nn.modules.").is_some_and(|file| LAYER_FILES.contains(&file))
-                && name.starts_with(|first: char| first.is_ascii_uppercase());
+        let is_layer = module
+            .strip_prefix("torch.nn.modules.")
+            .is_some_and(|file| LAYER_FILES.contains(&file))
+            && name.starts_with(|first: char| first.is_ascii_uppercase());
         is_layer
             || ORDINARY.iter().any(|(known, names)| *known == module && names.contains(&name))
-            || dtype::from_global(callable).or_else(|| dtype::from_storage_class(callable)).is_some()
+            || dtype::from_global(callable)
+                .or_else(|| dtype::from_storage_class(callable))
+                .is_some()
     }
 }
 
@@ -76,7 +79,9 @@ impl<'a> Torch<'a> {
     }
 
     pub(crate) fn storage(&mut self, node: Node<'a>) -> Result<Option<Storage>> {
-        if let (Some("torch.storage._load_from_bytes"), Some(bytes)) = (node.callable(), node.arg(0)) {
+        if let (Some("torch.storage._load_from_bytes"), Some(bytes)) =
+            (node.callable(), node.arg(0))
+        {
             return self.embedded_storage(bytes).map(Some);
         }
         let Some(id) = node.persistent_id().map(StorageId::parse).transpose()?.flatten() else {
@@ -86,7 +91,8 @@ impl<'a> Torch<'a> {
             Storages::Archive(archive) => archive.record(&format!("data/{}", id.key)),
             Storages::ByKey(extents) => extents.get(id.key),
         };
-        let missing = || Error::malformed(format!("the storage `{}` is missing from the file", id.key));
+        let missing =
+            || Error::malformed(format!("the storage `{}` is missing from the file", id.key));
         id.bind(extent.ok_or_else(missing)?.clone()).map(Some)
     }
 
@@ -109,14 +115,26 @@ const ORDINARY: &[(&str, &[&str])] = &[
     ("torch", &["Size", "Tensor", "device", "qint8", "qint32", "quint8"]),
     ("torch", &["per_channel_affine", "per_channel_affine_float_qparams", "per_tensor_affine"]),
     ("torch._tensor", &["_rebuild_from_type", "_rebuild_from_type_v2"]),
-    ("torch._utils", &["_rebuild_tensor", "_rebuild_tensor_v2", "_rebuild_tensor_v3", "_rebuild_qtensor"]),
-    ("torch._utils", &["_rebuild_parameter", "_rebuild_parameter_with_state", "_rebuild_wrapper_subclass"]),
+    (
+        "torch._utils",
+        &["_rebuild_tensor", "_rebuild_tensor_v2", "_rebuild_tensor_v3", "_rebuild_qtensor"],
+    ),
+    (
+        "torch._utils",
+        &["_rebuild_parameter", "_rebuild_parameter_with_state", "_rebuild_wrapper_subclass"],
+    ),
     (
         "torch._utils",
         &["_rebuild_sparse_tensor", "_rebuild_nested_tensor", "_rebuild_meta_tensor_no_storage"],
     ),
-    ("torch._utils", &["_rebuild_device_tensor_from_cpu_tensor", "_rebuild_device_tensor_from_numpy"]),
-    ("torch.jit._pickle", &["build_boollist", "build_doublelist", "build_intlist", "build_tensorlist"]),
+    (
+        "torch._utils",
+        &["_rebuild_device_tensor_from_cpu_tensor", "_rebuild_device_tensor_from_numpy"],
+    ),
+    (
+        "torch.jit._pickle",
+        &["build_boollist", "build_doublelist", "build_intlist", "build_tensorlist"],
+    ),
     ("torch.jit._pickle", &["restore_type_tag"]),
     ("torch.nn.parameter", &["Parameter", "UninitializedBuffer", "UninitializedParameter"]),
     ("torch.serialization", &["_get_layout"]),

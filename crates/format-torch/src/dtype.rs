@@ -48,7 +48,9 @@ pub(crate) fn from_global(global: &str) -> Option<DType> {
 
 /// The type of the elements of a class such as `torch.FloatStorage`.
 pub(crate) fn from_storage_class(global: &str) -> Option<DType> {
-    let ("torch" | "torch.cuda" | "torch.storage", class) = global.rsplit_once('.')? else { return None };
+    let ("torch" | "torch.cuda" | "torch.storage", class) = global.rsplit_once('.')? else {
+        return None;
+    };
     let typed = DTYPES.iter().find(|row| row.2 == Some(class)).map(|row| row.0);
     typed.or_else(|| OTHER_STORAGES.iter().find(|row| row.1 == class).map(|row| row.0))
 }

@@ -20,10 +20,13 @@ const VERSION: i128 = 1001;
 /// Whether `head` has the magic number, as any protocol spells it, or is a file cut inside it.
 pub(crate) fn has_magic(head: &[u8]) -> bool {
     let binary = [&[0x8a, 10], &MAGIC.to_le_bytes()[..10]].concat();
-    let begins =
-        |rest: &[u8], magic: &[u8]| rest.len() > 1 && magic.starts_with(&rest[..rest.len().min(magic.len())]);
+    let begins = |rest: &[u8], magic: &[u8]| {
+        rest.len() > 1 && magic.starts_with(&rest[..rest.len().min(magic.len())])
+    };
     match head {
-        [0x80, _, 0x95, _, _, _, _, _, _, _, _, rest @ ..] | [0x80, _, rest @ ..] => begins(rest, &binary),
+        [0x80, _, 0x95, _, _, _, _, _, _, _, _, rest @ ..] | [0x80, _, rest @ ..] => {
+            begins(rest, &binary)
+        }
         _ => begins(head, format!("L{MAGIC}").as_bytes()),
     }
 }
@@ -41,9 +44,13 @@ pub(crate) fn read(file: &Arc<dyn Source>, options: &ReadOptions) -> Result<Chec
 }
 
 /// What `pickle.dump` writes. Each storage is inside the pickle; see [`read_storage`].
-pub(crate) fn read_plain_pickle(file: &Arc<dyn Source>, options: &ReadOptions) -> Result<Checkpoint> {
+pub(crate) fn read_plain_pickle(
+    file: &Arc<dyn Source>,
+    options: &ReadOptions,
+) -> Result<Checkpoint> {
     let pickle = Pickle::read(file.clone(), 0..file.size(), &options.limits)?;
-    let mut checkpoint = dialect::checkpoint(&**file, &pickle, Storages::ByKey(HashMap::new()), options)?;
+    let mut checkpoint =
+        dialect::checkpoint(&**file, &pickle, Storages::ByKey(HashMap::new()), options)?;
     checkpoint.variant = "plain pickle".into();
     checkpoint.notices.extend(pickle.trailing_notice());
     Ok(checkpoint)
@@ -62,14 +69,22 @@ pub(crate) fn read_storage(
 }
 
 /// The pickles of the object and of the keys.
-fn pickles(source: &Arc<dyn Source>, mut range: Range<u64>, limits: &Limits) -> Result<(Pickle, Pickle)> {
-    let mut next =
-        || Pickle::read(source.clone(), range.clone(), limits).inspect(|pickle| range.start = pickle.end());
+fn pickles(
+    source: &Arc<dyn Source>,
+    mut range: Range<u64>,
+    limits: &Limits,
+) -> Result<(Pickle, Pickle)> {
+    let mut next = || {
+        Pickle::read(source.clone(), range.clone(), limits)
+            .inspect(|pickle| range.start = pickle.end())
+    };
     if next()?.root().as_int() != Some(MAGIC) {
         return Err(Error::malformed("torch's magic number is wrong"));
     }
     if next()?.root().as_int() != Some(VERSION) {
-        return Err(Error::unsupported(format!("the version of torch's non-zip format is not {VERSION}")));
+        return Err(Error::unsupported(format!(
+            "the version of torch's non-zip format is not {VERSION}"
+        )));
     }
     let _machine = next()?;
     Ok((next()?, next()?))
@@ -91,7 +106,9 @@ fn locate_storages<'a>(
     let (mut extents, mut position) = (HashMap::new(), keys.end());
     for key in keys.root().items() {
         let id = (key.as_str().and_then(|key| ids.remove(key))).ok_or_else(|| {
-            Error::malformed(format!("the storage {key:?} is listed twice, or nothing refers to it"))
+            Error::malformed(format!(
+                "the storage {key:?} is listed twice, or nothing refers to it"
+            ))
         })?;
         let (header, elements) = (position, id.elements);
         position = id.byte_len().saturating_add(header + 8);
@@ -105,9 +122,9 @@ fn locate_storages<'a>(
             source.read_at(header, &mut count)?;
             match u64::from_le_bytes(count) {
                 found if found == elements => Ok(header + 8),
-                found => {
-                    Err(Error::malformed(format!("a storage of {elements} elements is stored with {found}")))
-                }
+                found => Err(Error::malformed(format!(
+                    "a storage of {elements} elements is stored with {found}"
+                ))),
             }
         })?;
         extents.insert(id.key, extent);

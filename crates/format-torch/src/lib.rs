@@ -41,8 +41,8 @@ use std::sync::Arc;
 use tensorferry_pickle::Pickle;
 pub use tensorferry_store as store;
 pub use tensorferry_store::{
-    Array, Checkpoint, DType, Error, ErrorKind, Layout, Metadata, Notice, ReadOptions, Result, Source,
-    Tensor, TensorMap, TensorStore, Value,
+    Array, Checkpoint, DType, Error, ErrorKind, Layout, Metadata, Notice, ReadOptions, Result,
+    Source, Tensor, TensorMap, TensorStore, Value,
 };
 use tensorferry_store::{FileSource, Folder, Limits, shards};
 
@@ -90,14 +90,22 @@ pub fn read(source: Arc<dyn Source>, options: &ReadOptions) -> Result<Checkpoint
         Some(Container::Tar) => Err(archive::tar_error(&*source)),
         Some(Container::PlainPickle) => legacy::read_plain_pickle(&source, options),
         None if Pickle::sniff(&source)? => legacy::read_plain_pickle(&source, options),
-        None if source.size() < 4 => Err(Error::truncated(format_args!("it has {} bytes", source.size()))),
-        None => Err(Error::malformed("it is not a torch checkpoint, which is a zip archive or a pickle")),
+        None if source.size() < 4 => {
+            Err(Error::truncated(format_args!("it has {} bytes", source.size())))
+        }
+        None => Err(Error::malformed(
+            "it is not a torch checkpoint, which is a zip archive or a pickle",
+        )),
     };
     checkpoint.map_err(|error| error.in_file(source.name()))
 }
 
 /// Reads the shards in `folder` that `index`, a `pytorch_model.bin.index.json`, names.
-pub fn read_sharded(index: &dyn Source, folder: &dyn Folder, options: &ReadOptions) -> Result<Checkpoint> {
+pub fn read_sharded(
+    index: &dyn Source,
+    folder: &dyn Folder,
+    options: &ReadOptions,
+) -> Result<Checkpoint> {
     shards::read_index(index, folder, &options.limits, |shard| read(shard, options))
 }
 

@@ -21,14 +21,16 @@ pub(crate) fn read(node: Node<'_>) -> Option<Reading<'_>> {
         .filter_map(Node::as_str)
         .collect();
 
-    let (mut unlisted, kept): (Vec<_>, Vec<_>) =
-        buffers.entries().partition(|(name, _)| name.as_str().is_some_and(|name| transient.contains(name)));
+    let (mut unlisted, kept): (Vec<_>, Vec<_>) = buffers
+        .entries()
+        .partition(|(name, _)| name.as_str().is_some_and(|name| transient.contains(name)));
     let slots = node.state().and_then(|state| state.item(1)).into_iter().flat_map(Node::entries);
     let others = attributes
         .entries()
         .chain(slots)
         .filter(|(_, value)| ![parameters, buffers, children].contains(value));
-    let (packed, others): (Vec<_>, Vec<_>) = others.partition(|(_, value)| is_packed_weights(*value));
+    let (packed, others): (Vec<_>, Vec<_>) =
+        others.partition(|(_, value)| is_packed_weights(*value));
     unlisted.extend(others);
     let listed = parameters.entries().chain(kept).chain(packed).chain(children.entries()).collect();
     Some(Reading::Entries { listed, unlisted })
@@ -40,6 +42,7 @@ pub(crate) fn is_packed_weights(node: Node<'_>) -> bool {
         Some("torch.ScriptObject") => node.state().and_then(|state| state.item(1)?.as_str()),
         other => other,
     };
-    let namespace = class.and_then(|class| class.strip_prefix("__torch__.torch.classes.")?.split('.').next());
+    let namespace =
+        class.and_then(|class| class.strip_prefix("__torch__.torch.classes.")?.split('.').next());
     matches!(namespace, Some("quantized" | "rnn" | "sparse" | "xnnpack"))
 }

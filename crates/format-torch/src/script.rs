@@ -18,31 +18,49 @@ pub(crate) struct Classes<'a>(HashMap<&'a str, HashMap<String, Members>>);
 
 impl<'a> Classes<'a> {
     /// The entries of `node.state_dict()`, if it is a module whose state is its attributes.
-    pub(crate) fn read(&mut self, archive: &Archive, node: Node<'a>) -> Result<Option<Reading<'a>>> {
-        let Some(state) = node.state().filter(|state| state.entries().len() > 0) else { return Ok(None) };
+    pub(crate) fn read(
+        &mut self,
+        archive: &Archive,
+        node: Node<'a>,
+    ) -> Result<Option<Reading<'a>>> {
+        let Some(state) = node.state().filter(|state| state.entries().len() > 0) else {
+            return Ok(None);
+        };
         let Some(members) = self.members(archive, node)? else { return Ok(None) };
-        let places: Vec<_> = state.entries().map(|(name, _)| members.get(name.as_str()?).copied()).collect();
+        let places: Vec<_> =
+            state.entries().map(|(name, _)| members.get(name.as_str()?).copied()).collect();
         let (mut listed, mut unlisted) = (Vec::new(), Vec::new());
         for (place, (name, value)) in places.into_iter().zip(state.entries()) {
-            let is_child = module::is_packed_weights(value) || self.members(archive, value)?.is_some();
+            let is_child =
+                module::is_packed_weights(value) || self.members(archive, value)?.is_some();
             match place.or(is_child.then_some(usize::MAX)) {
                 Some(place) => listed.push((place, (name, value))),
                 None => unlisted.push((name, value)),
             }
         }
         listed.sort_by_key(|(place, _)| *place);
-        Ok(Some(Reading::Entries { listed: listed.into_iter().map(|(_, entry)| entry).collect(), unlisted }))
+        Ok(Some(Reading::Entries {
+            listed: listed.into_iter().map(|(_, entry)| entry).collect(),
+            unlisted,
+        }))
     }
 
     fn members(&mut self, archive: &Archive, node: Node<'a>) -> Result<Option<&Members>> {
         let name = node.callable().filter(|name| name.starts_with("__torch__."));
-        let Some((module, class)) = name.and_then(|name| name.rsplit_once('.')) else { return Ok(None) };
+        let Some((module, class)) = name.and_then(|name| name.rsplit_once('.')) else {
+            return Ok(None);
+        };
         if !self.0.contains_key(module) {
             // Should reading fail, it is not tried again for each instance.
             self.0.insert(module, HashMap::new());
             // A slash would let many modules name one file, and each would have it read again.
-            let path = (!module.contains('/')).then(|| format!("code/{}.py", module.replace('.', "/")));
-            let code = path.map(|path| archive.read_record(&path)).transpose()?.flatten().unwrap_or_default();
+            let path =
+                (!module.contains('/')).then(|| format!("code/{}.py", module.replace('.', "/")));
+            let code = path
+                .map(|path| archive.read_record(&path))
+                .transpose()?
+                .flatten()
+                .unwrap_or_default();
             self.0.insert(module, module_classes(&String::from_utf8_lossy(&code)));
         }
         Ok(self.0[module].get(class))
@@ -52,8 +70,9 @@ impl<'a> Classes<'a> {
 fn module_classes(code: &str) -> HashMap<String, Members> {
     let mut classes: Vec<(Option<&str>, Members)> = Vec::new();
     for line in code.lines() {
-        let list =
-            line.strip_prefix("  __parameters__ = [").or_else(|| line.strip_prefix("  __buffers__ = ["));
+        let list = line
+            .strip_prefix("  __parameters__ = [")
+            .or_else(|| line.strip_prefix("  __buffers__ = ["));
         if let Some(header) = line.strip_prefix("class ") {
             classes.push((header.strip_suffix("(Module):"), Members::new()));
         } else if let (Some(list), Some((_, members))) = (list, classes.last_mut()) {

@@ -22,8 +22,9 @@ impl<'a> StorageId<'a> {
             return Ok(None);
         }
         let class = id.item(1).and_then(Node::as_global).unwrap_or("?");
-        let dtype = dtype::from_storage_class(class)
-            .ok_or_else(|| Error::unsupported(format!("the storage class `{class}` is not known")))?;
+        let dtype = dtype::from_storage_class(class).ok_or_else(|| {
+            Error::unsupported(format!("the storage class `{class}` is not known"))
+        })?;
         let parsed = || {
             let part = match id.item(5).filter(|view| view.is_tuple()) {
                 Some(view) => Some((view.item(1)?.as_int()?, view.item(2)?.as_int()?)),
@@ -66,7 +67,8 @@ pub(crate) struct Storage {
 impl Storage {
     /// All of it, as a vector.
     pub(crate) fn flat(&self) -> Result<Tensor> {
-        let len = usize::try_from(self.extent.len / self.dtype.block_bytes() as u64).unwrap_or(usize::MAX);
+        let len = usize::try_from(self.extent.len / self.dtype.block_bytes() as u64)
+            .unwrap_or(usize::MAX);
         self.view(self.dtype, 0, vec![len], vec![1])
     }
 
@@ -79,7 +81,9 @@ impl Storage {
         mut strides: Vec<usize>,
     ) -> Result<Tensor> {
         let width = dtype.block_bytes() as u64;
-        let reach = |(&extent, &stride): (&usize, &usize)| (extent as u64 - 1).saturating_mul(stride as u64);
+        let reach = |(&extent, &stride): (&usize, &usize)| {
+            (extent as u64 - 1).saturating_mul(stride as u64)
+        };
         let mut start = self.extent.start;
         if !shape.contains(&0) {
             let last = shape.iter().zip(&strides).map(reach).fold(offset, u64::saturating_add);
@@ -95,7 +99,10 @@ impl Storage {
             if shape.is_empty() {
                 (shape, strides) = (vec![1], vec![1]);
             }
-            shape.last_mut().into_iter().for_each(|last| *last = last.saturating_mul(dtype.block_len()));
+            shape
+                .last_mut()
+                .into_iter()
+                .for_each(|last| *last = last.saturating_mul(dtype.block_len()));
         }
         Tensor::from_strided(self.extent.source.clone(), start, dtype, &shape, &strides)
     }

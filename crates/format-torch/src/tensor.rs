@@ -17,7 +17,11 @@ fn dtype_in(node: Option<Node<'_>>) -> Option<DType> {
     dtype::from_global(node?.as_global()?)
 }
 
-fn unreadable(dtype: Option<DType>, shape: Option<Node<'_>>, reason: impl Into<String>) -> Result<Tensor> {
+fn unreadable(
+    dtype: Option<DType>,
+    shape: Option<Node<'_>>,
+    reason: impl Into<String>,
+) -> Result<Tensor> {
     Tensor::unreadable(
         dtype.unwrap_or(DType::U8),
         &shape.and_then(Node::as_sizes).unwrap_or_default(),
@@ -35,7 +39,9 @@ impl<'a> Torch<'a> {
         if depth > MOST_WRAPPERS {
             return Err(damaged());
         }
-        let (Some(mut function), Some(mut args)) = (node.callable(), node.args()) else { return Ok(None) };
+        let (Some(mut function), Some(mut args)) = (node.callable(), node.args()) else {
+            return Ok(None);
+        };
         let mut attributes = None;
         if let ("torch._tensor" | "torch.tensor", "_rebuild_from_type" | "_rebuild_from_type_v2") =
             function.rsplit_once('.').unwrap_or_default()
@@ -49,20 +55,26 @@ impl<'a> Torch<'a> {
                 let (tensor, inner) = self.inner(args.item(0), depth)?;
                 return Ok(Some((tensor, args.item(3).or(attributes).or(inner))));
             }
-            ("torch._utils", name) if name.starts_with("_rebuild_") => self.rebuild(name, args, depth)?,
+            ("torch._utils", name) if name.starts_with("_rebuild_") => {
+                self.rebuild(name, args, depth)?
+            }
             // Before torch 0.4.1, these classes were pickled like any other.
             ("torch.nn.parameter", "Parameter") | ("torch.autograd.variable", "Variable") => {
                 self.inner(node.state().and_then(|state| state.item(0)).or(args.item(0)), depth)?.0
             }
             ("torch" | "torch.cuda", class) if class.ends_with("Tensor") => match node.state() {
                 Some(state) => self.strided(state, None, None)?,
-                None => {
-                    unreadable(None, None, format!("it is a {function} that was saved without a storage"))?
-                }
+                None => unreadable(
+                    None,
+                    None,
+                    format!("it is a {function} that was saved without a storage"),
+                )?,
             },
-            ("torch.nn.parameter", "UninitializedParameter" | "UninitializedBuffer") => {
-                unreadable(None, None, "it belongs to a lazy module that was never run, so it has no values")?
-            }
+            ("torch.nn.parameter", "UninitializedParameter" | "UninitializedBuffer") => unreadable(
+                None,
+                None,
+                "it belongs to a lazy module that was never run, so it has no values",
+            )?,
             _ if module::is_packed_weights(node) => {
                 attributes = node.state();
                 unreadable(
@@ -71,20 +83,29 @@ impl<'a> Torch<'a> {
                     "it is the packed weights of a quantised layer; save the model unquantised",
                 )?
             }
-            _ if attributes.is_some() => unreadable(None, None, format!("only `{function}` can rebuild it"))?,
+            _ if attributes.is_some() => {
+                unreadable(None, None, format!("only `{function}` can rebuild it"))?
+            }
             _ => return Ok(None),
         };
         Ok(Some((tensor, attributes)))
     }
 
-    fn inner(&mut self, node: Option<Node<'a>>, depth: usize) -> Result<(Tensor, Option<Node<'a>>)> {
+    fn inner(
+        &mut self,
+        node: Option<Node<'a>>,
+        depth: usize,
+    ) -> Result<(Tensor, Option<Node<'a>>)> {
         let node = node.ok_or_else(damaged)?;
         match (self.tensor(node, depth + 1)?, node.as_array()?) {
             (Some(found), _) => Ok(found),
             (None, Some(array)) => Ok((array, None)),
             (None, None) => {
                 let function = node.callable().ok_or_else(damaged)?;
-                Ok((unreadable(None, None, format!("only `{function}` can rebuild it"))?, Some(node)))
+                Ok((
+                    unreadable(None, None, format!("only `{function}` can rebuild it"))?,
+                    Some(node),
+                ))
             }
         }
     }
@@ -106,12 +127,14 @@ impl<'a> Torch<'a> {
                 self.inner(args.item(0), depth)?.0.cast(dtype_in(args.item(1)).ok_or_else(damaged)?)
             }
             "_rebuild_meta_tensor_no_storage" => {
-                let reason = "it was on the meta device when it was saved, so the file has no values for it";
+                let reason =
+                    "it was on the meta device when it was saved, so the file has no values for it";
                 unreadable(dtype_in(args.item(0)), args.item(1), reason)
             }
             "_rebuild_qtensor" => {
                 let storage = self.storage(args.item(0).ok_or_else(damaged)?)?;
-                let reason = "it is quantised in torch's own way; call `dequantize()` on it before saving";
+                let reason =
+                    "it is quantised in torch's own way; call `dequantize()` on it before saving";
                 unreadable(storage.map(|storage| storage.dtype), args.item(2), reason)
             }
             "_rebuild_sparse_tensor" | "_rebuild_sparse_csr_tensor" => {
@@ -133,7 +156,8 @@ impl<'a> Torch<'a> {
             }
             "_rebuild_wrapper_subclass" => {
                 let class = args.item(0).and_then(Node::as_global).ok_or_else(damaged)?;
-                let reason = format!("it is a `{class}`, whose values only that class can work out");
+                let reason =
+                    format!("it is a `{class}`, whose values only that class can work out");
                 unreadable(dtype_in(args.item(1)), args.item(2), reason)
             }
             _ => unreadable(None, None, format!("only `torch._utils.{function}` can rebuild it")),
@@ -141,7 +165,12 @@ impl<'a> Torch<'a> {
     }
 
     /// `args` begins with the storage, the offset, the shape and the strides.
-    fn strided(&mut self, args: Node<'a>, dtype: Option<DType>, flags: Option<Node<'a>>) -> Result<Tensor> {
+    fn strided(
+        &mut self,
+        args: Node<'a>,
+        dtype: Option<DType>,
+        flags: Option<Node<'a>>,
+    ) -> Result<Tensor> {
         let parts = || {
             Some((
                 args.item(0)?,
@@ -152,10 +181,15 @@ impl<'a> Torch<'a> {
         };
         let (storage, offset, shape, strides) = parts().ok_or_else(damaged)?;
         let storage = self.storage(storage)?.ok_or_else(damaged)?;
-        let mut tensor =
-            self.in_byte_order(storage.view(dtype.unwrap_or(storage.dtype), offset, shape, strides)?)?;
-        let is_set =
-            |flag| flags.and_then(|flags| flags.get(flag)).is_some_and(|on| on.as_bool() != Some(false));
+        let mut tensor = self.in_byte_order(storage.view(
+            dtype.unwrap_or(storage.dtype),
+            offset,
+            shape,
+            strides,
+        )?)?;
+        let is_set = |flag| {
+            flags.and_then(|flags| flags.get(flag)).is_some_and(|on| on.as_bool() != Some(false))
+        };
         if is_set("conj") {
             tensor = conjugate(tensor)?;
         }
@@ -183,7 +217,11 @@ fn negate(tensor: &Tensor) -> Result<Tensor> {
         I32 => negate_integers::<4>,
         I64 => negate_integers::<8>,
         dtype => {
-            return Tensor::unreadable(dtype, tensor.shape(), format!("it is a negated view of {dtype}"));
+            return Tensor::unreadable(
+                dtype,
+                tensor.shape(),
+                format!("it is a negated view of {dtype}"),
+            );
         }
     })
 }

@@ -37,7 +37,11 @@ pub(crate) fn layout(store: &dyn TensorStore, key: Option<&str>) -> Result<Layou
     Ok(layout)
 }
 
-fn pickle_tensor<'p>(pickler: &'p mut Pickler, tensor: &Tensor, storage: usize) -> Result<&'p mut Pickler> {
+fn pickle_tensor<'p>(
+    pickler: &'p mut Pickler,
+    tensor: &Tensor,
+    storage: usize,
+) -> Result<&'p mut Pickler> {
     tensor.check_readable()?;
     let dtype = tensor.dtype();
     let (dtype_name, class) = dtype::names(dtype).ok_or_else(|| {
@@ -64,11 +68,11 @@ fn pickle_tensor<'p>(pickler: &'p mut Pickler, tensor: &Tensor, storage: usize) 
             Ok(id.str(&storage.to_string())?.str("cpu")?.int(len))
         })?;
         // No gradient is required, and there are no hooks.
-        args.int(0)
-            .sizes(&shape)
-            .sizes(&strides)
-            .bool(false)
-            .call("collections", "OrderedDict", |none| Ok(none))?;
+        args.int(0).sizes(&shape).sizes(&strides).bool(false).call(
+            "collections",
+            "OrderedDict",
+            |none| Ok(none),
+        )?;
         Ok(if class.is_some() { args } else { args.global("torch", dtype_name) })
     })
 }

@@ -44,14 +44,17 @@ impl FromStr for Address {
 
     fn from_str(text: &str) -> Result<Self> {
         parse(text).map_err(|problem| {
-            Error::invalid(problem).in_file(text).with_help("write it as `hf://org/name[@revision][/path]`")
+            Error::invalid(problem)
+                .in_file(text)
+                .with_help("write it as `hf://org/name[@revision][/path]`")
         })
     }
 }
 
 fn parse(text: &str) -> Result<Address, &'static str> {
     let rest = text.strip_prefix("hf://").ok_or("the address does not begin with `hf://`")?;
-    let (org, rest) = rest.trim_end_matches('/').split_once('/').ok_or("it lacks the owner or the name")?;
+    let (org, rest) =
+        rest.trim_end_matches('/').split_once('/').ok_or("it lacks the owner or the name")?;
     if ["datasets", "spaces"].contains(&org) {
         return Err("only models can be read, not data sets or Spaces");
     }
@@ -66,8 +69,11 @@ fn parse(text: &str) -> Result<Address, &'static str> {
 
     let (revision, rest) = match rest.strip_prefix('@') {
         Some(rest) => {
-            let slashes =
-                if rest.starts_with("refs/pr/") || rest.starts_with("refs/convert/") { 2 } else { 0 };
+            let slashes = if rest.starts_with("refs/pr/") || rest.starts_with("refs/convert/") {
+                2
+            } else {
+                0
+            };
             let end = rest.match_indices('/').nth(slashes).map_or(rest.len(), |(at, _)| at);
             (Some(rest[..end].replace("%2F", "/").replace("%2f", "/")), &rest[end..])
         }
@@ -114,7 +120,8 @@ mod tests {
 
     #[test]
     fn refuses_what_names_no_model_or_leaves_it() {
-        let rests = ["", "gpt2", "a//b", "../b", "a/b?x", "a/b@", "a/b@..%2Fx", "a/b/../c", "datasets/a/b"];
+        let rests =
+            ["", "gpt2", "a//b", "../b", "a/b?x", "a/b@", "a/b@..%2Fx", "a/b/../c", "datasets/a/b"];
         for rest in rests {
             assert!(format!("hf://{rest}").parse::<Address>().is_err(), "{rest}");
         }

@@ -9,7 +9,9 @@ pub(crate) struct Cache(PathBuf);
 
 impl Cache {
     pub(crate) fn of(address: &Address, settings: &Settings) -> Option<Self> {
-        Some(Self(settings.cache.as_ref()?.join(format!("models--{}", address.repo.replace('/', "--")))))
+        Some(Self(
+            settings.cache.as_ref()?.join(format!("models--{}", address.repo.replace('/', "--"))),
+        ))
     }
 
     /// The commit that `revision` stood for when it was last downloaded, if any of its files are here.

@@ -59,7 +59,11 @@ impl Client {
             .timeout_per_write(timeout);
         Self {
             settings,
-            agent: Agent::with_parts(config.build(), DefaultConnector::new(), CachingResolver::default()),
+            agent: Agent::with_parts(
+                config.build(),
+                DefaultConnector::new(),
+                CachingResolver::default(),
+            ),
             transferred: AtomicU64::new(0),
             has_answered: AtomicBool::new(false),
             paused_until: Mutex::new(Instant::now()),
@@ -85,7 +89,8 @@ impl Client {
         self.retrying(|| {
             let body = self.request(&Method::GET, &url, None)?.0.into_body();
             let mut bytes = Vec::new();
-            let result = body.into_reader().take(limits.get(Limit::HeaderBytes) + 1).read_to_end(&mut bytes);
+            let result =
+                body.into_reader().take(limits.get(Limit::HeaderBytes) + 1).read_to_end(&mut bytes);
             self.transferred.fetch_add(bytes.len() as u64, Relaxed);
             limits.check(Limit::HeaderBytes, result.map_err(Fault::of_body)? as u64)?;
             Ok(text::decode(bytes)?)
@@ -122,7 +127,8 @@ impl Client {
             if response.status().is_success() {
                 return Ok((response, url));
             }
-            let Some(location) = header(&response, "location").filter(|_| response.status().is_redirection())
+            let Some(location) =
+                header(&response, "location").filter(|_| response.status().is_redirection())
             else {
                 return Err(Fault::of_status(&response, self.settings.token.is_some()));
             };
@@ -134,11 +140,17 @@ impl Client {
         Err(Error::new(ErrorKind::Io, "the server redirects without end").into())
     }
 
-    fn send(&self, method: &Method, url: &Uri, range: Option<&Range<u64>>) -> Result<Response, Fault> {
+    fn send(
+        &self,
+        method: &Method,
+        url: &Uri,
+        range: Option<&Range<u64>>,
+    ) -> Result<Response, Fault> {
         let paused_until = *lock(&self.paused_until);
         self.sleep(paused_until.saturating_duration_since(Instant::now()))?;
 
-        let mut request = Request::builder().method(method).uri(url).header("accept-encoding", "identity");
+        let mut request =
+            Request::builder().method(method).uri(url).header("accept-encoding", "identity");
         if let Some(range) = range {
             request = request.header("range", format!("bytes={}-{}", range.start, range.end - 1));
         }
@@ -155,8 +167,8 @@ impl Client {
             request = self.agent.configure_request(request).proxy(None).build();
         }
         let response = self.agent.run(request);
-        let response =
-            response.map_err(|error| Fault::of_connection(error, url.host().unwrap_or_default()))?;
+        let response = response
+            .map_err(|error| Fault::of_connection(error, url.host().unwrap_or_default()))?;
         self.has_answered.store(true, Relaxed);
         Ok(response)
     }
@@ -175,7 +187,9 @@ impl Client {
                     error
                 }
             };
-            if failures >= if self.has_answered.load(Relaxed) { RETRIES } else { FIRST_CONTACT_RETRIES } {
+            if failures
+                >= if self.has_answered.load(Relaxed) { RETRIES } else { FIRST_CONTACT_RETRIES }
+            {
                 return Err(error);
             }
             self.sleep(self.settings.backoff.saturating_mul(1 << failures))?;

@@ -52,7 +52,9 @@ impl HostedFile {
     fn get(&self, range: &Range<u64>) -> Result<(Range<u64>, Response), Fault> {
         let request = || {
             let url = lock(&self.location).url.clone();
-            self.client.request(&Method::GET, &url, Some(range)).map(|(response, _)| (response, url))
+            self.client
+                .request(&Method::GET, &url, Some(range))
+                .map(|(response, _)| (response, url))
         };
         let (response, url) = match request() {
             Err(Fault::Refused(_)) => self.renew_location().and_then(|()| request())?,
@@ -62,7 +64,9 @@ impl HostedFile {
             return Err(misbehaves("compresses the file, though asked not to").into());
         }
         let (held, size) = if response.status() == StatusCode::PARTIAL_CONTENT {
-            header(&response, "content-range").and_then(parse_content_range).ok_or_else(wrong_range)?
+            header(&response, "content-range")
+                .and_then(parse_content_range)
+                .ok_or_else(wrong_range)?
         } else {
             (0..self.size, number(&response, "content-length"))
         };
@@ -87,14 +91,20 @@ impl HostedFile {
     }
 }
 
-fn describe(client: &Client, url: &Uri, commit: &str) -> Result<(u64, Option<String>, Location), Fault> {
+fn describe(
+    client: &Client,
+    url: &Uri,
+    commit: &str,
+) -> Result<(u64, Option<String>, Location), Fault> {
     let (response, url) = client.request(&Method::HEAD, url, None)?;
-    if header(&response, "x-repo-commit").is_some_and(|served| !served.eq_ignore_ascii_case(commit)) {
+    if header(&response, "x-repo-commit").is_some_and(|served| !served.eq_ignore_ascii_case(commit))
+    {
         return Err(changed().into());
     }
     let size = number(&response, "x-linked-size").or_else(|| number(&response, "content-length"));
-    let size =
-        size.filter(|&size| size < 1 << 62).ok_or_else(|| misbehaves("does not give the file's size"))?;
+    let size = size
+        .filter(|&size| size < 1 << 62)
+        .ok_or_else(|| misbehaves("does not give the file's size"))?;
     let own_etag = etag(&response, "etag").filter(|_| response.status().is_success());
     let etag = etag(&response, "x-linked-etag").or_else(|| own_etag.clone());
     Ok((size, etag, Location { url, etag: own_etag }))

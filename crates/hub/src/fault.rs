@@ -30,7 +30,8 @@ impl Fault {
     pub(crate) fn of_connection(error: ureq::Error, host: &str) -> Self {
         use ureq::Error::{Io, Rustls, Tls};
         let failed = Error::new(ErrorKind::Io, format!("the connection to {host} failed: {error}"));
-        let is_tls = |error: &io::Error| error.get_ref().is_some_and(|inner| inner.is::<rustls::Error>());
+        let is_tls =
+            |error: &io::Error| error.get_ref().is_some_and(|inner| inner.is::<rustls::Error>());
         if matches!(error, Rustls(_) | Tls(_)) || matches!(&error, Io(error) if is_tls(error)) {
             return Self::Final(
                 failed.with_help("to trust a private authority, name its file in `SSL_CERT_FILE`"),
@@ -56,9 +57,9 @@ impl Fault {
             _ => return Self::Refused(refusal(response, has_token).unwrap_or(answered)),
         };
         match requested_pause(response) {
-            Some(pause) if pause > LONGEST_PAUSE => {
-                Self::Final(error.with_help(format!("it asks for a pause of {} seconds", pause.as_secs())))
-            }
+            Some(pause) if pause > LONGEST_PAUSE => Self::Final(
+                error.with_help(format!("it asks for a pause of {} seconds", pause.as_secs())),
+            ),
             Some(pause) => Self::Busy(error, pause),
             None => Self::Passing(error),
         }
@@ -71,7 +72,12 @@ fn requested_pause(response: &Response) -> Option<Duration> {
         let limit = header(response, "ratelimit").filter(|_| response.status() == 429)?;
         limit.split(';').find_map(|part| part.trim().strip_prefix("t="))
     };
-    header(response, "retry-after").or_else(until_reset)?.trim().parse().ok().map(Duration::from_secs)
+    header(response, "retry-after")
+        .or_else(until_reset)?
+        .trim()
+        .parse()
+        .ok()
+        .map(Duration::from_secs)
 }
 
 fn refusal(response: &Response, has_token: bool) -> Option<Error> {
@@ -86,9 +92,8 @@ fn refusal(response: &Response, has_token: bool) -> Option<Error> {
             Error::new(ErrorKind::Io, "the model is gated, and you have not been given access")
                 .with_help(format!("accept its terms on its page on the Hub, then {log_in}"))
         }
-        ("RevisionNotFound", _) => {
-            Error::not_found("the model has no such revision").with_help("name a branch, a tag or a commit")
-        }
+        ("RevisionNotFound", _) => Error::not_found("the model has no such revision")
+            .with_help("name a branch, a tag or a commit"),
         ("EntryNotFound", _) => Error::not_found("the model has no such file"),
         // The Hub does not tell strangers whether a private model exists.
         ("RepoNotFound", _) | (_, 401 | 404) => {

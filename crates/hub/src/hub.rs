@@ -111,7 +111,10 @@ impl Hub {
 impl fmt::Debug for Hub {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Settings { endpoint, cache, offline, .. } = &self.settings;
-        (f.debug_struct("Hub").field("endpoint", endpoint).field("cache", cache).field("offline", offline))
-            .finish_non_exhaustive()
+        (f.debug_struct("Hub")
+            .field("endpoint", endpoint)
+            .field("cache", cache)
+            .field("offline", offline))
+        .finish_non_exhaustive()
     }
 }

@@ -45,7 +45,14 @@ impl RemoteSource {
     pub(crate) fn new(name: String, file: HostedFile, spool: Arc<Spool>) -> Self {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         let id = NEXT_ID.fetch_add(1, Relaxed);
-        Self { name, id, file: Arc::new(file), spool, hints: Mutex::default(), whole: Mutex::default() }
+        Self {
+            name,
+            id,
+            file: Arc::new(file),
+            spool,
+            hints: Mutex::default(),
+            whole: Mutex::default(),
+        }
     }
 
     fn read(&self, mut offset: u64, mut buffer: &mut [u8]) -> Result<()> {
@@ -73,13 +80,15 @@ impl RemoteSource {
                 let wanted = window.unwrap_or_else(|| {
                     // While a header is read on and on, each request is twice the last.
                     let least = if offset == 0 { FIRST_FETCH } else { LEAST_FETCH };
-                    let len = least.max(2 * state.piece_before(self.id, offset)).max(buffer.len() as u64);
+                    let len =
+                        least.max(2 * state.piece_before(self.id, offset)).max(buffer.len() as u64);
                     offset..self.file.size.min(offset + len.min(WINDOW))
                 });
                 self.fetch(&mut state, gap.start.max(wanted.start)..gap.end.min(wanted.end))?
             }
         };
-        let (state, _) = self.spool.changed.wait_timeout(state, POLL).unwrap_or_else(PoisonError::into_inner);
+        let (state, _) =
+            self.spool.changed.wait_timeout(state, POLL).unwrap_or_else(PoisonError::into_inner);
         match failure.get() {
             Some(_) if matches!(state.status(self.id, offset), Status::Held(_)) => Ok(0),
             Some(error) if !self.file.ignores_ranges.load(Relaxed) => Err(copy_of(error)),
@@ -119,8 +128,9 @@ impl RemoteSource {
         let work = move || {
             let download = std::panic::AssertUnwindSafe(|| download(file, range, &spool, id));
             // Readers would wait for ever on a claim that a panic had left behind.
-            let result = std::panic::catch_unwind(download)
-                .unwrap_or_else(|_| Err(Error::new(ErrorKind::Io, "the download failed unexpectedly")));
+            let result = std::panic::catch_unwind(download).unwrap_or_else(|_| {
+                Err(Error::new(ErrorKind::Io, "the download failed unexpectedly"))
+            });
             if let Err(error) = result {
                 let mut state = lock(&spool.state);
                 outcome.get_or_init(|| error);
@@ -128,7 +138,9 @@ impl RemoteSource {
                 spool.changed.notify_all();
             }
         };
-        std::thread::Builder::new().spawn(work).inspect_err(|_| state.release(id, end, &failure))?;
+        std::thread::Builder::new()
+            .spawn(work)
+            .inspect_err(|_| state.release(id, end, &failure))?;
         Ok(failure)
     }
 }
@@ -171,7 +183,8 @@ impl Source for RemoteSource {
         let range = range.start..range.end.min(self.file.size);
         lock(&self.spool.state).announce(range.end.saturating_sub(range.start));
         let mut hints = lock(&self.hints);
-        let known = hints.iter().position(|hint| hint.range == range).and_then(|index| hints.remove(index));
+        let known =
+            hints.iter().position(|hint| hint.range == range).and_then(|index| hints.remove(index));
         hints.push_front(known.unwrap_or(Hint { range, ahead: 0 }));
         hints.truncate(HINTS);
     }

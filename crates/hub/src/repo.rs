@@ -59,9 +59,15 @@ impl Repo {
         &self.0.commit
     }
 
-    pub(crate) fn remote(address: &Address, client: &Arc<Client>, spool: &Arc<Spool>) -> Result<Self> {
-        let path = format!("api/models/{}/revision/{}", address.repo, url::escape(address.revision()));
-        let info = json::parse::<ModelInfo>(&client.text(&path)?).ok().filter(|info| is_hash(&info.sha));
+    pub(crate) fn remote(
+        address: &Address,
+        client: &Arc<Client>,
+        spool: &Arc<Spool>,
+    ) -> Result<Self> {
+        let path =
+            format!("api/models/{}/revision/{}", address.repo, url::escape(address.revision()));
+        let info =
+            json::parse::<ModelInfo>(&client.text(&path)?).ok().filter(|info| is_hash(&info.sha));
         let info = info.ok_or_else(|| {
             Error::malformed("the server's answer does not describe a model")
                 .with_help("check `HF_ENDPOINT`, and whether a proxy or a login page is in the way")
@@ -78,8 +84,8 @@ impl Repo {
     }
 
     pub(crate) fn cached(address: &Address, settings: &Settings) -> Result<Self> {
-        let found =
-            Cache::of(address, settings).and_then(|cache| Some((cache.commit(address.revision())?, cache)));
+        let found = Cache::of(address, settings)
+            .and_then(|cache| Some((cache.commit(address.revision())?, cache)));
         let (commit, cache) = found.ok_or_else(|| {
             Error::not_found("the model is not in the Hugging Face cache, and offline mode is on")
                 .with_help("unset `HF_HUB_OFFLINE`, or download the model first")
@@ -91,7 +97,8 @@ impl Repo {
 
     fn open_listed(&self, online: &Online, path: &str) -> Result<Arc<dyn Source>> {
         let (commit, cache) = (self.commit(), online.cache.as_ref());
-        if let Some(file) = cache.map(|cache| cache.snapshot(commit).join(path)).filter(|file| file.is_file())
+        if let Some(file) =
+            cache.map(|cache| cache.snapshot(commit).join(path)).filter(|file| file.is_file())
         {
             return Ok(Arc::new(FileSource::open(file)?));
         }

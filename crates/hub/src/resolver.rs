@@ -29,7 +29,9 @@ impl Resolver for CachingResolver {
         timeout: NextTimeout,
     ) -> Result<ResolvedSocketAddrs, ureq::Error> {
         let key = format!("{:?} {:?}", uri.scheme(), uri.authority());
-        if let Some((_, known)) = lock(&self.0).get(&key).filter(|(when, _)| when.elapsed() < KEPT_FOR) {
+        if let Some((_, known)) =
+            lock(&self.0).get(&key).filter(|(when, _)| when.elapsed() < KEPT_FOR)
+        {
             let mut addresses = self.empty();
             known.iter().for_each(|&address| addresses.push(address));
             return Ok(addresses);

@@ -33,11 +33,17 @@ impl Default for Settings {
 }
 
 impl Settings {
-    pub(crate) fn from_variables(variable: impl Fn(&str) -> Option<OsString>, home: Option<&Path>) -> Self {
-        let first = |names: &[&str]| names.iter().filter_map(|name| variable(name)).find(|it| !it.is_empty());
+    pub(crate) fn from_variables(
+        variable: impl Fn(&str) -> Option<OsString>,
+        home: Option<&Path>,
+    ) -> Self {
+        let first = |names: &[&str]| {
+            names.iter().filter_map(|name| variable(name)).find(|it| !it.is_empty())
+        };
         let text = |names: &[&str]| Some(first(names)?.to_string_lossy().trim().to_owned());
         let flag = |names: &[&str]| {
-            text(names).is_some_and(|text| ["1", "on", "yes", "true"].contains(&&*text.to_lowercase()))
+            text(names)
+                .is_some_and(|text| ["1", "on", "yes", "true"].contains(&&*text.to_lowercase()))
         };
         let path = |names: &[&str]| {
             let path = PathBuf::from(first(names)?);
@@ -50,7 +56,8 @@ impl Settings {
         let caches = path(&["XDG_CACHE_HOME"]).or_else(|| Some(home?.join(".cache")));
         let hf_home = path(&["HF_HOME"]).or_else(|| Some(caches?.join("huggingface")));
         let saved_token = || {
-            let file = path(&["HF_TOKEN_PATH"]).or_else(|| Some(hf_home.as_ref()?.join("token")))?;
+            let file =
+                path(&["HF_TOKEN_PATH"]).or_else(|| Some(hf_home.as_ref()?.join("token")))?;
             Some(tensorferry_store::text::decode(std::fs::read(file).ok()?).ok()?.trim().to_owned())
         };
         let token = if flag(&["HF_HUB_DISABLE_IMPLICIT_TOKEN"]) {
@@ -63,9 +70,11 @@ impl Settings {
         Self {
             endpoint: text(&["HF_ENDPOINT"]).unwrap_or(defaults.endpoint),
             token: token.filter(|token| !token.is_empty()),
-            cache: path(&["HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"]).or_else(|| Some(hf_home?.join("hub"))),
+            cache: path(&["HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"])
+                .or_else(|| Some(hf_home?.join("hub"))),
             offline: flag(&["HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"]),
-            timeout: seconds.map_or(defaults.timeout, |seconds| Duration::from_secs(seconds.max(1).into())),
+            timeout: seconds
+                .map_or(defaults.timeout, |seconds| Duration::from_secs(seconds.max(1).into())),
             ..defaults
         }
     }
@@ -76,7 +85,8 @@ mod tests {
     use super::*;
 
     fn settings(variables: &[(&str, &str)], home: &Path) -> Settings {
-        let variable = |name: &str| variables.iter().find(|pair| pair.0 == name).map(|pair| pair.1.into());
+        let variable =
+            |name: &str| variables.iter().find(|pair| pair.0 == name).map(|pair| pair.1.into());
         Settings::from_variables(variable, Some(home))
     }
 
@@ -87,7 +97,10 @@ mod tests {
         for (skip, expected) in
             ["a", "b/hub", "c/huggingface/hub", ".cache/huggingface/hub"].iter().enumerate()
         {
-            assert_eq!(settings(&variables[skip..], home.path()).cache, Some(home.path().join(expected)));
+            assert_eq!(
+                settings(&variables[skip..], home.path()).cache,
+                Some(home.path().join(expected))
+            );
         }
     }
 

@@ -104,7 +104,12 @@ impl State {
 
     /// Reserves an absent range for one download.
     pub(crate) fn claim(&mut self, file: u64, range: &Range<u64>) -> Failure {
-        self.claims.entry((file, range.end)).insert_entry((range.start, Failure::default())).get().1.clone()
+        self.claims
+            .entry((file, range.end))
+            .insert_entry((range.start, Failure::default()))
+            .get()
+            .1
+            .clone()
     }
 
     /// Gives up what is left of a claim, unless it is complete and its place has been claimed anew.
@@ -116,7 +121,9 @@ impl State {
 
     /// Stores the next bytes of the claim that ends at `claim_end`. Returns whether it wants more.
     pub(crate) fn deliver(&mut self, file: u64, claim_end: u64, bytes: &[u8]) -> Result<bool> {
-        let Some((start, failure)) = self.claims.remove(&(file, claim_end)) else { return Ok(false) };
+        let Some((start, failure)) = self.claims.remove(&(file, claim_end)) else {
+            return Ok(false);
+        };
         let slot = self.take_slot();
         if let Err(error) = self.disk_at(slot, 0).and_then(|disk| disk.write_all(bytes)) {
             self.free_slots.push(slot);
@@ -134,7 +141,13 @@ impl State {
     }
 
     /// Copies from `offset` of the piece that ends at `end`, and returns how many bytes that gave.
-    pub(crate) fn read(&mut self, file: u64, end: u64, offset: u64, buffer: &mut [u8]) -> Result<usize> {
+    pub(crate) fn read(
+        &mut self,
+        file: u64,
+        end: u64,
+        offset: u64,
+        buffer: &mut [u8],
+    ) -> Result<usize> {
         let Some(mut piece) = self.remove((file, end)) else { return Ok(0) };
         let len = buffer.len().min((end - offset) as usize);
         let (slot, within) = (piece.slot, offset - piece.start);
@@ -194,8 +207,11 @@ impl State {
 }
 
 pub(crate) fn disk_error(error: io::Error) -> Error {
-    Error::new(tensorferry_store::ErrorKind::Io, format!("the download's temporary file failed: {error}"))
-        .with_help("point `TMPDIR` at a folder with room")
+    Error::new(
+        tensorferry_store::ErrorKind::Io,
+        format!("the download's temporary file failed: {error}"),
+    )
+    .with_help("point `TMPDIR` at a folder with room")
 }
 
 #[cfg(test)]

@@ -44,7 +44,10 @@ pub(crate) fn follow(base: &Uri, location: &str) -> Result<Uri> {
         [b'/', b'/', ..] => format!("{scheme}:{location}"),
         [b'/', ..] => format!("{scheme}://{authority}{location}"),
         _ => {
-            format!("{scheme}://{authority}{}/{location}", base.path().rsplit_once('/').unwrap_or_default().0)
+            format!(
+                "{scheme}://{authority}{}/{location}",
+                base.path().rsplit_once('/').unwrap_or_default().0
+            )
         }
     };
     match parse(&absolute) {
@@ -70,14 +73,17 @@ mod tests {
         for (location, expected) in cases {
             assert_eq!(follow(&base, location).unwrap().to_string(), expected);
         }
-        assert!(follow(&base, "http://a.test/z").is_err() && follow(&base, "ftp://a.test/z").is_err());
+        assert!(
+            follow(&base, "http://a.test/z").is_err() && follow(&base, "ftp://a.test/z").is_err()
+        );
     }
 
     #[test]
     fn an_origin_is_a_scheme_a_host_and_a_port() {
         let of = |text| origin(&parse(text).unwrap());
         assert_eq!(of("https://A.test:443/x"), of("https://a.test"));
-        for other in ["http://a.test:443", "https://a.test:8", "https://cdn.a.test", "https://a.test@b.test"]
+        for other in
+            ["http://a.test:443", "https://a.test:8", "https://cdn.a.test", "https://a.test@b.test"]
         {
             assert_ne!(of(other), of("https://a.test"));
         }

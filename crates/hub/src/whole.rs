@@ -20,7 +20,12 @@ struct Progress {
 }
 
 impl WholeFile {
-    pub(crate) fn read(&mut self, file: &Arc<HostedFile>, offset: u64, buffer: &mut [u8]) -> Result<()> {
+    pub(crate) fn read(
+        &mut self,
+        file: &Arc<HostedFile>,
+        offset: u64,
+        buffer: &mut [u8],
+    ) -> Result<()> {
         let mut progress = match self.0.take() {
             Some(progress) => progress,
             None => {
@@ -32,10 +37,14 @@ impl WholeFile {
         while *len < offset + buffer.len() as u64 {
             let mut piece = vec![0; (file.size - *len).min(PIECE as u64) as usize];
             download.fill(&mut piece)?;
-            disk.seek(SeekFrom::Start(*len)).and_then(|_| disk.write_all(&piece)).map_err(disk_error)?;
+            disk.seek(SeekFrom::Start(*len))
+                .and_then(|_| disk.write_all(&piece))
+                .map_err(disk_error)?;
             *len += piece.len() as u64;
         }
-        disk.seek(SeekFrom::Start(offset)).and_then(|_| disk.read_exact(buffer)).map_err(disk_error)?;
+        disk.seek(SeekFrom::Start(offset))
+            .and_then(|_| disk.read_exact(buffer))
+            .map_err(disk_error)?;
         self.0 = Some(progress);
         Ok(())
     }

@@ -23,17 +23,23 @@ impl Node<'_> {
         let (pickle, mut string) = (self.pickle, self);
         for wrapper in ["builtins.bytearray", "builtins.bytes", "_codecs.encode"] {
             if string.callable() == Some(wrapper) {
-                if string.arg(1).is_some_and(|codec| !matches!(codec.as_str(), Some("latin1" | "latin-1"))) {
+                if string
+                    .arg(1)
+                    .is_some_and(|codec| !matches!(codec.as_str(), Some("latin1" | "latin-1")))
+                {
                     return Ok(None);
                 }
-                let Some(inner) = string.arg(0) else { return Ok(Some((pickle.source.clone(), 0..0))) };
+                let Some(inner) = string.arg(0) else {
+                    return Ok(Some((pickle.source.clone(), 0..0)));
+                };
                 string = inner;
             }
         }
         if let Some(source) = pickle.decoded.borrow().get(&string.id) {
             return Ok(Some((source.clone(), 0..source.size())));
         }
-        if matches!(string.value(), Value::String(..) | Value::StringInFile(StringKind::Unicode, _)) {
+        if matches!(string.value(), Value::String(..) | Value::StringInFile(StringKind::Unicode, _))
+        {
             // Should decoding fail, the next reference finds nothing instead of paying for it again.
             pickle.decoded.borrow_mut().insert(string.id, Arc::new(MemorySource::new("", [])));
         }
@@ -62,7 +68,11 @@ impl Node<'_> {
     }
 }
 
-fn decode_lazily(source: Arc<dyn Source>, text: Range<u64>, expected: Option<u64>) -> Result<StreamSource> {
+fn decode_lazily(
+    source: Arc<dyn Source>,
+    text: Range<u64>,
+    expected: Option<u64>,
+) -> Result<StreamSource> {
     let (name, text_len) = (source.name().to_owned(), text.end - text.start);
     let open = move || {
         source.will_read(text.clone());
@@ -135,9 +145,15 @@ mod tests {
 
     #[test]
     fn refuses_what_is_not_latin1() {
-        for text in
-            ["Ā".as_bytes(), "€".as_bytes(), b"\xc3", b"\xc3a", b"a\x80", b"\xc0\x80", b"\xc3\xc3\x80"]
-        {
+        for text in [
+            "Ā".as_bytes(),
+            "€".as_bytes(),
+            b"\xc3",
+            b"\xc3a",
+            b"a\x80",
+            b"\xc0\x80",
+            b"\xc3\xc3\x80",
+        ] {
             assert!(decode(text, 8).is_err(), "{text:?}");
         }
     }

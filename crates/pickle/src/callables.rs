@@ -3,7 +3,10 @@
 const PLAIN_DATA: &[(&str, &[&str])] = &[
     ("_codecs", &["encode"]),
     ("argparse", &["Namespace"]),
-    ("builtins", &["bool", "bytearray", "bytes", "complex", "dict", "float", "frozenset", "int", "list"]),
+    (
+        "builtins",
+        &["bool", "bytearray", "bytes", "complex", "dict", "float", "frozenset", "int", "list"],
+    ),
     ("builtins", &["long", "object", "range", "set", "slice", "str", "tuple", "unicode", "xrange"]),
     ("collections", &["Counter", "OrderedDict", "defaultdict", "deque"]),
     ("copyreg", &["_reconstructor"]),

@@ -27,7 +27,9 @@ impl Node<'_> {
             name.extend(["'", &text, "'"]);
         } else if let Some(number) = self.numpy_integer()? {
             name.push_str(&number.to_string());
-        } else if let Some(args) = self.args().or(matches!(self.value(), Value::Tuple(_)).then_some(self)) {
+        } else if let Some(args) =
+            self.args().or(matches!(self.value(), Value::Tuple(_)).then_some(self))
+        {
             name.extend([self.callable().unwrap_or_default(), "("]);
             for (index, item) in args.items().enumerate() {
                 name.push_str(if index == 0 { "" } else { ", " });
@@ -42,13 +44,22 @@ impl Node<'_> {
 
     /// The text of any kind of string. What is not UTF-8 is taken as latin-1.
     fn read_text(self) -> Result<Option<String>> {
-        let bytes = match (self.value(), self.callable(), self.arg(0).map(|arg| (arg, arg.value()))) {
+        let bytes = match (self.value(), self.callable(), self.arg(0).map(|arg| (arg, arg.value())))
+        {
             (Value::String(_, span), ..) => self.pickle.heap[span.range()].to_vec(),
             (Value::StringInFile(_, index), ..) => {
                 let range = &self.pickle.ranges[index as usize];
-                self.pickle.source.read_vec(range.start, range.end - range.start, &self.pickle.limits)?
+                self.pickle.source.read_vec(
+                    range.start,
+                    range.end - range.start,
+                    &self.pickle.limits,
+                )?
             }
-            (_, Some("_codecs.encode"), Some((text, Value::String(..) | Value::StringInFile(..)))) => {
+            (
+                _,
+                Some("_codecs.encode"),
+                Some((text, Value::String(..) | Value::StringInFile(..))),
+            ) => {
                 return text.read_text();
             }
             _ => return self.numpy_text(),
@@ -63,12 +74,18 @@ impl Node<'_> {
         const SHOWN: usize = 60;
         let (items, entries) = (self.item_ids().len(), self.body().entries.len() / 2);
         let string = |kind, len| {
-            format!("{} of {}", if kind == StringKind::Bytes { "bytes" } else { "str" }, text::size(len))
+            format!(
+                "{} of {}",
+                if kind == StringKind::Bytes { "bytes" } else { "str" },
+                text::size(len)
+            )
         };
         match self.value() {
             Value::None => "None".into(),
             Value::Bool(flag) => if flag { "True" } else { "False" }.into(),
-            Value::Int(_) | Value::BigInt(_) => self.as_int().map_or("int".into(), |n: i128| n.to_string()),
+            Value::Int(_) | Value::BigInt(_) => {
+                self.as_int().map_or("int".into(), |n: i128| n.to_string())
+            }
             Value::Float(number) => format!("{number:?}"),
             Value::String(kind, span) => match self.as_str() {
                 Some(text) if text.len() <= SHOWN => format!("{text:?}"),

@@ -42,7 +42,9 @@ impl<'a> Node<'a> {
     /// The text of a string of at most 1 KiB.
     pub fn as_str(self) -> Option<&'a str> {
         match self.value() {
-            Value::String(kind, span) if kind != StringKind::Bytes && span.len as usize <= SHORT_STRING => {
+            Value::String(kind, span)
+                if kind != StringKind::Bytes && span.len as usize <= SHORT_STRING =>
+            {
                 self.pickle.count(span.len as usize / 64);
                 str::from_utf8(&self.pickle.heap[span.range()]).ok()
             }
@@ -78,7 +80,11 @@ impl<'a> Node<'a> {
 
     /// The tuple of that call's arguments.
     pub fn args(self) -> Option<Self> {
-        if let Value::Object { args, .. } = self.value() { Some(self.pickle.node(args)) } else { None }
+        if let Value::Object { args, .. } = self.value() {
+            Some(self.pickle.node(args))
+        } else {
+            None
+        }
     }
 
     /// One of the [`args`](Self::args).
@@ -112,7 +118,10 @@ impl<'a> Node<'a> {
 
     /// The value of one of the [`entries`](Self::entries). It takes time in proportion to their number.
     pub fn get(self, key: &str) -> Option<Self> {
-        self.entries().filter(|(found, _)| found.as_str() == Some(key)).last().map(|(_, value)| value)
+        self.entries()
+            .filter(|(found, _)| found.as_str() == Some(key))
+            .last()
+            .map(|(_, value)| value)
     }
 
     pub(crate) fn value(self) -> Value {

@@ -49,16 +49,22 @@ impl<'a> Node<'a> {
     /// [unreadable](Tensor::unreadable); one of Python objects is no tensor.
     pub fn as_array(self) -> Result<Option<Tensor>> {
         let parts = match self.numpy_function() {
-            Some("multiarray._reconstruct") if self.object_array_items().is_some() => return Ok(None),
+            Some("multiarray._reconstruct") if self.object_array_items().is_some() => {
+                return Ok(None);
+            }
             Some("multiarray._reconstruct") => self.reconstruct_parts(),
             Some("numeric._frombuffer") => self.frombuffer_parts(),
             _ if self.callable() == Some("numpy.ma.core._mareconstruct") => {
                 let shape = self.reconstruct_parts().map(|parts| parts.shape).unwrap_or_default();
-                return Tensor::unreadable(DType::U8, &shape, "it is a masked numpy array").map(Some);
+                return Tensor::unreadable(DType::U8, &shape, "it is a masked numpy array")
+                    .map(Some);
             }
             _ => return Ok(None),
         };
-        parts.ok_or_else(|| Error::malformed("a numpy array's description is damaged"))?.tensor().map(Some)
+        parts
+            .ok_or_else(|| Error::malformed("a numpy array's description is damaged"))?
+            .tensor()
+            .map(Some)
     }
 
     /// The flat list in an array of Python objects.
@@ -78,7 +84,8 @@ impl<'a> Node<'a> {
         let Some(code) = type_code(dtype).filter(|code| code.starts_with(['i', 'u'])) else {
             return Ok(None);
         };
-        let bytes = Parts { shape: Vec::new(), dtype, data, order: Order::C }.tensor()?.to_bytes()?;
+        let bytes =
+            Parts { shape: Vec::new(), dtype, data, order: Order::C }.tensor()?.to_bytes()?;
         let sign_room: &[u8] = if code.starts_with('u') { &[0] } else { &[] };
         Ok(Some(signed(&[&bytes, sign_room].concat())))
     }
@@ -91,7 +98,12 @@ impl<'a> Node<'a> {
         let Some((source, range)) = data else { return Ok(None) };
         let bytes = source.read_vec(range.start, range.end - range.start, &self.pickle.limits)?;
         self.pickle.spend(bytes.len() / 16)?;
-        Ok(bytes.as_chunks().0.iter().map(|&unit| char::from_u32(u32::from_le_bytes(unit))).collect())
+        Ok(bytes
+            .as_chunks()
+            .0
+            .iter()
+            .map(|&unit| char::from_u32(u32::from_le_bytes(unit)))
+            .collect())
     }
 
     /// The callable's name inside numpy's core, which numpy 2 renamed.
@@ -121,7 +133,12 @@ impl<'a> Node<'a> {
             "K" => Order::Permuted(self.arg(4)?.as_sizes()?),
             _ => return None,
         };
-        Some(Parts { data: self.arg(0)?, dtype: self.arg(1)?, shape: self.arg(2)?.as_sizes()?, order })
+        Some(Parts {
+            data: self.arg(0)?,
+            dtype: self.arg(1)?,
+            shape: self.arg(2)?.as_sizes()?,
+            order,
+        })
     }
 }
 
@@ -133,8 +150,10 @@ fn type_code(dtype: Node<'_>) -> Option<&str> {
 impl Parts<'_> {
     fn tensor(mut self) -> Result<Tensor> {
         let code = type_code(self.dtype).unwrap_or("unknown");
-        let Some(&(_, dtype)) = TYPE_CODES.iter().chain(&EXTENSION_TYPES).find(|row| row.0 == code) else {
-            let reason = format!("it is a numpy array of type `{code}`, which no tensor format has");
+        let Some(&(_, dtype)) = TYPE_CODES.iter().chain(&EXTENSION_TYPES).find(|row| row.0 == code)
+        else {
+            let reason =
+                format!("it is a numpy array of type `{code}`, which no tensor format has");
             return Tensor::unreadable(DType::U8, &self.shape, reason);
         };
         let needed = Tensor::zeros(dtype, &self.shape)?.byte_len();
@@ -143,7 +162,9 @@ impl Parts<'_> {
         let found = range.end - range.start;
         if found != needed {
             let shape = &self.shape;
-            return Err(Error::malformed(format!("{dtype} {shape:?} takes {needed} bytes, but has {found}")));
+            return Err(Error::malformed(format!(
+                "{dtype} {shape:?} takes {needed} bytes, but has {found}"
+            )));
         }
         let axes = match self.order {
             Order::C => (0..self.shape.len()).collect(),
@@ -153,7 +174,8 @@ impl Parts<'_> {
             }
             Order::Permuted(axes) => axes,
         };
-        let tensor = Tensor::from_source(source, range.start, dtype, &self.shape)?.permute(&axes)?;
+        let tensor =
+            Tensor::from_source(source, range.start, dtype, &self.shape)?.permute(&axes)?;
         let byte_order = self.dtype.state().and_then(|state| state.item(1)?.as_str());
         if byte_order == Some(">") { tensor.swap_bytes() } else { Ok(tensor) }
     }

@@ -24,12 +24,14 @@ impl Pickler {
     /// Ends the pickle. It has no place for `metadata`, so the layout gets a notice of what is lost.
     pub fn finish(mut self, metadata: &Metadata) -> Layout {
         // That pair only says which framework the tensors suit.
-        let lost = metadata.iter().filter(|&(key, value)| (key, value.as_str()) != ("format", Some("pt")));
+        let lost =
+            metadata.iter().filter(|&(key, value)| (key, value.as_str()) != ("format", Some("pt")));
         let keys: Vec<&str> = lost.map(|(key, _)| key).collect();
         if !keys.is_empty() {
             let (count, keys) = (text::count(keys.len(), "metadata key"), text::list(keys));
-            self.layout
-                .push_notice(Notice::note(format!("left out {count} that the format cannot hold: {keys}")));
+            self.layout.push_notice(Notice::note(format!(
+                "left out {count} that the format cannot hold: {keys}"
+            )));
         }
         self.put(&[STOP]);
         self.layout
@@ -51,12 +53,16 @@ impl Pickler {
 
     /// Writes a tuple of `int`.
     pub fn sizes(&mut self, sizes: &[usize]) -> &mut Self {
-        sizes.iter().fold(self.put(&[MARK]), |pickler, &size| pickler.int(size as u64)).put(&[TUPLE])
+        sizes
+            .iter()
+            .fold(self.put(&[MARK]), |pickler, &size| pickler.int(size as u64))
+            .put(&[TUPLE])
     }
 
     /// Writes a `str`.
     pub fn str(&mut self, text: &str) -> Result<&mut Self> {
-        let len = u32::try_from(text.len()).map_err(|_| Error::unsupported("a name is longer than 4 GiB"))?;
+        let len = u32::try_from(text.len())
+            .map_err(|_| Error::unsupported("a name is longer than 4 GiB"))?;
         Ok(self.put(&[BINUNICODE]).put(&len.to_le_bytes()).put(text.as_bytes()))
     }
 
@@ -74,7 +80,10 @@ impl Pickler {
     }
 
     /// Writes a tuple.
-    pub fn tuple(&mut self, items: impl FnOnce(&mut Self) -> Result<&mut Self>) -> Result<&mut Self> {
+    pub fn tuple(
+        &mut self,
+        items: impl FnOnce(&mut Self) -> Result<&mut Self>,
+    ) -> Result<&mut Self> {
         Ok(items(self.put(&[MARK]))?.put(&[TUPLE]))
     }
 
@@ -89,7 +98,10 @@ impl Pickler {
     }
 
     /// Writes a persistent id that is a tuple.
-    pub fn persistent_id(&mut self, items: impl FnOnce(&mut Self) -> Result<&mut Self>) -> Result<&mut Self> {
+    pub fn persistent_id(
+        &mut self,
+        items: impl FnOnce(&mut Self) -> Result<&mut Self>,
+    ) -> Result<&mut Self> {
         Ok(self.tuple(items)?.put(&[BINPERSID]))
     }
 
@@ -108,7 +120,9 @@ impl Pickler {
         for part in &parts {
             self.put(&[EMPTY_DICT]).str(part)?;
         }
-        Ok(entries(self.put(&[EMPTY_DICT, MARK]))?.put(&[SETITEMS]).put(&vec![SETITEM; parts.len()]))
+        Ok(entries(self.put(&[EMPTY_DICT, MARK]))?
+            .put(&[SETITEMS])
+            .put(&vec![SETITEM; parts.len()]))
     }
 
     /// Writes a numpy array that numpy 1 and 2 both load. Errors call it `name`.
@@ -119,7 +133,11 @@ impl Pickler {
         self.call("numpy.core.multiarray", "_reconstruct", |args| {
             Ok(args.global("numpy", "ndarray").sizes(&[0]).put(&[SHORT_BINBYTES, 1, b'b']))
         })?;
-        self.put(&[MARK]).int(1).sizes(tensor.shape()).dtype(code, dtype.block_bytes())?.bool(false);
+        self.put(&[MARK])
+            .int(1)
+            .sizes(tensor.shape())
+            .dtype(code, dtype.block_bytes())?
+            .bool(false);
         match u32::try_from(tensor.byte_len()) {
             Ok(len) => self.put(&[BINBYTES]).put(&len.to_le_bytes()),
             Err(_) => self.put(&[BINBYTES8]).put(&tensor.byte_len().to_le_bytes()),

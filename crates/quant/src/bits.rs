@@ -20,7 +20,11 @@ impl<const FROM: u32, const BITS: usize, const RUN: usize> Plane<FROM, BITS, RUN
 
     /// `levels` with this plane, from the start of `bytes`, added.
     #[inline(always)]
-    pub(crate) fn add<S: Simd, const N: usize>(simd: S, bytes: &[u8], mut levels: [u8; N]) -> [u8; N] {
+    pub(crate) fn add<S: Simd, const N: usize>(
+        simd: S,
+        bytes: &[u8],
+        mut levels: [u8; N],
+    ) -> [u8; N] {
         if RUN < 16 {
             for (at, level) in levels.iter_mut().enumerate() {
                 let (byte, bit) = Self::place(at);
@@ -110,5 +114,6 @@ pub(crate) fn read_six_bit_pairs(bytes: &[u8]) -> [[u8; 8]; 2] {
 pub(crate) fn write_six_bit_pairs(scales: &[u8; 8], minimums: &[u8; 8], bytes: &mut [u8]) {
     let own = |values: &[u8; 8]| word32(values, 0) | (word32(values, 1) >> 4 & LOW_2) << 6;
     let shared = word32(scales, 1) & LOW_4 | (word32(minimums, 1) & LOW_4) << 4;
-    bytes[..12].copy_from_slice([own(scales), own(minimums), shared].map(u32::to_le_bytes).as_flattened());
+    bytes[..12]
+        .copy_from_slice([own(scales), own(minimums), shared].map(u32::to_le_bytes).as_flattened());
 }

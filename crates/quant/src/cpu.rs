@@ -50,9 +50,11 @@ mod tests {
 
     /// Three super-blocks, each of its own magnitude, with many ties and zeros.
     fn weights() -> impl Strategy<Value = Vec<f32>> {
-        let value = prop_oneof![-1f32..1.0, (-8i8..=8).prop_map(|n| f32::from(n) / 8.0), Just(-0.0)];
-        let block = (vec(value, 256), prop_oneof![-12..4, -140..24])
-            .prop_map(|(values, power)| values.iter().map(|x| x * (power as f32).exp2()).collect::<Vec<_>>());
+        let value =
+            prop_oneof![-1f32..1.0, (-8i8..=8).prop_map(|n| f32::from(n) / 8.0), Just(-0.0)];
+        let block = (vec(value, 256), prop_oneof![-12..4, -140..24]).prop_map(|(values, power)| {
+            values.iter().map(|x| x * (power as f32).exp2()).collect::<Vec<_>>()
+        });
         vec(block, 3).prop_map(|blocks| blocks.concat())
     }
 

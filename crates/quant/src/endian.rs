@@ -35,6 +35,10 @@ pub fn from_big_endian(tensor: &Tensor) -> Result<Tensor> {
         "iq4_xs" => swap!(136: 0..2, 2..4),
         "tq1_0" => swap!(54: 52..54),
         "tq2_0" => swap!(66: 64..66),
-        _ => Tensor::unreadable(dtype, tensor.shape(), format!("big-endian {dtype} has no defined layout")),
+        _ => Tensor::unreadable(
+            dtype,
+            tensor.shape(),
+            format!("big-endian {dtype} has no defined layout"),
+        ),
     }
 }

@@ -11,7 +11,8 @@ pub(crate) fn widen(half: u16) -> f32 {
     let magnitude = u32::from(half & 0x7fff) << 13;
     let bits = match magnitude >> 23 {
         // A subnormal is read as if it had a leading one, which is then taken away.
-        0 => (f32::from_bits(magnitude + SMALLEST_NORMAL) - f32::from_bits(SMALLEST_NORMAL)).to_bits(),
+        0 => (f32::from_bits(magnitude + SMALLEST_NORMAL) - f32::from_bits(SMALLEST_NORMAL))
+            .to_bits(),
         31 => magnitude | EXPONENT,
         _ => magnitude + SMALLEST_NORMAL - (1 << 23),
     };
@@ -55,7 +56,9 @@ mod tests {
             }
             assert_eq!(widen(bits).to_bits(), value.to_bits());
             let tie = value.midpoint(widen(bits + 1).clamp(-65536.0, 65536.0));
-            for x in [value, tie.next_down(), tie, tie.next_up()].into_iter().filter(|x| !x.is_nan()) {
+            for x in
+                [value, tie.next_down(), tie, tie.next_up()].into_iter().filter(|x| !x.is_nan())
+            {
                 assert_eq!(narrow(x), f16::from_f32(x).to_bits(), "{x}");
                 assert_eq!(holds(x), f16::from_f32(x).is_finite(), "{x}");
             }

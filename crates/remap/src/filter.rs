@@ -56,11 +56,19 @@ impl NameFilter {
 
     /// The filtered store, with notices of what was left out and of each pattern that matched nothing. Two
     /// tensors given one name is an error, and so is leaving out all of them.
-    pub fn apply(&self, store: &dyn TensorStore, limits: &Limits) -> Result<(TensorMap, Vec<Notice>)> {
-        let sources =
-            self.includes.iter().chain(&self.excludes).chain(self.renames.iter().map(|(from, _)| from));
+    pub fn apply(
+        &self,
+        store: &dyn TensorStore,
+        limits: &Limits,
+    ) -> Result<(TensorMap, Vec<Notice>)> {
+        let sources = self
+            .includes
+            .iter()
+            .chain(&self.excludes)
+            .chain(self.renames.iter().map(|(from, _)| from));
         let mut patterns: Vec<(&Pattern, bool)> = sources.map(|pattern| (pattern, false)).collect();
-        let (first_exclude, first_rename) = (self.includes.len(), self.includes.len() + self.excludes.len());
+        let (first_exclude, first_rename) =
+            (self.includes.len(), self.includes.len() + self.excludes.len());
         let mut try_match = |index: usize, name: &str| -> Result<Option<Bindings>> {
             let found = patterns[index].0.matches(name, limits)?;
             patterns[index].1 |= found.is_some();
@@ -72,8 +80,9 @@ impl NameFilter {
         let (mut left_out, mut old_names) = (Vec::new(), HashMap::new());
         for name in store.names() {
             let mut any = |mut indexes: std::ops::Range<usize>| {
-                indexes
-                    .try_fold(false, |seen, index| Ok::<_, Error>(try_match(index, name)?.is_some() | seen))
+                indexes.try_fold(false, |seen, index| {
+                    Ok::<_, Error>(try_match(index, name)?.is_some() | seen)
+                })
             };
             let (included, excluded) = (any(0..first_exclude)?, any(first_exclude..first_rename)?);
             if excluded || !included && !self.includes.is_empty() {
@@ -82,29 +91,32 @@ impl NameFilter {
             }
             let mut new = name.to_owned();
             for (index, (_, to)) in self.renames.iter().enumerate() {
-                new = try_match(first_rename + index, &new)?.map_or(new, |bindings| to.fill(&bindings));
+                new = try_match(first_rename + index, &new)?
+                    .map_or(new, |bindings| to.fill(&bindings));
             }
             if !self.renames.is_empty()
                 && let Some(other) = old_names.insert(new.clone(), name)
             {
-                return Err(Error::invalid(format!("`{other}` and `{name}` would both be named `{new}`"))
-                    .with_help("narrow the rename, or exclude one of them"));
+                return Err(Error::invalid(format!(
+                    "`{other}` and `{name}` would both be named `{new}`"
+                ))
+                .with_help("narrow the rename, or exclude one of them"));
             }
             kept.insert(new, store.tensor(name)?)?;
         }
 
         let hint = "patterns match whole names, so use `*` for the rest";
         if kept.is_empty() && !left_out.is_empty() {
-            return Err(
-                Error::invalid(format!("no tensor is left of {}", folded_list(left_out))).with_help(hint)
-            );
+            return Err(Error::invalid(format!("no tensor is left of {}", folded_list(left_out)))
+                .with_help(hint));
         }
         let idle = patterns
             .iter()
             .filter(|(_, matched)| !matched)
             .map(|(pattern, _)| pattern.fill(&Bindings::new()));
-        let mut notices: Vec<_> =
-            idle.map(|text| Notice::warning(format!("`{text}` matches no tensor; {hint}"))).collect();
+        let mut notices: Vec<_> = idle
+            .map(|text| Notice::warning(format!("`{text}` matches no tensor; {hint}")))
+            .collect();
         if !left_out.is_empty() {
             let (number, names) = (count(left_out.len(), "tensor"), folded_list(left_out));
             notices.push(Notice::note(format!("left out {number}, as asked: {names}")));

@@ -45,8 +45,10 @@ pub use tensorferry_store::{Error, Result};
 /// The candidate most like `word`, if any is near enough to be what was meant.
 fn closest<'a>(word: &str, candidates: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     let comparable = |text: &str| text.len() <= 200;
-    let scored = candidates.into_iter().filter(|candidate| comparable(candidate) && comparable(word));
-    let scored = scored.map(|candidate| (strsim::normalized_damerau_levenshtein(word, candidate), candidate));
+    let scored =
+        candidates.into_iter().filter(|candidate| comparable(candidate) && comparable(word));
+    let scored = scored
+        .map(|candidate| (strsim::normalized_damerau_levenshtein(word, candidate), candidate));
     scored
         .filter(|(score, _)| *score >= 0.6)
         .max_by(|a, b| a.0.total_cmp(&b.0))

@@ -64,12 +64,14 @@ impl Pattern {
                     continue;
                 }
                 '{' => {
-                    let (inside, rest) =
-                        chars.as_str().split_once('}').ok_or_else(|| wrong("has an unclosed `{`"))?;
-                    parts.push(
-                        capture(inside)
-                            .ok_or_else(|| wrong(&format!("has the bad capture `{{{inside}}}`")))?,
-                    );
+                    let (inside, rest) = chars
+                        .as_str()
+                        .split_once('}')
+                        .ok_or_else(|| wrong("has an unclosed `{`"))?;
+                    parts
+                        .push(capture(inside).ok_or_else(|| {
+                            wrong(&format!("has the bad capture `{{{inside}}}`"))
+                        })?);
                     chars = rest.chars();
                     continue;
                 }
@@ -115,8 +117,9 @@ impl Pattern {
         }
         let mut search = Search { bound: Vec::new(), steps: 0, limits };
         let found = search.run(&self.0, name)?;
-        Ok(found
-            .then(|| search.bound.iter().map(|&(name, value)| (name.to_owned(), value.to_owned())).collect()))
+        Ok(found.then(|| {
+            search.bound.iter().map(|&(name, value)| (name.to_owned(), value.to_owned())).collect()
+        }))
     }
 
     /// The name for `bindings`. A capture that they lack is shown as it was written.
@@ -140,7 +143,9 @@ fn capture(inside: &str) -> Option<Part> {
         None => (inside, Kind::Segment),
         Some((name, "#")) => (name, Kind::Digits),
         Some((name, "*")) => (name, Kind::Any),
-        Some((name, choices)) => (name, Kind::OneOf(choices.split('|').map(str::to_owned).collect())),
+        Some((name, choices)) => {
+            (name, Kind::OneOf(choices.split('|').map(str::to_owned).collect()))
+        }
     };
     match kind {
         Kind::OneOf(spellings) if name.is_empty() => Some(Part::Spellings(spellings)),
@@ -168,11 +173,18 @@ impl<'a> Search<'a> {
                     Kind::Digits => text.find(|c: char| !c.is_ascii_digit()),
                     _ => text.find('.'),
                 };
-                self.charge(if *kind == Kind::Any { 0 } else { longest.unwrap_or(text.len()) / 64 })?;
-                let shortest =
-                    usize::from(*kind != Kind::Any).max(if rest.is_empty() { text.len() } else { 0 });
-                for len in
-                    (shortest..=longest.unwrap_or(text.len())).filter(|&len| text.is_char_boundary(len))
+                self.charge(if *kind == Kind::Any {
+                    0
+                } else {
+                    longest.unwrap_or(text.len()) / 64
+                })?;
+                let shortest = usize::from(*kind != Kind::Any).max(if rest.is_empty() {
+                    text.len()
+                } else {
+                    0
+                });
+                for len in (shortest..=longest.unwrap_or(text.len()))
+                    .filter(|&len| text.is_char_boundary(len))
                 {
                     if self.take(Some(name), text.split_at(len), rest)? {
                         return Ok(true);

@@ -35,7 +35,12 @@ impl Rearrange {
         if from.len() != to.len() || !from.iter().all(|axis| to.contains(axis)) {
             return Err(wrong("does not have the same axes on both sides"));
         }
-        Ok(Self { left, right, left_text: left_text.trim().into(), right_text: right_text.trim().into() })
+        Ok(Self {
+            left,
+            right,
+            left_text: left_text.trim().into(),
+            right_text: right_text.trim().into(),
+        })
     }
 
     pub(crate) fn added_axes(&self) -> isize {
@@ -54,13 +59,16 @@ impl Rearrange {
     /// The names inside parentheses on the left, whose sizes the shape alone may not give.
     pub(crate) fn grouped_names(&self) -> impl Iterator<Item = &str> {
         let grouped = self.left.iter().flatten().filter(|group| group.len() > 1).flatten();
-        grouped.filter_map(|axis| if let Axis::Named(name) = axis { Some(name.as_str()) } else { None })
+        grouped.filter_map(
+            |axis| if let Axis::Named(name) = axis { Some(name.as_str()) } else { None },
+        )
     }
 
     pub(crate) fn apply(&self, tensor: &Tensor, known: &[(String, usize)]) -> Result<Tensor> {
         let shape = tensor.shape();
         let misfit = || {
-            let sizes: String = known.iter().map(|(name, size)| format!(", {name} = {size}")).collect();
+            let sizes: String =
+                known.iter().map(|(name, size)| format!(", {name} = {size}")).collect();
             Error::invalid(format!("{shape:?} does not fit `{}`{sizes}", self.left_text))
         };
         let rest = shape.len().saturating_sub(self.left.iter().flatten().count());
@@ -69,7 +77,9 @@ impl Rearrange {
             return Err(misfit());
         }
         let size = |axis: &Axis| match axis {
-            Axis::Named(name) => known.iter().find(|(known, _)| known == name).map(|&(_, size)| size),
+            Axis::Named(name) => {
+                known.iter().find(|(known, _)| known == name).map(|&(_, size)| size)
+            }
             Axis::Fixed(size, _) => Some(*size),
             Axis::Rest(_) => None,
         };
@@ -95,7 +105,10 @@ impl Rearrange {
         let extent = |group: &Vec<Axis>| {
             group.iter().filter_map(position).map(|at| sizes[at]).fold(1, usize::saturating_mul)
         };
-        tensor.reshape(&sizes)?.permute(&order)?.reshape(&right.iter().map(extent).collect::<Vec<_>>())
+        tensor
+            .reshape(&sizes)?
+            .permute(&order)?
+            .reshape(&right.iter().map(extent).collect::<Vec<_>>())
     }
 }
 
@@ -109,7 +122,8 @@ fn expand(side: &Side, rest: usize) -> Vec<Vec<Axis>> {
 
 fn side(text: &str) -> Result<Side, &'static str> {
     let (mut side, mut open, mut seen) = (Side::new(), None::<Vec<Axis>>, Vec::new());
-    for (count, word) in text.replace('(', " ( ").replace(')', " ) ").split_whitespace().enumerate() {
+    for (count, word) in text.replace('(', " ( ").replace(')', " ) ").split_whitespace().enumerate()
+    {
         let axis = match (word, word.parse::<usize>()) {
             _ if count > 128 => return Err("has too many axes"),
             ("(", _) if open.is_none() => {
@@ -129,7 +143,9 @@ fn side(text: &str) -> Result<Side, &'static str> {
                 size,
                 seen.iter().filter(|axis| matches!(axis, Axis::Fixed(s, _) if *s == size)).count(),
             )),
-            _ if word.chars().all(|c| c.is_alphanumeric() || c == '_') => Some(Axis::Named(word.to_owned())),
+            _ if word.chars().all(|c| c.is_alphanumeric() || c == '_') => {
+                Some(Axis::Named(word.to_owned()))
+            }
             _ => return Err("has something out of place"),
         };
         if axis.as_ref().is_some_and(|axis| seen.contains(axis)) {

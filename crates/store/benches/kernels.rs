@@ -10,15 +10,17 @@ const SIDE: usize = 512;
 fn kernels(criterion: &mut Criterion) {
     let values: Vec<f32> = (0..SIDE * SIDE).map(|index| (index as f32).sin()).collect();
     let stored = |dtype| {
-        let bytes =
-            Tensor::from_vec(values.clone(), &[SIDE, SIDE]).and_then(|tensor| tensor.cast(dtype)?.to_bytes());
+        let bytes = Tensor::from_vec(values.clone(), &[SIDE, SIDE])
+            .and_then(|tensor| tensor.cast(dtype)?.to_bytes());
         Tensor::from_bytes(bytes.unwrap(), dtype, &[SIDE, SIDE]).unwrap()
     };
     let mut group = criterion.benchmark_group("kernels");
     group.throughput(Throughput::Elements(values.len() as u64));
     let mut read = |name: String, tensor: Tensor| {
         let mut bytes = vec![0; tensor.byte_len() as usize];
-        group.bench_function(name, |bencher| bencher.iter(|| tensor.read_bytes_into(&mut bytes).unwrap()));
+        group.bench_function(name, |bencher| {
+            bencher.iter(|| tensor.read_bytes_into(&mut bytes).unwrap())
+        });
     };
     for (from, to) in [
         (DType::BF16, DType::F16),

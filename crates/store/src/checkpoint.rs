@@ -38,8 +38,12 @@ impl ReadOptions {
     pub fn require_no_root(&self) -> Result<()> {
         match self.root.as_deref() {
             None | Some(".") => Ok(()),
-            Some(root) => Err(Error::invalid(format!("the file is not nested, so it has no key `{root}`"))
-                .with_help(format!("to take the tensors with that prefix, use `--include '{root}.*'`"))),
+            Some(root) => {
+                Err(Error::invalid(format!("the file is not nested, so it has no key `{root}`"))
+                    .with_help(format!(
+                        "to take the tensors with that prefix, use `--include '{root}.*'`"
+                    )))
+            }
         }
     }
 }
@@ -182,7 +186,12 @@ pub struct Checksum {
 
 impl Checksum {
     /// States that `range` of `source` has this CRC-32. `label` names the part in an error.
-    pub fn crc32(label: impl Into<String>, source: Arc<dyn Source>, range: Range<u64>, crc32: u32) -> Self {
+    pub fn crc32(
+        label: impl Into<String>,
+        source: Arc<dyn Source>,
+        range: Range<u64>,
+        crc32: u32,
+    ) -> Self {
         Self { label: label.into(), source, range, crc32 }
     }
 

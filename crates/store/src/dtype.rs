@@ -149,8 +149,8 @@ impl FromStr for DType {
     fn from_str(name: &str) -> Result<Self> {
         use DType::*;
         const PLAIN: [DType; 24] = [
-            Bool, U8, I8, U16, I16, U32, I32, U64, I64, F16, BF16, F32, F64, F8E4M3, F8E5M2, F8E4M3Fnuz,
-            F8E5M2Fnuz, F8E8M0, F6E2M3, F6E3M2, F4, C32, C64, C128,
+            Bool, U8, I8, U16, I16, U32, I32, U64, I64, F16, BF16, F32, F64, F8E4M3, F8E5M2,
+            F8E4M3Fnuz, F8E5M2Fnuz, F8E8M0, F6E2M3, F6E3M2, F4, C32, C64, C128,
         ];
         PLAIN.into_iter().find(|dtype| dtype.name() == name).ok_or_else(|| {
             Error::invalid(format!("`{name}` is not a dtype"))

@@ -12,7 +12,8 @@ pub fn read<T: DeserializeOwned>(source: &dyn Source, limits: &Limits) -> Result
 
 /// Like [`read`], from text.
 pub fn parse<T: DeserializeOwned>(text: &str) -> Result<T> {
-    let parsed = serde_json::from_str(text).or_else(|_| serde_json::from_str(&without_non_finite(text)));
+    let parsed =
+        serde_json::from_str(text).or_else(|_| serde_json::from_str(&without_non_finite(text)));
     parsed.map_err(|error| {
         if text.starts_with("version https://git-lfs") {
             Error::malformed("it is a Git LFS pointer, not the file that it stands for")
@@ -31,7 +32,8 @@ fn without_non_finite(text: &str) -> String {
     let (mut rest, mut in_string, mut escaped) = (text, false, false);
     while let Some(c) = rest.chars().next() {
         if !in_string
-            && let Some(after) = ["NaN", "Infinity", "-Infinity"].iter().find_map(|w| rest.strip_prefix(w))
+            && let Some(after) =
+                ["NaN", "Infinity", "-Infinity"].iter().find_map(|w| rest.strip_prefix(w))
         {
             clean.push_str("null");
             rest = after;

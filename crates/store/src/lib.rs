@@ -45,7 +45,9 @@ pub use limits::{Limit, Limits};
 pub use metadata::{Array, Metadata, Value};
 #[cfg(feature = "mmap")]
 pub use source::MappedSource;
-pub use source::{FileSource, Folder, LocalFolder, MemorySource, Source, SourceReader, StreamSource};
+pub use source::{
+    FileSource, Folder, LocalFolder, MemorySource, Source, SourceReader, StreamSource,
+};
 pub use store::{TensorMap, TensorStore};
 pub use tensor::{Identity, Region, Tensor};
 pub use write::{FileSet, Layout, Writer};

@@ -156,7 +156,17 @@ macro_rules! from_scalars {
     )*};
 }
 
-from_scalars!(Bool(bool), U8(u8), I8(i8), U16(u16), I16(i16), U32(u32), I32(i32), U64(u64), I64(i64));
+from_scalars!(
+    Bool(bool),
+    U8(u8),
+    I8(i8),
+    U16(u16),
+    I16(i16),
+    U32(u32),
+    I32(i32),
+    U64(u64),
+    I64(i64)
+);
 from_scalars!(F32(f32), F64(f64), String(String), String(&str), Array(Array));
 
 impl Value {
@@ -239,8 +249,12 @@ impl fmt::Display for Value {
             Self::String(text) => f.write_str(text),
             Self::Bytes(bytes) => f.write_str(&String::from_utf8_lossy(bytes)),
             Self::Array(items) => {
-                let shown =
-                    items.iter().take(SHOWN).map(|item| item.to_string()).collect::<Vec<_>>().join(", ");
+                let shown = items
+                    .iter()
+                    .take(SHOWN)
+                    .map(|item| item.to_string())
+                    .collect::<Vec<_>>()
+                    .join(", ");
                 match items.len() {
                     ..=SHOWN => write!(f, "[{shown}]"),
                     len => write!(f, "[{shown}, … {len} in all]"),

@@ -32,7 +32,8 @@ impl Drop for Scratch {
     fn drop(&mut self) {
         if self.bytes.len() <= KEPT_BYTES + CACHE_LINE {
             // This fails only while the thread is ending, when the buffer is of no more use.
-            let _ = SPARE.try_with(|spare| spare.borrow_mut().push(std::mem::take(&mut self.bytes)));
+            let _ =
+                SPARE.try_with(|spare| spare.borrow_mut().push(std::mem::take(&mut self.bytes)));
         }
     }
 }

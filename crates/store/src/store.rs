@@ -19,7 +19,8 @@ pub trait TensorStore: Send + Sync {
     /// Like [`get`](Self::get), with an error that names the tensor. Conversions call this one, so a store
     /// in which making a handle can fail should override it with its own error.
     fn tensor(&self, name: &str) -> Result<Tensor> {
-        self.get(name).ok_or_else(|| Error::not_found("there is no tensor of that name").in_tensor(name))
+        self.get(name)
+            .ok_or_else(|| Error::not_found("there is no tensor of that name").in_tensor(name))
     }
 
     /// Every name with its tensor, in order. Fails if a listed name has no tensor.

@@ -50,7 +50,8 @@ pub fn count(number: usize, noun: &str) -> String {
 /// The first few of `names`, and how many more there are.
 pub fn list<S: AsRef<str>>(names: impl IntoIterator<Item = S>) -> String {
     let mut names = names.into_iter();
-    let shown: Vec<_> = names.by_ref().take(8).map(|name| printable(name.as_ref()).into_owned()).collect();
+    let shown: Vec<_> =
+        names.by_ref().take(8).map(|name| printable(name.as_ref()).into_owned()).collect();
     match names.count() {
         0 => shown.join(", "),
         more => format!("{} and {more} more", shown.join(", ")),
@@ -59,7 +60,9 @@ pub fn list<S: AsRef<str>>(names: impl IntoIterator<Item = S>) -> String {
 
 /// Folds names that differ only in their numbered parts and have an equal `T` into one row each, such as
 /// `layers.{0..29}.weight`, with the number of names that it stands for. The order is kept.
-pub fn fold<S: AsRef<str>, T: Hash + Eq>(items: impl IntoIterator<Item = (S, T)>) -> Vec<(String, T, usize)> {
+pub fn fold<S: AsRef<str>, T: Hash + Eq>(
+    items: impl IntoIterator<Item = (S, T)>,
+) -> Vec<(String, T, usize)> {
     type Shape = Vec<Option<String>>;
     type Members = (Vec<BTreeSet<u32>>, usize);
     let mut rows: IndexMap<(Shape, T), Members> = IndexMap::new();
@@ -76,7 +79,8 @@ pub fn fold<S: AsRef<str>, T: Hash + Eq>(items: impl IntoIterator<Item = (S, T)>
     }
     let row = |((shape, rest), (sets, count)): ((Shape, T), Members)| {
         let mut sets = sets.iter().map(spans);
-        let parts: Vec<String> = shape.into_iter().filter_map(|part| part.or_else(|| sets.next())).collect();
+        let parts: Vec<String> =
+            shape.into_iter().filter_map(|part| part.or_else(|| sets.next())).collect();
         (parts.join("."), rest, count)
     };
     rows.into_iter().map(row).collect()
@@ -101,7 +105,8 @@ fn spans(numbers: &BTreeSet<u32>) -> String {
 pub fn decode(mut bytes: Vec<u8>) -> Result<String> {
     let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
         let (units, rest) = bytes.as_chunks();
-        let text = char::decode_utf16(units.iter().copied().map(unit)).collect::<Result<String, _>>();
+        let text =
+            char::decode_utf16(units.iter().copied().map(unit)).collect::<Result<String, _>>();
         text.ok().filter(|_| rest.is_empty())
     };
     let text = match bytes.as_slice() {
@@ -110,7 +115,9 @@ pub fn decode(mut bytes: Vec<u8>) -> Result<String> {
         [0xef, 0xbb, 0xbf, ..] => String::from_utf8(bytes.split_off(3)).ok(),
         _ => String::from_utf8(bytes).ok(),
     };
-    text.ok_or_else(|| Error::malformed("the text is neither UTF-8 nor UTF-16").with_help("save it as UTF-8"))
+    text.ok_or_else(|| {
+        Error::malformed("the text is neither UTF-8 nor UTF-16").with_help("save it as UTF-8")
+    })
 }
 
 #[cfg(test)]
@@ -125,7 +132,10 @@ mod tests {
     #[test]
     fn folds_layers_that_are_alike() {
         let rows = fold([("l.0.w", 1), ("l.1.w", 1), ("l.2.w", 2), ("l.3.w", 1), ("l.01.w", 1)]);
-        assert_eq!(rows, [("l.{0..1,3}.w".into(), 1, 3), ("l.2.w".into(), 2, 1), ("l.01.w".into(), 1, 1)]);
+        assert_eq!(
+            rows,
+            [("l.{0..1,3}.w".into(), 1, 3), ("l.2.w".into(), 2, 1), ("l.01.w".into(), 1, 1)]
+        );
     }
 
     #[test]
@@ -135,7 +145,9 @@ mod tests {
 
     #[test]
     fn decodes_every_byte_order_mark() {
-        for bytes in [&b"\xef\xbb\xbf\xc3\xa9"[..], b"\xff\xfe\xe9\0", b"\xfe\xff\0\xe9", b"\xc3\xa9"] {
+        for bytes in
+            [&b"\xef\xbb\xbf\xc3\xa9"[..], b"\xff\xfe\xe9\0", b"\xfe\xff\0\xe9", b"\xc3\xa9"]
+        {
             assert_eq!(decode(bytes.to_vec()).unwrap(), "é");
         }
         assert!(decode(b"\xe9".to_vec()).is_err());

@@ -35,13 +35,17 @@ format = 1
 fn main() -> Result<()> {
     let network = Network {
         layers: vec![
-            ("dense_0/kernel".into(), Tensor::from_vec(vec![1f32, 2.0, 3.0, 4.0, 5.0, 6.0], &[2, 3])?),
+            (
+                "dense_0/kernel".into(),
+                Tensor::from_vec(vec![1f32, 2.0, 3.0, 4.0, 5.0, 6.0], &[2, 3])?,
+            ),
             ("dense_1/kernel".into(), Tensor::from_vec(vec![7f32, 8.0, 9.0], &[3, 1])?),
         ],
         metadata: Metadata::new(),
     };
-    let plan =
-        RECIPE.parse::<Recipe>()?.apply(&Inputs::new(&network).dtype("f16"), &tensorferry::builtins())?;
+    let plan = RECIPE
+        .parse::<Recipe>()?
+        .apply(&Inputs::new(&network).dtype("f16"), &tensorferry::builtins())?;
 
     let folder = tempfile::tempdir()?;
     let path = folder.path().join("network.safetensors");

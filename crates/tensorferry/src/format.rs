@@ -109,7 +109,9 @@ impl Format {
     ) -> Result<Checkpoint> {
         match (self, beside) {
             #[cfg(feature = "gguf")]
-            (Self::Gguf, Some((folder, name))) => tensorferry_gguf::read_in(source, folder, name, options),
+            (Self::Gguf, Some((folder, name))) => {
+                tensorferry_gguf::read_in(source, folder, name, options)
+            }
             _ => dispatch!(self, read(source, options), Err(self.not_built())),
         }
     }

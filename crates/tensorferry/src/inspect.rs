@@ -119,7 +119,12 @@ pub fn inspect(model: &Model, options: &InspectOptions) -> Result<Inspection> {
     let mut dtypes = IndexMap::new();
     for (_, tensor) in &entries {
         let dtype = tensor.dtype();
-        let total = dtypes.entry(dtype).or_insert(DTypeTotal { dtype, tensors: 0, parameters: 0, bytes: 0 });
+        let total = dtypes.entry(dtype).or_insert(DTypeTotal {
+            dtype,
+            tensors: 0,
+            parameters: 0,
+            bytes: 0,
+        });
         total.tensors += 1;
         total.parameters = total.parameters.saturating_add(tensor.element_count());
         total.bytes = total.bytes.saturating_add(tensor.byte_len());
@@ -127,7 +132,8 @@ pub fn inspect(model: &Model, options: &InspectOptions) -> Result<Inspection> {
     dtypes.sort_by(|_, a, _, b| b.bytes.cmp(&a.bytes));
 
     let mut notices = checkpoint.notices.clone();
-    let unsound = tensors.iter().filter(|tensor| tensor.stats.is_some_and(|stats| stats.nan + stats.inf > 0));
+    let unsound =
+        tensors.iter().filter(|tensor| tensor.stats.is_some_and(|stats| stats.nan + stats.inf > 0));
     let unsound: Vec<&str> = unsound.map(|tensor| tensor.name.as_str()).collect();
     if !unsound.is_empty() {
         notices.push(Notice::warning(format!(

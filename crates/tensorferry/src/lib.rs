@@ -48,8 +48,8 @@ pub use tensorferry_remap as remap;
 pub use tensorferry_remap::{Builtins, Inputs, NameFilter, Recipe};
 pub use tensorferry_store as store;
 pub use tensorferry_store::{
-    Array, Checkpoint, DType, Error, ErrorKind, Limit, Limits, Metadata, Notice, NoticeKind, Result, Source,
-    Tensor, TensorMap, TensorStore, Value, Writer,
+    Array, Checkpoint, DType, Error, ErrorKind, Limit, Limits, Metadata, Notice, NoticeKind,
+    Result, Source, Tensor, TensorMap, TensorStore, Value, Writer,
 };
 
 /// Runs the README's Rust.

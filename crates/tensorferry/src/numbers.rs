@@ -146,7 +146,10 @@ pub(crate) fn parallel_map<T: Sync, U: Send>(
         let wanted = indexes.take_while(|&index| index < items.len());
         let mut results = Vec::new();
         for index in wanted {
-            results.push((index, map(&items[index]).inspect_err(|_| failed.store(true, Ordering::Relaxed))));
+            results.push((
+                index,
+                map(&items[index]).inspect_err(|_| failed.store(true, Ordering::Relaxed)),
+            ));
             if failed.load(Ordering::Relaxed) {
                 break;
             }
@@ -155,8 +158,9 @@ pub(crate) fn parallel_map<T: Sync, U: Send>(
     };
     let threads = std::thread::available_parallelism().map_or(1, usize::from).min(items.len());
     let mut results = std::thread::scope(|scope| {
-        let spawned: Vec<_> =
-            (1..threads).filter_map(|_| std::thread::Builder::new().spawn_scoped(scope, work).ok()).collect();
+        let spawned: Vec<_> = (1..threads)
+            .filter_map(|_| std::thread::Builder::new().spawn_scoped(scope, work).ok())
+            .collect();
         let mut results = work();
         for thread in spawned {
             results.extend(thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)));

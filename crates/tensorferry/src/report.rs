@@ -12,23 +12,33 @@ pub(crate) fn dtype<S: Serializer>(dtype: &DType, serializer: S) -> Result<S::Ok
 
 pub(crate) fn notices<S: Serializer>(notices: &[Notice], serializer: S) -> Result<S::Ok, S::Error> {
     let kind = |notice: &Notice| if notice.kind == NoticeKind::Note { "note" } else { "warning" };
-    serializer
-        .collect_seq(notices.iter().map(|notice| json!({"kind": kind(notice), "message": notice.message})))
+    serializer.collect_seq(
+        notices.iter().map(|notice| json!({"kind": kind(notice), "message": notice.message})),
+    )
 }
 
 pub(crate) fn outline<S: Serializer>(keys: &[Outline], serializer: S) -> Result<S::Ok, S::Error> {
     serializer.collect_seq(
-        keys.iter().map(|key| json!({"path": key.path, "summary": key.summary, "tensors": key.tensors})),
+        keys.iter()
+            .map(|key| json!({"path": key.path, "summary": key.summary, "tensors": key.tensors})),
     )
 }
 
-pub(crate) fn callables<S: Serializer>(callables: &[Callable], serializer: S) -> Result<S::Ok, S::Error> {
+pub(crate) fn callables<S: Serializer>(
+    callables: &[Callable],
+    serializer: S,
+) -> Result<S::Ok, S::Error> {
     serializer.collect_seq(
-        callables.iter().map(|callable| json!({"name": callable.name, "ordinary": callable.ordinary})),
+        callables
+            .iter()
+            .map(|callable| json!({"name": callable.name, "ordinary": callable.ordinary})),
     )
 }
 
-pub(crate) fn metadata<S: Serializer>(metadata: &Metadata, serializer: S) -> Result<S::Ok, S::Error> {
+pub(crate) fn metadata<S: Serializer>(
+    metadata: &Metadata,
+    serializer: S,
+) -> Result<S::Ok, S::Error> {
     serializer.collect_map(
         metadata
             .iter()

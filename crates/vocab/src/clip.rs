@@ -17,8 +17,10 @@ pub(crate) fn read(source: &dyn Source, limits: &Limits) -> Result<Metadata> {
     }
     let text = text::decode(bytes)?;
 
-    let mut tokens: Vec<String> =
-        ["", "</w>"].iter().flat_map(|end| byte_alphabet().map(move |c| format!("{c}{end}"))).collect();
+    let mut tokens: Vec<String> = ["", "</w>"]
+        .iter()
+        .flat_map(|end| byte_alphabet().map(move |c| format!("{c}{end}")))
+        .collect();
     let mut merges = Vec::new();
     // The first line is a header.
     for (line, number) in text.trim_end().lines().zip(1..).skip(1).take(MERGES_USED) {
@@ -42,12 +44,12 @@ fn not_merges(cause: &str) -> Error {
 
 fn inflate(gzip: &[u8], limits: &Limits) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
-    let mut decoder = MultiGzDecoder::new(gzip).take(limits.get(Limit::HeaderBytes).saturating_add(1));
+    let mut decoder =
+        MultiGzDecoder::new(gzip).take(limits.get(Limit::HeaderBytes).saturating_add(1));
     decoder.read_to_end(&mut bytes).map_err(|error| match error.kind() {
         io::ErrorKind::UnexpectedEof => Error::truncated("its gzip stream stops early"),
-        _ => {
-            Error::malformed(format!("its gzip stream is damaged: {error}")).with_help("fetch the file again")
-        }
+        _ => Error::malformed(format!("its gzip stream is damaged: {error}"))
+            .with_help("fetch the file again"),
     })?;
     limits.check(Limit::HeaderBytes, bytes.len() as u64)?;
     Ok(bytes)

@@ -48,8 +48,11 @@ pub fn add_special_tokens(
     let mut ids = tokens::find_all(&base.tokens, &wanted);
     let mut len = base.tokens.len();
     // transformers numbers added tokens in turn, so earlier ones that only a config names are listed too.
-    let named = tokens::find_all(&base.tokens, &configs.all_special()).into_values().filter(|&id| id >= own);
-    let mut entries: BTreeMap<usize, &str> = named.map(|id| (id, base.tokens[id].text.as_str())).collect();
+    let named = tokens::find_all(&base.tokens, &configs.all_special())
+        .into_values()
+        .filter(|&id| id >= own);
+    let mut entries: BTreeMap<usize, &str> =
+        named.map(|id| (id, base.tokens[id].text.as_str())).collect();
     for text in wanted {
         let id = *ids.entry(text).or_insert(len);
         len = len.max(id + 1);
@@ -61,7 +64,9 @@ pub fn add_special_tokens(
         files.push((TOKENIZER_JSON.to_owned(), extend_tokenizer_json(&*source, &entries, limits)?));
     }
     name_tokens(&mut configs, tokens, pad);
-    if let Some(decoder) = configs.tokenizer.get_mut("added_tokens_decoder").and_then(Value::as_object_mut) {
+    if let Some(decoder) =
+        configs.tokenizer.get_mut("added_tokens_decoder").and_then(Value::as_object_mut)
+    {
         for (id, text) in &entries {
             mark_special(decoder.entry(id.to_string()).or_insert(Value::Null), text);
         }
@@ -87,8 +92,10 @@ fn unchanged_files(folder: &dyn Folder, limits: &Limits) -> Result<Vec<(String, 
         chat::JINJA,
         chat::JSON,
     ]);
-    let templates =
-        folder.list(chat::NAMED_FOLDER)?.into_iter().map(|name| format!("{}/{name}", chat::NAMED_FOLDER));
+    let templates = folder
+        .list(chat::NAMED_FOLDER)?
+        .into_iter()
+        .map(|name| format!("{}/{name}", chat::NAMED_FOLDER));
     let mut files = Vec::new();
     for name in fixed.map(String::from).chain(templates) {
         if let Some(source) = folder.open(&name)? {
@@ -101,8 +108,11 @@ fn unchanged_files(folder: &dyn Folder, limits: &Limits) -> Result<Vec<(String, 
 /// Names the tokens in both configs, since which one transformers believes depends on their style.
 fn name_tokens(configs: &mut Configs, tokens: &[&str], pad: Option<&str>) {
     let mut seen = HashSet::new();
-    let further: Value =
-        configs.further_special().chain(tokens.iter().copied()).filter(|&t| seen.insert(t)).collect();
+    let further: Value = configs
+        .further_special()
+        .chain(tokens.iter().copied())
+        .filter(|&t| seen.insert(t))
+        .collect();
     let [old_key, new_key] = FURTHER_SPECIAL;
     let key = if configs.tokenizer[new_key].is_array() { new_key } else { old_key };
     for file in [&mut configs.tokenizer, &mut configs.special_tokens] {
@@ -129,8 +139,10 @@ fn extend_tokenizer_json(
     limits: &Limits,
 ) -> Result<Vec<u8>> {
     let mut parts: BTreeMap<String, Box<RawValue>> = json::read(source, limits)?;
-    let listed: Vec<Value> = json::parse(parts.get("added_tokens").map_or("[]", |list| list.get()))?;
-    let mut by_id: BTreeMap<_, _> = listed.into_iter().map(|token| (token["id"].as_u64(), token)).collect();
+    let listed: Vec<Value> =
+        json::parse(parts.get("added_tokens").map_or("[]", |list| list.get()))?;
+    let mut by_id: BTreeMap<_, _> =
+        listed.into_iter().map(|token| (token["id"].as_u64(), token)).collect();
     for (&id, text) in entries {
         let entry = by_id.entry(Some(id as u64)).or_default();
         mark_special(entry, text);

@@ -73,7 +73,10 @@ impl Vocab {
             None => return Err(keys::missing(keys::TOKENS)),
         }
         let ours = metadata.iter().filter(|(key, _)| key.starts_with("tokenizer."));
-        Ok(Self { metadata: ours.map(|(key, value)| (key, value.clone())).collect(), notices: Vec::new() })
+        Ok(Self {
+            metadata: ours.map(|(key, value)| (key, value.clone())).collect(),
+            notices: Vec::new(),
+        })
     }
 
     /// The number of tokens, padding included.

@@ -49,7 +49,9 @@ impl Token {
 
 /// Whether `text` is that of [`Token::padding`].
 pub(crate) fn is_padding(text: &str, id: usize) -> bool {
-    text.strip_prefix("[PAD").and_then(|rest| rest.strip_suffix(']')).is_some_and(|n| n.parse() == Ok(id))
+    text.strip_prefix("[PAD")
+        .and_then(|rest| rest.strip_suffix(']'))
+        .is_some_and(|n| n.parse() == Ok(id))
 }
 
 /// Fails if a table of `len` tokens would take more memory than a header may.

@@ -21,8 +21,10 @@ pub(crate) fn plan(report: &Report) -> String {
             (&tensor.name, (tensor.dtype, &tensor.shape, &tensor.steps, sources))
         });
         for (name, group) in rows {
-            let (first, sources) =
-                (group[0], fold_names(group.iter().flat_map(|tensor| &tensor.sources).map(String::as_str)));
+            let (first, sources) = (
+                group[0],
+                fold_names(group.iter().flat_map(|tensor| &tensor.sources).map(String::as_str)),
+            );
             let origin: Vec<&str> = [&sources]
                 .into_iter()
                 .chain(&first.steps)
@@ -41,7 +43,9 @@ pub(crate) fn plan(report: &Report) -> String {
         text += &table.to_string();
     }
     let mut dropped = Table::new("Dropped by the recipe", "l");
-    fold(report.dropped.iter().map(|name| (name, ()))).into_iter().for_each(|(name, ..)| dropped.row([name]));
+    fold(report.dropped.iter().map(|name| (name, ())))
+        .into_iter()
+        .for_each(|(name, ..)| dropped.row([name]));
     text += &dropped.to_string();
     let mut files = Table::new("Files", "lrl");
     for file in &report.files {
@@ -55,7 +59,11 @@ pub(crate) fn plan(report: &Report) -> String {
 }
 
 pub(crate) fn summary(report: &Report, output: &Path, took: Duration) -> String {
-    let path = if let [only] = &report.files[..] { only.path.clone() } else { output.display().to_string() };
+    let path = if let [only] = &report.files[..] {
+        only.path.clone()
+    } else {
+        output.display().to_string()
+    };
     let distance = report.distance.as_ref().map_or(String::new(), |distance| {
         format!(
             "; L2 distance to `{}`: total {}, average {}",

@@ -83,10 +83,12 @@ fn figures(differing: &[&TensorDiff]) -> Table {
                 .then(|| format!("shape {:?} against {:?}", tensor.shape_a, tensor.shape_b)),
             (tensor.dtype_a != tensor.dtype_b)
                 .then(|| format!("{} against {}", tensor.dtype_a, tensor.dtype_b)),
-            (tensor.non_finite_mismatches > 0)
-                .then(|| format!("NaN or Inf in {}", count(tensor.non_finite_mismatches as usize, "place"))),
+            (tensor.non_finite_mismatches > 0).then(|| {
+                format!("NaN or Inf in {}", count(tensor.non_finite_mismatches as usize, "place"))
+            }),
         ];
-        let [l2, largest] = [tensor.l2, tensor.max_error].map(|value| value.map_or("-".to_owned(), figure));
+        let [l2, largest] =
+            [tensor.l2, tensor.max_error].map(|value| value.map_or("-".to_owned(), figure));
         let cosine = tensor.cosine.map_or("-".to_owned(), |cosine| format!("{cosine:.6}"));
         table.row([
             tensor.name.clone(),
@@ -104,8 +106,10 @@ fn figures(differing: &[&TensorDiff]) -> Table {
 
 fn keys(title: &str, keys: Vec<&KeyDiff>) -> Table {
     let mut table = Table::new(title, "lll");
-    let side =
-        |name: &str, value: &Option<String>| format!("{name}: {}", value.as_deref().unwrap_or("(absent)"));
-    keys.into_iter().for_each(|key| table.row([key.key.clone(), side("A", &key.a), side("B", &key.b)]));
+    let side = |name: &str, value: &Option<String>| {
+        format!("{name}: {}", value.as_deref().unwrap_or("(absent)"))
+    };
+    keys.into_iter()
+        .for_each(|key| table.row([key.key.clone(), side("A", &key.a), side("B", &key.b)]));
     table
 }

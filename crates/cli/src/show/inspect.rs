@@ -17,7 +17,8 @@ pub(crate) fn inspection(inspection: &Inspection, with_stats: bool) -> String {
         parameters(inspection.parameters),
         size(inspection.bytes)
     );
-    let mut text = format!("{}\n{}\n", printable(&format!("{path}: {format}{variant}")), printable(&totals));
+    let mut text =
+        format!("{}\n{}\n", printable(&format!("{path}: {format}{variant}")), printable(&totals));
     if let Some(checksums) = inspection.verified_checksums {
         let checked = if checksums == 0 {
             "the file has no checksums".to_owned()
@@ -94,7 +95,8 @@ fn tensors(tensors: &[TensorInfo], with_stats: bool) -> Table {
             };
             let mean = combine(|stats| stats.mean, |a, b| a + b)
                 .map(|sum| sum / all().filter_map(|stats| stats.mean).count() as f64);
-            let figures = [combine(|stats| stats.min, f64::min), combine(|stats| stats.max, f64::max), mean];
+            let figures =
+                [combine(|stats| stats.min, f64::min), combine(|stats| stats.max, f64::max), mean];
             row.extend(figures.map(|value| value.map_or("-".to_owned(), figure)));
             row.extend(
                 [all().map(|stats| stats.nan).sum::<u64>(), all().map(|stats| stats.inf).sum()]

@@ -27,16 +27,20 @@ pub(crate) fn error(error: &Error) {
 
 pub(crate) fn notices<'a>(notices: impl IntoIterator<Item = &'a Notice>) {
     for notice in notices {
-        let label =
-            if notice.kind == NoticeKind::Note { style("note:").cyan() } else { style("warning:").yellow() };
+        let label = if notice.kind == NoticeKind::Note {
+            style("note:").cyan()
+        } else {
+            style("warning:").yellow()
+        };
         tell(format_args!("{} {notice}", label.for_stderr().bold()));
     }
 }
 
 pub(crate) fn shortfall(inference: &Inference) {
-    for (names, what) in
-        [(&inference.unexplained, "does not make"), (&inference.inexact, "does not exactly reproduce")]
-    {
+    for (names, what) in [
+        (&inference.unexplained, "does not make"),
+        (&inference.inexact, "does not exactly reproduce"),
+    ] {
         if !names.is_empty() {
             notices([&Notice::warning(format!(
                 "the recipe {what} {}; its comments list them",
@@ -47,7 +51,8 @@ pub(crate) fn shortfall(inference: &Inference) {
 }
 
 pub(crate) fn json(report: &impl serde::Serialize) -> Result<String> {
-    let text = serde_json::to_string_pretty(report).map_err(|error| Error::invalid(error.to_string()))?;
+    let text =
+        serde_json::to_string_pretty(report).map_err(|error| Error::invalid(error.to_string()))?;
     Ok(format!("{}\n", printable_json(&text)))
 }
 
@@ -57,7 +62,10 @@ pub(crate) fn recipes(recipes: &[Recipe]) -> String {
         table.row([recipe.name().to_owned(), recipe.about().to_owned()]);
         for input in recipe.inputs() {
             let optional = if input.optional { " (optional)" } else { "" };
-            table.row([String::new(), format!("--with {}=PATH{optional}: {}", input.name, input.about)]);
+            table.row([
+                String::new(),
+                format!("--with {}=PATH{optional}: {}", input.name, input.about),
+            ]);
         }
     }
     table.to_string()
@@ -68,7 +76,10 @@ fn parameters(number: u64) -> String {
     let unit = [(1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "K")]
         .into_iter()
         .find(|(size, _)| number as f64 >= *size);
-    unit.map_or_else(|| number.to_string(), |(size, suffix)| format!("{:.2}{suffix}", number as f64 / size))
+    unit.map_or_else(
+        || number.to_string(),
+        |(size, suffix)| format!("{:.2}{suffix}", number as f64 / size),
+    )
 }
 
 /// Four significant digits.
@@ -95,7 +106,10 @@ fn folded<'a, T, K: std::hash::Hash + Eq>(
         groups.resize_with(groups.len().max(place + 1), Vec::new);
         groups[place].push(row);
     }
-    groups.into_iter().map(|group| (fold_names(group.iter().map(|row| key(row).0)), group)).collect()
+    groups
+        .into_iter()
+        .map(|group| (fold_names(group.iter().map(|row| key(row).0)), group))
+        .collect()
 }
 
 /// The parts of a name, with its numbers blanked.

@@ -28,7 +28,11 @@ impl Table {
     /// The width that each column would like.
     fn widths(&self) -> Vec<usize> {
         let widest = |column: usize| {
-            self.rows.iter().filter_map(|row| row.get(column)).map(|cell| measure_text_width(cell)).max()
+            self.rows
+                .iter()
+                .filter_map(|row| row.get(column))
+                .map(|cell| measure_text_width(cell))
+                .max()
         };
         (0..self.alignments.len()).map_while(widest).map(|width| width.min(WIDEST)).collect()
     }
@@ -36,7 +40,12 @@ impl Table {
     fn aligned(&self, row: &[String], widths: &[usize], first: usize) -> String {
         let cells = row.iter().zip(widths).zip(self.alignments.chars()).skip(first).map(
             |((cell, &width), alignment)| {
-                pad_str(cell, width, if alignment == 'r' { Alignment::Right } else { Alignment::Left }, None)
+                pad_str(
+                    cell,
+                    width,
+                    if alignment == 'r' { Alignment::Right } else { Alignment::Left },
+                    None,
+                )
             },
         );
         cells.collect::<Vec<_>>().join(INDENT).trim_end().to_owned()

@@ -37,10 +37,16 @@ fn results_go_to_stdout_and_notices_to_stderr_and_quiet_keeps_only_warnings() {
     let workspace = Workspace::new();
     let run = workspace.run("convert samples/checkpoint.pt a.pt");
     assert!(
-        run.out.starts_with("Wrote a.pt") && run.out.lines().count() == 1 && run.err.starts_with("note: ")
+        run.out.starts_with("Wrote a.pt")
+            && run.out.lines().count() == 1
+            && run.err.starts_with("note: ")
     );
     let quiet = workspace.run("convert samples/checkpoint.pt b.pt --quiet --exclude nothing");
-    assert!(quiet.out.is_empty() && quiet.err.starts_with("warning: ") && quiet.err.lines().count() == 1);
+    assert!(
+        quiet.out.is_empty()
+            && quiet.err.starts_with("warning: ")
+            && quiet.err.lines().count() == 1
+    );
 }
 
 #[test]
@@ -69,7 +75,8 @@ fn each_misuse_says_the_way_out() {
 #[test]
 fn the_json_of_convert() {
     let workspace = Workspace::new();
-    let plan = parse(&workspace, "convert samples/tiny-llama out/m.gguf --dtype f16 --json --dry-run");
+    let plan =
+        parse(&workspace, "convert samples/tiny-llama out/m.gguf --dtype f16 --json --dry-run");
     assert_eq!(keys(&plan), "input recipe written outputs dropped files distance notices");
     assert_eq!(keys(&plan["outputs"][0]), "path format tensors");
     let embedding = json!({
@@ -95,7 +102,10 @@ fn the_json_of_inspect() {
         keys(&found),
         "path format variant root parameters bytes dtypes metadata tensors keys callables verified_checksums notices"
     );
-    assert_eq!(found["dtypes"], json!([{"dtype": "f32", "tensors": 18, "parameters": 946, "bytes": 3784}]));
+    assert_eq!(
+        found["dtypes"],
+        json!([{"dtype": "f32", "tensors": 18, "parameters": 946, "bytes": 3784}])
+    );
     assert_eq!(keys(&found["tensors"][0]), "name dtype shape bytes unreadable stats");
     assert_eq!(keys(&found["tensors"][0]["stats"]), "min max mean nan inf");
     assert_eq!(found["keys"][0], json!({"path": "epoch", "summary": "12", "tensors": 0}));
@@ -130,7 +140,8 @@ fn the_json_of_diff() {
 fn stats_count_nan_and_inf_and_leave_them_out_of_the_rest() {
     let workspace = Workspace::new();
     let mut model = tensorferry::TensorMap::new();
-    let values = [f32::NAN, f32::NEG_INFINITY].into_iter().chain((-3..=17).map(|n| n as f32)).collect();
+    let values =
+        [f32::NAN, f32::NEG_INFINITY].into_iter().chain((-3..=17).map(|n| n as f32)).collect();
     model.insert("w", tensorferry::Tensor::from_vec::<f32>(values, &[23]).unwrap()).unwrap();
     tensorferry::save(&model, workspace.path("m.pt")).unwrap();
     assert_eq!(

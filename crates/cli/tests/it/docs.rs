@@ -11,7 +11,9 @@ use crate::{Workspace, repository};
 fn timeless(page: &str) -> String {
     page.lines()
         .map(|line| {
-            line.rsplit_once(") in ").filter(|_| line.starts_with("Wrote ")).map_or(line, |(start, _)| start)
+            line.rsplit_once(") in ")
+                .filter(|_| line.starts_with("Wrote "))
+                .map_or(line, |(start, _)| start)
         })
         .collect::<Vec<_>>()
         .join("\n")
@@ -22,12 +24,14 @@ fn replay(page: &str) -> (String, usize) {
     let (workspace, mut commands) = (Workspace::new(), 0);
     let mut pieces: Vec<String> = page.split("```").map(str::to_owned).collect();
     for at in (1..pieces.len()).step_by(2) {
-        let file = pieces[at - 1].trim_end().strip_suffix("`:").and_then(|text| text.rsplit('`').next());
+        let file =
+            pieces[at - 1].trim_end().strip_suffix("`:").and_then(|text| text.rsplit('`').next());
         if let (Some(toml), Some(name)) = (pieces[at].strip_prefix("toml\n"), file) {
             fs::write(workspace.path(name), toml).unwrap();
         } else if let Some(transcript) = pieces[at].strip_prefix("console\n") {
-            let run =
-                |line: &str| format!("$ {line}\n{}", workspace.shell(&format!("exec 2>&1; {line}")).out);
+            let run = |line: &str| {
+                format!("$ {line}\n{}", workspace.shell(&format!("exec 2>&1; {line}")).out)
+            };
             let outputs: Vec<String> =
                 transcript.lines().filter_map(|line| line.strip_prefix("$ ")).map(run).collect();
             commands += outputs.len();
@@ -64,7 +68,8 @@ fn the_manual_shows_real_output() {
 #[test]
 fn the_readmes_first_command_converts_the_sample() {
     let readme = fs::read_to_string(repository("README.md")).unwrap();
-    let args = readme.lines().find_map(|line| line.strip_prefix("cargo run --release -- ")).unwrap();
+    let args =
+        readme.lines().find_map(|line| line.strip_prefix("cargo run --release -- ")).unwrap();
     let workspace = Workspace::new();
     assert_eq!((workspace.run(args).status, workspace.files().len()), (Some(0), 1));
 }
@@ -75,8 +80,9 @@ fn the_manual_has_every_flag() {
         (Workspace::new(), fs::read_to_string(repository("docs/command-line.md")).unwrap());
     for command in ["convert", "inspect", "diff", "infer"] {
         let help = workspace.run(&format!("{command} --help")).out;
-        let flags =
-            help.split([' ', '\n', ',', ';']).filter(|word| word.starts_with("--") && *word != "--help");
+        let flags = help
+            .split([' ', '\n', ',', ';'])
+            .filter(|word| word.starts_with("--") && *word != "--help");
         assert_eq!(flags.filter(|flag| !manual.contains(flag)).collect::<Vec<_>>(), [""; 0]);
     }
 }

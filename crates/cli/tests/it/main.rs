@@ -57,8 +57,12 @@ impl Workspace {
 
     /// What has been made in it.
     fn files(&self) -> Vec<String> {
-        let names =
-            self.0.path().read_dir().unwrap().map(|entry| entry.unwrap().file_name().into_string().unwrap());
+        let names = self
+            .0
+            .path()
+            .read_dir()
+            .unwrap()
+            .map(|entry| entry.unwrap().file_name().into_string().unwrap());
         let mut names: Vec<String> = names.filter(|name| name != "samples").collect();
         names.sort();
         names
@@ -66,7 +70,10 @@ impl Workspace {
 
     fn command(&self, args: &str) -> Command {
         let mut command = Command::new(BINARY);
-        command.args(args.split_whitespace()).current_dir(self.0.path()).env_remove("CLICOLOR_FORCE");
+        command
+            .args(args.split_whitespace())
+            .current_dir(self.0.path())
+            .env_remove("CLICOLOR_FORCE");
         command
     }
 
@@ -77,8 +84,11 @@ impl Workspace {
     /// Runs a shell's line, in which `tensorferry` is the binary.
     #[cfg(unix)]
     fn shell(&self, line: &str) -> Run {
-        let path =
-            format!("{}:{}", Path::new(BINARY).parent().unwrap().display(), std::env::var("PATH").unwrap());
+        let path = format!(
+            "{}:{}",
+            Path::new(BINARY).parent().unwrap().display(),
+            std::env::var("PATH").unwrap()
+        );
         Command::new("sh")
             .args(["-c", line])
             .env("PATH", path)
@@ -91,8 +101,11 @@ impl Workspace {
 
     /// A safetensors file with this header, and `data` zero bytes.
     fn write_safetensors(&self, name: &str, header: &str, data: u64) {
-        fs::write(self.path(name), [&(header.len() as u64).to_le_bytes(), header.as_bytes()].concat())
-            .unwrap();
+        fs::write(
+            self.path(name),
+            [&(header.len() as u64).to_le_bytes(), header.as_bytes()].concat(),
+        )
+        .unwrap();
         fs::File::options()
             .write(true)
             .open(self.path(name))

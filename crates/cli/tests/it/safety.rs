@@ -23,8 +23,15 @@ fn a_signal_leaves_the_old_file_and_only_sigkill_leaves_a_temporary_one() {
             assert!(child.try_wait().unwrap().is_none());
             std::thread::sleep(std::time::Duration::from_millis(1));
         }
-        Command::new("sh").args(["-c", &format!("kill -{signal} {}", child.id())]).status().unwrap();
-        assert_eq!((child.wait().unwrap().code(), workspace.files().len()), (status, files), "{signal}");
+        Command::new("sh")
+            .args(["-c", &format!("kill -{signal} {}", child.id())])
+            .status()
+            .unwrap();
+        assert_eq!(
+            (child.wait().unwrap().code(), workspace.files().len()),
+            (status, files),
+            "{signal}"
+        );
         assert_eq!(fs::read(workspace.path("old.gguf")).unwrap(), b"old");
     }
 }
@@ -33,16 +40,21 @@ fn a_signal_leaves_the_old_file_and_only_sigkill_leaves_a_temporary_one() {
 fn a_write_that_fails_for_space_leaves_the_old_file() {
     let workspace = Workspace::new();
     write_large(&workspace);
-    let run = workspace.shell("ulimit -f 100; tensorferry convert large.safetensors old.gguf --force");
+    let run =
+        workspace.shell("ulimit -f 100; tensorferry convert large.safetensors old.gguf --force");
     assert!(run.status == Some(2) && run.err.contains("error: old.gguf"), "{}", run.err);
-    assert_eq!((workspace.files().len(), fs::read(workspace.path("old.gguf")).unwrap()), (2, b"old".into()));
+    assert_eq!(
+        (workspace.files().len(), fs::read(workspace.path("old.gguf")).unwrap()),
+        (2, b"old".into())
+    );
 }
 
 #[test]
 fn a_closed_pipe_ends_quietly() {
     let (reader, writer) = std::io::pipe().unwrap();
     drop(reader);
-    let output = Workspace::new().command("inspect samples/tiny-llama").stdout(writer).output().unwrap();
+    let output =
+        Workspace::new().command("inspect samples/tiny-llama").stdout(writer).output().unwrap();
     assert_eq!((output.status.code(), output.stderr), (Some(0), Vec::new()));
 }
 
@@ -50,16 +62,19 @@ fn a_closed_pipe_ends_quietly() {
 fn verify_finds_a_flipped_bit_that_opening_does_not() {
     let workspace = Workspace::new();
     let path = workspace.path("samples/checkpoint.pt");
-    let weights = tensorferry::TensorStore::tensor(&tensorferry::open(&path).unwrap(), "module.head.weight")
-        .unwrap()
-        .to_bytes()
-        .unwrap();
+    let weights =
+        tensorferry::TensorStore::tensor(&tensorferry::open(&path).unwrap(), "module.head.weight")
+            .unwrap()
+            .to_bytes()
+            .unwrap();
     let mut bytes = fs::read(&path).unwrap();
     let at = bytes.windows(weights.len()).position(|window| window == weights).unwrap();
     bytes[at] ^= 1;
     fs::write(&path, bytes).unwrap();
     assert_eq!(workspace.run("inspect samples/checkpoint.pt").status, Some(0));
-    for args in ["inspect samples/checkpoint.pt --verify", "convert samples/checkpoint.pt laundered.pt"] {
+    for args in
+        ["inspect samples/checkpoint.pt --verify", "convert samples/checkpoint.pt laundered.pt"]
+    {
         let run = workspace.run(args);
         assert!(run.status == Some(2) && run.err.contains("CRC-32"), "{}", run.err);
     }
@@ -92,7 +107,8 @@ fn what_a_file_claims_is_refused_in_little_memory_and_time() {
     ] {
         let workspace = Workspace::new();
         fs::write(workspace.path("hostile"), bytes).unwrap();
-        let run = workspace.shell("ulimit -v 400000; ulimit -t 20; tensorferry convert hostile out.pt");
+        let run =
+            workspace.shell("ulimit -v 400000; ulimit -t 20; tensorferry convert hostile out.pt");
         assert!(run.status == Some(2) && run.err.contains(cause), "{cause}: {}", run.err);
     }
 }

@@ -70,7 +70,24 @@ fn llama(magic: &[u8; 4], version: u32) -> Sample {
 /// One merge, and one layer in each tower.
 fn eva() -> Sample {
     let mut file = Sample::default();
-    file.numbers(&[0x6767_6d66, 1, 16, 224, 1, 24, 8, 4, 77, 515, 32, 2, 1, 1, 0, 2.5f32.to_bits()]);
+    file.numbers(&[
+        0x6767_6d66,
+        1,
+        16,
+        224,
+        1,
+        24,
+        8,
+        4,
+        77,
+        515,
+        32,
+        2,
+        1,
+        1,
+        0,
+        2.5f32.to_bits(),
+    ]);
     (0..515).for_each(|token| file.string(token.to_string().as_bytes()));
     ["é", "b</w>"].iter().for_each(|half| file.string(half.as_bytes()));
     file.record("logit_scale", None, &[], &[0, 0x3c])

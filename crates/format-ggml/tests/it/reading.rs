@@ -28,7 +28,10 @@ fn eva_is_told_from_llama_despite_the_same_magic() {
         ("ggmf version 1, eva02-clip", "eva02-clip".into())
     );
     assert_eq!(key("eva02-clip.vision.mlp_ratio"), Value::F32(2.5));
-    assert_eq!((key("eva02-clip.text.xattn"), key("eva02-clip.text.fusedLN")), (true.into(), false.into()));
+    assert_eq!(
+        (key("eva02-clip.text.xattn"), key("eva02-clip.text.fusedLN")),
+        (true.into(), false.into())
+    );
     assert_eq!(key("tokenizer.ggml.merges"), vec!["é b</w>".to_owned()].into());
     assert!(file.tensor("logit_scale").unwrap().shape().is_empty());
     assert_eq!(file.tensor("visual.blocks.0.w").unwrap().to_vec::<f32>().unwrap(), [2.0; 6]);
@@ -40,7 +43,10 @@ fn every_cut_is_truncated_or_between_records_and_warned_of() {
         for len in 0..sample.bytes.len() {
             let result = read(&sample.bytes[..len]);
             if sample.boundaries[1..].contains(&len) {
-                assert!(result.unwrap().notices[0].message.contains("may be truncated"), "cut at {len}");
+                assert!(
+                    result.unwrap().notices[0].message.contains("may be truncated"),
+                    "cut at {len}"
+                );
             } else {
                 assert_eq!(result.unwrap_err().kind(), ErrorKind::Truncated, "cut at {len}");
             }
@@ -67,11 +73,13 @@ fn blocks_are_read_only_in_their_current_layout() {
         let data = vec![0; dtype.block_bytes()];
         read(&llama(magic, version).record("q", quant::ggml_type(dtype), &[32], &data).bytes)
     };
-    for (version, dtype) in [(3, quant::Q4_0), (3, quant::Q8_0), (2, quant::Q5_0), (2, quant::Q5_1)] {
+    for (version, dtype) in [(3, quant::Q4_0), (3, quant::Q8_0), (2, quant::Q5_0), (2, quant::Q5_1)]
+    {
         assert_eq!(with(b"ggjt", version, dtype).unwrap().tensor("q").unwrap().dtype(), dtype);
     }
     let old = [(b"ggml", 0, quant::Q4_0), (b"ggmf", 1, quant::Q4_1), (b"ggjt", 1, quant::Q5_0)];
-    for (magic, version, dtype) in old.into_iter().chain([quant::Q4_0, quant::Q8_0].map(|t| (b"ggjt", 2, t)))
+    for (magic, version, dtype) in
+        old.into_iter().chain([quant::Q4_0, quant::Q8_0].map(|t| (b"ggjt", 2, t)))
     {
         let error = with(magic, version, dtype).unwrap_err().to_string();
         assert!(

@@ -5,8 +5,8 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use tensorferry_ggml::store::MemorySource;
 use tensorferry_ggml::{
-    Container, DType, Field, Header, ReadOptions, Tensor, TensorMap, TensorStore, Value, layout, layout_with,
-    quant, read_with,
+    Container, DType, Field, Header, ReadOptions, Tensor, TensorMap, TensorStore, Value, layout,
+    layout_with, quant, read_with,
 };
 
 use crate::{Sample, eva, llama, read};
@@ -17,8 +17,11 @@ fn store_of(sample: &Sample) -> TensorMap {
 
 #[test]
 fn a_copy_has_the_same_bytes_in_the_latest_container() {
-    let cases =
-        [(eva(), eva()), (llama(b"ggjt", 3), llama(b"ggjt", 3)), (llama(b"ggmf", 1), llama(b"ggjt", 3))];
+    let cases = [
+        (eva(), eva()),
+        (llama(b"ggjt", 3), llama(b"ggjt", 3)),
+        (llama(b"ggmf", 1), llama(b"ggjt", 3)),
+    ];
     for (input, expected) in cases {
         let layout = layout(&store_of(&input)).unwrap();
         assert_eq!((layout.to_bytes().unwrap(), layout.notices()), (expected.bytes, &[][..]));
@@ -53,7 +56,13 @@ fn every_missing_key_is_listed_with_its_option() {
     assert!(error.help().unwrap().contains("--meta llama.vocab_size:u32=0"));
 
     store.metadata_mut().insert("general.architecture", "eva02-clip");
-    assert!(layout(&store).unwrap_err().help().unwrap().contains("eva02-clip.vision.mlp_ratio:f32=VALUE"));
+    assert!(
+        layout(&store)
+            .unwrap_err()
+            .help()
+            .unwrap()
+            .contains("eva02-clip.vision.mlp_ratio:f32=VALUE")
+    );
 }
 
 #[test]
@@ -109,7 +118,8 @@ fn an_unversioned_file_marks_its_blocks_in_the_file_type() {
     let bytes = layout_with(&store, &HEADER).unwrap().to_bytes().unwrap();
     assert_eq!(bytes[4..8], 2002u32.to_le_bytes());
     let file =
-        read_with(Arc::new(MemorySource::new("demo", bytes)), &HEADER, &ReadOptions::default()).unwrap();
+        read_with(Arc::new(MemorySource::new("demo", bytes)), &HEADER, &ReadOptions::default())
+            .unwrap();
     assert_eq!(file.metadata().get("general.file_type"), Some(&Value::U32(2)));
     assert_eq!(file.tensor("q").unwrap().dtype(), quant::Q4_0);
 }

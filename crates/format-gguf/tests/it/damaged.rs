@@ -7,7 +7,8 @@ use crate::{BIG, LITTLE, contents, encode, model, read, read_within};
 
 /// `bytes` with `new` written `skip` bytes after the start of `marker`.
 fn patched(bytes: &[u8], marker: &str, skip: usize, new: &[u8]) -> Vec<u8> {
-    let at = bytes.windows(marker.len()).position(|window| window == marker.as_bytes()).unwrap() + skip;
+    let at =
+        bytes.windows(marker.len()).position(|window| window == marker.as_bytes()).unwrap() + skip;
     [&bytes[..at], new, &bytes[at + new.len()..]].concat()
 }
 
@@ -20,7 +21,11 @@ fn every_cut_is_truncated_or_loses_only_padding() {
             let source: Arc<dyn Source> = Arc::new(MemorySource::new("cut", &bytes[..len]));
             assert_eq!(sniff(&source).unwrap(), len >= 4);
             if len < data_end {
-                assert_eq!(read(&bytes[..len]).unwrap_err().kind(), ErrorKind::Truncated, "cut at {len}");
+                assert_eq!(
+                    read(&bytes[..len]).unwrap_err().kind(),
+                    ErrorKind::Truncated,
+                    "cut at {len}"
+                );
             } else {
                 assert_eq!(contents(&read(&bytes[..len]).unwrap()), contents(&whole));
             }
@@ -87,7 +92,10 @@ fn each_limit_is_named() {
         [(Limit::Tensors, 2, 3), (Limit::Depth, 1, 2), (Limit::HeaderBytes, 200, 4000)]
     {
         let error = read_within(LITTLE, Limits::default().with(limit, low)).unwrap_err();
-        assert!(error.kind() == ErrorKind::Limit && error.message().contains(limit.name()), "{error}");
+        assert!(
+            error.kind() == ErrorKind::Limit && error.message().contains(limit.name()),
+            "{error}"
+        );
         read_within(LITTLE, Limits::default().with(limit, enough)).unwrap();
     }
 }

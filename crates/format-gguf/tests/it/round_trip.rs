@@ -62,7 +62,8 @@ fn array() -> impl Strategy<Value = Array> {
         vec(any::<T>(), 0..4).prop_map(Array::from).boxed()
     }
     let unsigned = prop_oneof![of::<u8>(), of::<u16>(), of::<u32>(), of::<u64>(), of::<bool>()];
-    let signed = prop_oneof![of::<i8>(), of::<i16>(), of::<i32>(), of::<i64>(), of::<f32>(), of::<f64>()];
+    let signed =
+        prop_oneof![of::<i8>(), of::<i16>(), of::<i32>(), of::<i64>(), of::<f32>(), of::<f64>()];
     let strings = prop_oneof![of::<String>(), vec(raw_string(), 1..3).prop_map(Array::from)];
     prop_oneof![unsigned, signed, strings]
         .prop_recursive(3, 8, 3, |item| vec(item, 0..3).prop_map(Array::from))

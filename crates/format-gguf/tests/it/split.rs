@@ -31,7 +31,8 @@ fn a_set_in_a_sub_folder_shares_one_limit() {
     save_set(&model(5), top.path(), "q4/m.gguf");
     let (folder, name) = (LocalFolder::new(top.path()), "q4/m-00001-of-00003.gguf");
     let read = |most| {
-        let options = ReadOptions::default().with_limits(Limits::default().with(Limit::Tensors, most));
+        let options =
+            ReadOptions::default().with_limits(Limits::default().with(Limit::Tensors, most));
         read_in(folder.open(name).unwrap().unwrap(), &folder, name, &options)
     };
     assert_eq!(read(5).unwrap().names().count(), 5);

@@ -36,9 +36,13 @@ fn every_spelling_of_a_state_dict_reads_alike() -> Result<()> {
 fn every_dtype_is_read() -> Result<()> {
     for bytes in fixtures("dtypes") {
         let state = read(&bytes)?;
-        let dtypes: Vec<_> = state.tensors.iter().map(|(_, tensor)| tensor.dtype().name()).collect();
+        let dtypes: Vec<_> =
+            state.tensors.iter().map(|(_, tensor)| tensor.dtype().name()).collect();
         assert_eq!(dtypes.join(" "), "bool u8 i8 i16 i32 i64 f16 bf16 f32 f64 c64 c128");
-        assert_eq!((state.tensor("bfloat16")?.to_vec::<f32>()?, state.notices), (WEIGHT.into(), vec![]));
+        assert_eq!(
+            (state.tensor("bfloat16")?.to_vec::<f32>()?, state.notices),
+            (WEIGHT.into(), vec![])
+        );
     }
     Ok(())
 }
@@ -64,7 +68,12 @@ fn edited(stem: &str, old: &[u8], new: &[u8]) -> Vec<u8> {
 #[test]
 fn eval_is_a_pattern_and_is_never_ordinary() -> Result<()> {
     let state = read(&fixtures("static")[0])?;
-    assert!(state.callables.iter().all(|callable| callable.ordinary != (callable.name == "builtins.eval")));
+    assert!(
+        state
+            .callables
+            .iter()
+            .all(|callable| callable.ordinary != (callable.name == "builtins.eval"))
+    );
     let error = read(&edited("static", b"\x04data", b"\x041+11")).unwrap_err();
     assert!(error.message().contains("no tensors"), "{error}");
     Ok(())
@@ -91,7 +100,8 @@ fn a_plain_pickle_opens_and_its_doubts_are_warnings() -> Result<()> {
     assert_eq!((&*plain.variant, plain.tensor("tensor")?.dtype()), ("plain pickle", DType::BF16));
     assert!(plain.notices.iter().all(|notice| notice.kind == NoticeKind::Warning));
     assert!(
-        plain.notices[0].message.contains("uint16") && plain.notices[1].message.contains("after the end")
+        plain.notices[0].message.contains("uint16")
+            && plain.notices[1].message.contains("after the end")
     );
     Ok(())
 }

@@ -14,7 +14,9 @@ fn store_of(name: &str, tensor: Tensor) -> Result<TensorMap> {
 
 #[test]
 fn what_paddle_would_misread_is_refused() -> Result<()> {
-    for (dtype, help) in [(DType::U16, "--exclude"), (DType::U64, "--exclude"), (DType::F8E4M3, "--dtype")] {
+    for (dtype, help) in
+        [(DType::U16, "--exclude"), (DType::U64, "--exclude"), (DType::F8E4M3, "--dtype")]
+    {
         let error = layout(&store_of("w", Tensor::zeros(dtype, &[1])?)?).unwrap_err();
         assert!(error.tensor() == Some("w") && error.help().unwrap().contains(help), "{error}");
     }
@@ -36,7 +38,8 @@ fn lost_metadata_is_one_notice() -> Result<()> {
 
 #[test]
 fn an_array_of_4_gib_has_a_length_of_eight_bytes() -> Result<()> {
-    let size = |len| layout(&store_of("w", Tensor::zeros(DType::U8, &[len])?)?).map(|file| file.size());
+    let size =
+        |len| layout(&store_of("w", Tensor::zeros(DType::U8, &[len])?)?).map(|file| file.size());
     assert_eq!(size(1 << 32)? - size((1 << 32) - 1)?, 1 + 4);
     Ok(())
 }

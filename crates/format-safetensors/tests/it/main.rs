@@ -6,14 +6,15 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use tensorferry_safetensors::store::{ErrorKind, Limit, Limits, LocalFolder, MemorySource, shards};
 use tensorferry_safetensors::{
-    Checkpoint, DType, ReadOptions, Result, Tensor, TensorMap, TensorStore, layout, read, read_sharded, save,
+    Checkpoint, DType, ReadOptions, Result, Tensor, TensorMap, TensorStore, layout, read,
+    read_sharded, save,
 };
 
 const DTYPES: [DType; 22] = {
     use DType::*;
     [
-        Bool, U8, I8, U16, I16, U32, I32, U64, I64, F16, BF16, F32, F64, F8E4M3, F8E5M2, F8E4M3Fnuz,
-        F8E5M2Fnuz, F8E8M0, F6E2M3, F6E3M2, F4, C64,
+        Bool, U8, I8, U16, I16, U32, I32, U64, I64, F16, BF16, F32, F64, F8E4M3, F8E5M2,
+        F8E4M3Fnuz, F8E5M2Fnuz, F8E8M0, F6E2M3, F6E3M2, F4, C64,
     ]
 };
 
@@ -30,8 +31,8 @@ fn entry(name: &str, len: usize, start: usize, end: usize) -> String {
 }
 
 fn tensor() -> impl Strategy<Value = Tensor> {
-    (prop::sample::select(&DTYPES[..]), prop::collection::vec(0..4usize, 0..4), any::<u8>()).prop_map(
-        |(dtype, mut shape, seed)| {
+    (prop::sample::select(&DTYPES[..]), prop::collection::vec(0..4usize, 0..4), any::<u8>())
+        .prop_map(|(dtype, mut shape, seed)| {
             shape.extend((dtype.block_len() > 1).then_some(dtype.block_len()));
             let len = Tensor::zeros(dtype, &shape).unwrap().byte_len();
             Tensor::from_bytes(
@@ -40,8 +41,7 @@ fn tensor() -> impl Strategy<Value = Tensor> {
                 &shape,
             )
             .unwrap()
-        },
-    )
+        })
 }
 
 proptest! {
@@ -73,7 +73,11 @@ fn a_file_cut_at_any_length_is_refused_as_truncated() {
     let whole = file(&format!("{{{},{}}}", entry("a", 2, 0, 2), entry("b", 3, 2, 5)), 5);
     assert_eq!(parse(whole.clone()).unwrap().tensors.len(), 2);
     for len in 0..whole.len() {
-        assert_eq!(parse(whole[..len].to_vec()).unwrap_err().kind(), ErrorKind::Truncated, "at {len}");
+        assert_eq!(
+            parse(whole[..len].to_vec()).unwrap_err().kind(),
+            ErrorKind::Truncated,
+            "at {len}"
+        );
     }
 }
 
@@ -93,9 +97,11 @@ fn duplicates_overlaps_and_wrong_sizes_are_refused() {
 
 #[test]
 fn spare_bytes_are_reported_and_an_unknown_dtype_spoils_only_its_tensor() {
-    let checkpoint =
-        parse(file(&format!("{{{},{}}}", entry("a", 2, 0, 2), entry("b", 2, 2, 4).replace("U8", "F3")), 9))
-            .unwrap();
+    let checkpoint = parse(file(
+        &format!("{{{},{}}}", entry("a", 2, 0, 2), entry("b", 2, 2, 4).replace("U8", "F3")),
+        9,
+    ))
+    .unwrap();
     assert!(checkpoint.notices[0].message.contains("5 B that belong to no tensor"));
     assert_eq!(checkpoint.tensor("a").unwrap().to_bytes().unwrap(), [1, 1]);
     assert!(checkpoint.tensor("b").unwrap().to_bytes().unwrap_err().message().contains("F3"));
@@ -103,11 +109,14 @@ fn spare_bytes_are_reported_and_an_unknown_dtype_spoils_only_its_tensor() {
 
 #[test]
 fn limits_bound_the_header_and_the_count() {
-    let source = Arc::new(MemorySource::new("test", file(&format!("{{{}}}", entry("a", 1, 0, 1)), 1)));
+    let source =
+        Arc::new(MemorySource::new("test", file(&format!("{{{}}}", entry("a", 1, 0, 1)), 1)));
     for limit in [Limit::HeaderBytes, Limit::Tensors] {
-        let error =
-            read(source.clone(), &ReadOptions::default().with_limits(Limits::default().with(limit, 0)))
-                .unwrap_err();
+        let error = read(
+            source.clone(),
+            &ReadOptions::default().with_limits(Limits::default().with(limit, 0)),
+        )
+        .unwrap_err();
         assert!(error.kind() == ErrorKind::Limit && error.message().contains(limit.name()));
     }
 }
@@ -119,7 +128,8 @@ fn metadata_that_cannot_be_held_is_reported() {
     store.metadata_mut().insert("scores", vec![1f32]);
     let layout = layout(&store).unwrap();
     assert!(
-        layout.notices()[0].message.ends_with("layers") && layout.notices()[1].message.ends_with("scores")
+        layout.notices()[0].message.ends_with("layers")
+            && layout.notices()[1].message.ends_with("scores")
     );
     assert_eq!(
         parse(layout.to_bytes().unwrap()).unwrap().metadata(),
@@ -130,7 +140,10 @@ fn metadata_that_cannot_be_held_is_reported() {
 #[test]
 fn an_index_must_agree_with_its_shards() {
     let (folder, mut store) = (tempfile::tempdir().unwrap(), TensorMap::new());
-    ["a", "b", "c"].iter().try_for_each(|name| store.insert(*name, Tensor::zeros(DType::U8, &[4])?)).unwrap();
+    ["a", "b", "c"]
+        .iter()
+        .try_for_each(|name| store.insert(*name, Tensor::zeros(DType::U8, &[4])?))
+        .unwrap();
     let parts = shards::split(&store, 8).unwrap();
     ["one", "two"]
         .iter()
@@ -145,9 +158,10 @@ fn an_index_must_agree_with_its_shards() {
     };
     let with = |map: &str| open(format!(r#"{{"weight_map": {{{map}}}}}"#).into());
 
-    let whole =
-        open(shards::index_layout(["one", "two"].into_iter().zip(&parts)).unwrap().to_bytes().unwrap())
-            .unwrap();
+    let whole = open(
+        shards::index_layout(["one", "two"].into_iter().zip(&parts)).unwrap().to_bytes().unwrap(),
+    )
+    .unwrap();
     assert_eq!((whole.names().collect::<Vec<_>>(), whole.notices.len()), (vec!["a", "b", "c"], 0));
     assert!(with(r#""a": "one""#).unwrap().notices[0].message.ends_with("does not list: b"));
     for (map, cause) in [

@@ -30,11 +30,15 @@ pub(crate) struct Entry {
 
 /// The little-endian number of `width` bytes at `offset`, which the caller knows to be there.
 fn field(record: &[u8], offset: usize, width: usize) -> u64 {
-    record[offset..offset + width].iter().rev().fold(0, |number, &byte| number << 8 | u64::from(byte))
+    record[offset..offset + width]
+        .iter()
+        .rev()
+        .fold(0, |number, &byte| number << 8 | u64::from(byte))
 }
 
 fn damaged(cause: impl std::fmt::Display) -> Error {
-    Error::malformed(format!("the zip archive is damaged: {cause}")).with_help("fetch the file again")
+    Error::malformed(format!("the zip archive is damaged: {cause}"))
+        .with_help("fetch the file again")
 }
 
 /// The entries in the order of the file. None overlaps another.
@@ -43,12 +47,16 @@ pub(crate) fn read_directory(file: &Arc<dyn Source>, limits: &Limits) -> Result<
     let directory = file.read_vec(place.start, place.end - place.start, limits)?;
     let (mut rest, mut entries) = (&directory[..], Vec::new());
     while !rest.is_empty() {
-        entries.push(next_entry(&mut rest).ok_or_else(|| damaged("its central directory makes no sense"))?);
+        entries.push(
+            next_entry(&mut rest).ok_or_else(|| damaged("its central directory makes no sense"))?,
+        );
     }
     entries.sort_by_key(|entry| entry.room.start);
     let mut next = place.start;
     for entry in entries.iter_mut().rev() {
-        if entry.room.start.saturating_add(LOCAL_HEADER_LEN as u64).saturating_add(entry.packed_len) > next {
+        if entry.room.start.saturating_add(LOCAL_HEADER_LEN as u64).saturating_add(entry.packed_len)
+            > next
+        {
             return Err(overlaps(&entry.name));
         }
         (entry.room.end, next) = (next, entry.room.start);
@@ -66,7 +74,8 @@ fn find_directory(file: &dyn Source) -> Result<Range<u64>> {
         let start = file.size().saturating_sub(wanted);
         let tail = file.read_vec(start, file.size() - start, &Limits::default())?;
         let is_end = |&at: &usize| {
-            tail[at..].starts_with(END) && at + END_LEN + field(&tail, at + 20, 2) as usize <= tail.len()
+            tail[at..].starts_with(END)
+                && at + END_LEN + field(&tail, at + 20, 2) as usize <= tail.len()
         };
         let first = if start == 0 { 0 } else { LOCATOR_LEN };
         // Tensor data can look like an end record, but then it has no directory just in front of it.
@@ -76,10 +85,12 @@ fn find_directory(file: &dyn Source) -> Result<Range<u64>> {
             if let Some(locator) =
                 tail[..at].last_chunk::<LOCATOR_LEN>().filter(|it| it.starts_with(END_64_LOCATOR))
                 && field(locator, 8, 8).saturating_add(END_64_LEN) <= end
-                && let record = file.read_vec(field(locator, 8, 8), END_64_LEN, &Limits::default())?
+                && let record =
+                    file.read_vec(field(locator, 8, 8), END_64_LEN, &Limits::default())?
                 && record.starts_with(END_64)
             {
-                (end, len, offset) = (field(locator, 8, 8), field(&record, 40, 8), field(&record, 48, 8));
+                (end, len, offset) =
+                    (field(locator, 8, 8), field(&record, 40, 8), field(&record, 48, 8));
             }
             if offset.checked_add(len) == Some(end) {
                 return Ok(offset..end);
@@ -90,7 +101,8 @@ fn find_directory(file: &dyn Source) -> Result<Range<u64>> {
 }
 
 fn next_entry(rest: &mut &[u8]) -> Option<Entry> {
-    let header = rest.split_off(..CENTRAL_HEADER_LEN).filter(|header| header.starts_with(CENTRAL_HEADER))?;
+    let header =
+        rest.split_off(..CENTRAL_HEADER_LEN).filter(|header| header.starts_with(CENTRAL_HEADER))?;
     let name = rest.split_off(..field(header, 28, 2) as usize)?;
     let mut extra = rest.split_off(..field(header, 30, 2) as usize)?;
     let _comment = rest.split_off(..field(header, 32, 2) as usize)?;
@@ -123,8 +135,11 @@ impl Entry {
     pub(crate) fn content(&self, file: &Arc<dyn Source>) -> Result<Extent> {
         let name = &self.name;
         if self.encrypted || ![STORED, DEFLATED].contains(&self.method) {
-            let how =
-                if self.encrypted { "encrypted".into() } else { format!("packed by method {}", self.method) };
+            let how = if self.encrypted {
+                "encrypted".into()
+            } else {
+                format!("packed by method {}", self.method)
+            };
             return Err(Error::unsupported(format!("`{name}` in the zip archive is {how}"))
                 .with_help("unzip it, and zip the folder again with `zip -0 -r`"));
         }
@@ -138,7 +153,10 @@ impl Entry {
             if !header.starts_with(LOCAL_HEADER) {
                 return Err(damaged(format_args!("`{name}` is not where the directory says")));
             }
-            let start = room.start + LOCAL_HEADER_LEN as u64 + field(&header, 26, 2) + field(&header, 28, 2);
+            let start = room.start
+                + LOCAL_HEADER_LEN as u64
+                + field(&header, 26, 2)
+                + field(&header, 28, 2);
             if start + packed_len <= room.end { Ok(start) } else { Err(overlaps(&name)) }
         })?;
         if self.method == STORED {

@@ -29,8 +29,11 @@ fn put(record: &mut Vec<u8>, fields: &[(u64, usize)]) {
 
 /// The extra field for those of `numbers` that need it.
 fn zip64_field(numbers: &[u64]) -> Vec<u8> {
-    let wide: Vec<_> =
-        numbers.iter().filter(|&&number| number >= IN_ZIP64_FIELD).map(|&number| (number, 8)).collect();
+    let wide: Vec<_> = numbers
+        .iter()
+        .filter(|&&number| number >= IN_ZIP64_FIELD)
+        .map(|&number| (number, 8))
+        .collect();
     let mut field = Vec::new();
     if !wide.is_empty() {
         put(&mut field, &[(ZIP64_FIELD, 2), (8 * wide.len() as u64, 2)]);
@@ -87,7 +90,9 @@ impl ZipWriter {
     pub(crate) fn finish(self) -> Layout {
         let Self { mut layout, directory, entries, crc_places } = self;
         let (offset, len) = (layout.size(), directory.len() as u64);
-        crc_places.into_iter().for_each(|(tensor, place)| layout.patch_crc32(tensor, offset + place));
+        crc_places
+            .into_iter()
+            .for_each(|(tensor, place)| layout.patch_crc32(tensor, offset + place));
         layout.push_bytes(&directory);
         layout.push_bytes(&end_records(entries, offset, len));
         layout
@@ -147,8 +152,10 @@ mod tests {
             zip.push_tensor("big", "big", Tensor::full(0u8, &[len as usize])?)?;
             zip.push_bytes("after", b"abc");
             let zeros = zip.layout.size();
-            let tail = [zip.directory.clone(), end_records(2, zeros, zip.directory.len() as u64)].concat();
-            let entries = read_directory(&(Arc::new(Sparse { zeros, tail }) as _), &Limits::default())?;
+            let tail =
+                [zip.directory.clone(), end_records(2, zeros, zip.directory.len() as u64)].concat();
+            let entries =
+                read_directory(&(Arc::new(Sparse { zeros, tail }) as _), &Limits::default())?;
             let found: Vec<_> =
                 entries.iter().map(|entry| (&*entry.name, entry.len, entry.packed_len)).collect();
             assert_eq!(found, [("big", len, len), ("after", 3, 3)]);

@@ -40,13 +40,23 @@ fn simple() -> Result<Vec<u8>> {
 
 #[test]
 fn a_view_stays_inside_its_storage() -> Result<()> {
-    assert_refused(simple()?, b"QK\0", b"QK\x01", "tensor `w`: the view reaches beyond its storage");
+    assert_refused(
+        simple()?,
+        b"QK\0",
+        b"QK\x01",
+        "tensor `w`: the view reaches beyond its storage",
+    );
     assert_refused(simple()?, b"(K\x01t", b"(K\x02t", "beyond its storage");
     assert_refused(simple()?, b"(J\x2c\x01\0\0", b"(J\xff\xff\xff\xff", "damaged");
     assert_refused(simple()?, b"cpuJ\x2c", b"cpuJ\x2d", "needs 301 bytes");
     assert_refused(simple()?, b"data/0", b"data/1", "storage `0` is missing");
     assert_refused(simple()?, b"ByteStorage", b"BiteStorage", "`torch.BiteStorage` is not known");
-    assert_refused(simple()?, b"J\x2c\x01\0\0t(K\x01", b"J\xff\xff\xff\x7ft(K\0", "`expansion` limit");
+    assert_refused(
+        simple()?,
+        b"J\x2c\x01\0\0t(K\x01",
+        b"J\xff\xff\xff\x7ft(K\0",
+        "`expansion` limit",
+    );
     assert_refused(simple()?, b"little", b"middle", "byte order");
     Ok(())
 }
@@ -82,7 +92,8 @@ fn a_changed_byte_fails_its_checksum() -> Result<()> {
     let mut bytes = simple()?;
     let data = positions(&bytes, &[7; 300])[0];
     bytes[data] = 8;
-    let failures: Vec<_> = read(&bytes)?.checksums.iter().filter_map(|sum| sum.verify().err()).collect();
+    let failures: Vec<_> =
+        read(&bytes)?.checksums.iter().filter_map(|sum| sum.verify().err()).collect();
     assert!(matches!(&failures[..], [only] if only.message().contains("`data/0`")));
     Ok(())
 }

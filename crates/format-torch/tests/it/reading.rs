@@ -35,7 +35,9 @@ fn every_fixture_has_what_torch_says() -> Result<()> {
     for (name, tensors) in FIXTURES {
         let source: Arc<dyn Source> = remote(name);
         assert!(tensorferry_torch::sniff(&source)?, "{name}");
-        for checkpoint in [read(&fixture(name))?, tensorferry_torch::read(source, &ReadOptions::default())?] {
+        for checkpoint in
+            [read(&fixture(name))?, tensorferry_torch::read(source, &ReadOptions::default())?]
+        {
             assert_eq!(listing(&checkpoint)?, expected(tensors), "{name}");
             checkpoint.checksums.iter().try_for_each(|checksum| checksum.verify())?;
         }
@@ -63,7 +65,10 @@ fn a_module_keeps_its_ties_and_reports_its_other_tensors() -> Result<()> {
         let module = read(&fixture(name))?;
         assert_eq!((&*module.variant, &module.root, module.notices.len()), (variant, &None, 1));
         assert!(module.notices[0].message.ends_with(&format!("omits: {omitted}")));
-        assert_eq!(module.tensor("head.weight")?.identity(), module.tensor("model.0.weight")?.identity());
+        assert_eq!(
+            module.tensor("head.weight")?.identity(),
+            module.tensor("model.0.weight")?.identity()
+        );
     }
     Ok(())
 }
@@ -72,7 +77,8 @@ fn a_module_keeps_its_ties_and_reports_its_other_tensors() -> Result<()> {
 fn a_training_checkpoint_offers_other_roots() -> Result<()> {
     let ema = read_with(&fixture("training.pt"), &ReadOptions::default().with_root("ema.shadow"))?;
     assert_eq!(listing(&ema)?, expected("linear"));
-    let unusual: Vec<_> = ema.callables.iter().filter(|it| !it.ordinary).map(|it| &it.name).collect();
+    let unusual: Vec<_> =
+        ema.callables.iter().filter(|it| !it.ordinary).map(|it| &it.name).collect();
     assert_eq!(unusual, ["__main__.Meter"]);
     Ok(())
 }
@@ -108,7 +114,9 @@ fn a_comment_and_zero_checksums_are_tolerated() -> Result<()> {
     let mut bytes = fixture("views.pt");
     positions(&bytes, b"PK\x01\x02").into_iter().for_each(|entry| bytes[entry + 16..][..4].fill(0));
     bytes.truncate(bytes.len() - 2);
-    bytes.extend(1100u16.to_le_bytes().iter().chain(b"PK\x05\x06\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0"));
+    bytes.extend(
+        1100u16.to_le_bytes().iter().chain(b"PK\x05\x06\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0"),
+    );
     bytes.resize(bytes.len() + 1100 - 22, b' ');
     let checkpoint = read(&bytes)?;
     assert_eq!((listing(&checkpoint)?, checkpoint.checksums.len()), (expected("views"), 0));
@@ -117,7 +125,8 @@ fn a_comment_and_zero_checksums_are_tolerated() -> Result<()> {
 
 #[test]
 fn other_archives_are_named() {
-    let tar = |member: &[u8]| [member, &vec![0; 257 - member.len()], b"ustar\0", &[0; 249]].concat();
+    let tar =
+        |member: &[u8]| [member, &vec![0; 257 - member.len()], b"ustar\0", &[0; 249]].concat();
     let mut folder = fixture("views.pt");
     positions(&folder, b"data.pkl").into_iter().for_each(|at| folder[at] = b'D');
     for (bytes, words) in [
@@ -134,7 +143,8 @@ fn other_archives_are_named() {
 
 #[test]
 fn shards_are_read_through_their_index() -> Result<()> {
-    let (folder, parts) = (tempfile::tempdir()?, shards::split(&read(&fixture("dtypes.pt"))?, 200)?);
+    let (folder, parts) =
+        (tempfile::tempdir()?, shards::split(&read(&fixture("dtypes.pt"))?, 200)?);
     let files = ["a.bin", "b.bin"];
     assert_eq!(parts.len(), files.len());
     for (file, part) in files.iter().zip(&parts) {

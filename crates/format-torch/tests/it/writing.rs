@@ -17,7 +17,11 @@ fn every_fixture_is_saved_with_true_checksums_and_aligned_data() -> Result<()> {
         assert_eq!(tensorferry_torch::save(&original, &path)?, []);
         let (bytes, copy) = (std::fs::read(&path)?, tensorferry_torch::open(&path)?);
         assert_eq!(listing(&copy)?, expected(tensors));
-        assert_eq!(bytes, layout(&copy)?.to_bytes()?, "{name} depends on where its tensors came from");
+        assert_eq!(
+            bytes,
+            layout(&copy)?.to_bytes()?,
+            "{name} depends on where its tensors came from"
+        );
         assert!(copy.checksums.len() > 3);
         copy.checksums.iter().try_for_each(|checksum| checksum.verify())?;
         for (local, central) in
@@ -72,7 +76,10 @@ fn an_archive_can_have_more_than_65535_entries() -> Result<()> {
         (TensorMap::new(), Tensor::from_vec((0..66_000).collect::<Vec<i32>>(), &[66_000])?);
     (0..66_000).try_for_each(|n| store.insert(n.to_string(), all.slice(0, n..n + 1)?))?;
     let copy = read(&layout(&store)?.to_bytes()?)?;
-    assert_eq!((copy.tensors.len(), copy.tensor("65999")?.to_vec::<i32>()?), (66_000, vec![65_999]));
+    assert_eq!(
+        (copy.tensors.len(), copy.tensor("65999")?.to_vec::<i32>()?),
+        (66_000, vec![65_999])
+    );
     Ok(())
 }
 
@@ -82,7 +89,8 @@ fn tensors() -> impl Strategy<Value = Tensor> {
     (dtypes, vec(0..4usize, 0..4), any::<[u8; 31]>()).prop_map(|(dtype, mut shape, noise)| {
         shape.extend((dtype == F4).then_some(6));
         let len = Tensor::zeros(dtype, &shape).unwrap().byte_len() as usize;
-        Tensor::from_bytes(noise.into_iter().cycle().take(len).collect::<Vec<_>>(), dtype, &shape).unwrap()
+        Tensor::from_bytes(noise.into_iter().cycle().take(len).collect::<Vec<_>>(), dtype, &shape)
+            .unwrap()
     })
 }
 

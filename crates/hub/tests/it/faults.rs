@@ -40,8 +40,10 @@ fn a_broken_listing_is_fetched_again() {
 
 #[test]
 fn a_lasting_fault_is_an_error_and_a_later_read_tries_again() {
-    let server =
-        Server::bending(b"data", |answer, earlier| if earlier < 7 { Answer::new(502) } else { answer });
+    let server = Server::bending(
+        b"data",
+        |answer, earlier| if earlier < 7 { Answer::new(502) } else { answer },
+    );
     let hub = server.hub();
     let error = read_all(&hub).unwrap_err().to_string();
     assert!(error.starts_with("hf://org/name/model.bin: the server answered 502"), "{error}");
@@ -100,7 +102,9 @@ fn a_server_may_send_less_of_a_range_than_was_asked() {
     let server = Server::new(move |request, _| {
         let mut request = request.clone();
         if let Some(range) = request.range() {
-            request.headers.insert("range".into(), format!("bytes={}-{}", range.start, range.start + 999));
+            request
+                .headers
+                .insert("range".into(), format!("bytes={}-{}", range.start, range.start + 999));
         }
         ordinary(&request, &served)
     });
@@ -144,7 +148,8 @@ fn the_token_follows_a_redirect_only_on_the_endpoint() {
     let storage = Server::plain(b"data");
     let server = redirecting_to(&storage, 4);
     assert_eq!(read_all(&server.hub().with_token("secret")).unwrap(), b"data");
-    let has_token = |request: &Request| request.headers.values().any(|value| value.contains("secret"));
+    let has_token =
+        |request: &Request| request.headers.values().any(|value| value.contains("secret"));
     assert_eq!(server.requests().iter().map(has_token).collect::<Vec<_>>(), [true; 3]);
     assert_eq!(storage.requests().iter().map(has_token).collect::<Vec<_>>(), [false]);
 }
@@ -166,5 +171,10 @@ fn a_signed_url_is_reused_until_it_expires() {
 fn endless_redirects_and_a_bad_endpoint_are_errors() {
     let server = Server::new(|_, _| Answer::new(302).with("location", "/again"));
     assert!(repo(&server.hub()).unwrap_err().message().contains("without end"));
-    assert!(repo(&server.hub().with_endpoint("no url")).unwrap_err().to_string().contains("HF_ENDPOINT"));
+    assert!(
+        repo(&server.hub().with_endpoint("no url"))
+            .unwrap_err()
+            .to_string()
+            .contains("HF_ENDPOINT")
+    );
 }

@@ -29,7 +29,10 @@ fn lists_and_opens_files_at_one_commit() {
     let file = repo.open("sub/a é#.json").unwrap().unwrap();
     assert_eq!(file.name(), "hf://org/name/sub/a é#.json");
     assert_eq!(file.read_text(&Limits::default()).unwrap(), "{}");
-    assert_eq!(server.requests()[2].path, format!("/org/name/resolve/{COMMIT}/sub/a%20%C3%A9%23.json"));
+    assert_eq!(
+        server.requests()[2].path,
+        format!("/org/name/resolve/{COMMIT}/sub/a%20%C3%A9%23.json")
+    );
     assert_eq!(file.read_at(1, &mut [0; 2]).unwrap_err().kind(), ErrorKind::Truncated);
 }
 
@@ -99,18 +102,25 @@ fn a_refusal_is_plain_and_is_not_retried() {
 #[test]
 fn a_gated_model_is_listed_but_read_only_with_the_token() {
     let server = Server::new(|request, _| {
-        let allowed = request.headers.get("authorization").is_some_and(|value| value == "Bearer secret");
+        let allowed =
+            request.headers.get("authorization").is_some_and(|value| value == "Bearer secret");
         if allowed || request.path.starts_with("/api/") {
             return ordinary(request, b"weights");
         }
         Answer::new(401).with("x-error-code", "GatedRepo")
     });
     let error = read_all(&server.hub()).unwrap_err().to_string();
-    assert!(error.starts_with("hf://org/name/model.bin: the model is gated") && error.contains("HF_TOKEN"));
+    assert!(
+        error.starts_with("hf://org/name/model.bin: the model is gated")
+            && error.contains("HF_TOKEN")
+    );
     let hub = server.hub().with_token("secret");
     assert_eq!(read_all(&hub).unwrap(), b"weights");
     assert!(!format!("{hub:?}").contains("secret"));
-    assert!(!format!("{:?}", read_all(&server.hub().with_token("sec\nret")).unwrap_err()).contains("sec"));
+    assert!(
+        !format!("{:?}", read_all(&server.hub().with_token("sec\nret")).unwrap_err())
+            .contains("sec")
+    );
 }
 
 #[test]

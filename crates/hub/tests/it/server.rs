@@ -51,12 +51,15 @@ pub(crate) fn ordinary(request: &Request, content: &[u8]) -> Answer {
     if request.path.starts_with("/api/models/org/name/revision/") {
         let files = ["model.bin", "sub/a é#.json", "sub/deep/x", "config.json"];
         let siblings = files.map(|name| serde_json::json!({ "rfilename": name }));
-        let body = serde_json::json!({ "sha": COMMIT, "siblings": siblings }).to_string().into_bytes();
+        let body =
+            serde_json::json!({ "sha": COMMIT, "siblings": siblings }).to_string().into_bytes();
         return Answer { body, ..Answer::new(200) };
     }
     let answer = match request.range() {
-        Some(range) => Answer { body: content[range.clone()].to_vec(), ..Answer::new(206) }
-            .with("content-range", format!("bytes {}-{}/{}", range.start, range.end - 1, content.len())),
+        Some(range) => Answer { body: content[range.clone()].to_vec(), ..Answer::new(206) }.with(
+            "content-range",
+            format!("bytes {}-{}/{}", range.start, range.end - 1, content.len()),
+        ),
         None => Answer { body: content.to_vec(), ..Answer::new(200) },
     };
     answer.with("etag", format!("\"{ETAG}\"")).with("x-repo-commit", COMMIT)
@@ -71,7 +74,8 @@ impl Server {
     /// `answer` is also told how many range requests came before.
     pub(crate) fn new(answer: impl Fn(&Request, usize) -> Answer + Send + Sync + 'static) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-        let server = Self { url: format!("http://{}", listener.local_addr().unwrap()), log: Arc::default() };
+        let server =
+            Self { url: format!("http://{}", listener.local_addr().unwrap()), log: Arc::default() };
         let log = server.log.clone();
         let answer = Arc::new(move |request: &Request| {
             let mut log = log.lock().unwrap();
@@ -124,14 +128,17 @@ fn serve(mut stream: &TcpStream, answer: &dyn Fn(&Request) -> Answer) -> Option<
     loop {
         let first = lines.next()?;
         let mut words = first.split(' ').map(str::to_owned);
-        let pair =
-            |line: String| line.split_once(": ").map(|(name, value)| (name.to_lowercase(), value.into()));
+        let pair = |line: String| {
+            line.split_once(": ").map(|(name, value)| (name.to_lowercase(), value.into()))
+        };
         let headers = lines.by_ref().map_while(pair).collect();
         let request = Request { method: words.next()?, path: words.next()?, headers };
 
         let Answer { status, headers, body, cut } = answer(&request);
-        let headers: String = headers.iter().map(|(name, value)| format!("{name}: {value}\r\n")).collect();
-        let head = format!("HTTP/1.1 {status} X\r\n{headers}content-length: {}\r\n\r\n", body.len());
+        let headers: String =
+            headers.iter().map(|(name, value)| format!("{name}: {value}\r\n")).collect();
+        let head =
+            format!("HTTP/1.1 {status} X\r\n{headers}content-length: {}\r\n\r\n", body.len());
         stream.write_all(head.as_bytes()).ok()?;
         if request.method != "HEAD" {
             let len = cut.map_or(body.len(), |cut| cut.min(body.len()));

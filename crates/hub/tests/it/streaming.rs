@@ -48,7 +48,8 @@ fn threads_that_write_tensors_out_of_order_fetch_each_byte_once() {
     let ranges = [10 * MIB + 1..70 * MIB, 7..900, 5 * MIB..10 * MIB + 1, 900..MIB];
     let mut layout = Layout::new();
     for range in &ranges {
-        let tensor = Tensor::from_source(source.clone(), range.start as u64, DType::U8, &[range.len()]);
+        let tensor =
+            Tensor::from_source(source.clone(), range.start as u64, DType::U8, &[range.len()]);
         layout.push_tensor("t", tensor.unwrap()).unwrap();
     }
     let (folder, mut files) = (tempfile::tempdir().unwrap(), FileSet::new());

@@ -14,8 +14,12 @@ const BODY_COST: usize = 4;
 
 /// The values that every pickle starts with, so that the commonest take no room. See [`constant_id`].
 pub(super) fn constants() -> impl Iterator<Item = Value> {
-    let others =
-        [Value::None, Value::Bool(false), Value::Bool(true), Value::Tuple(Span { start: 0, len: 0 })];
+    let others = [
+        Value::None,
+        Value::Bool(false),
+        Value::Bool(true),
+        Value::Tuple(Span { start: 0, len: 0 }),
+    ];
     (0..256).map(Value::Int).chain(others)
 }
 
@@ -138,13 +142,17 @@ impl Machine {
         kind: StringKind,
         decode: fn(&[u8]) -> Option<Vec<u8>>,
     ) -> Result<()> {
-        let bytes = decode(&self.line()?).ok_or_else(|| self.damaged("a string is wrongly escaped"))?;
+        let bytes =
+            decode(&self.line()?).ok_or_else(|| self.damaged("a string is wrongly escaped"))?;
         self.hold(&bytes).and_then(|span| self.push(Value::String(kind, span)))
     }
 
     /// Makes a tuple of the stack from `start` up.
     pub(super) fn tuple(&mut self, start: usize) -> Result<()> {
-        let span = Span { start: self.pickle.members.len() as u32, len: (self.stack.len() - start) as u32 };
+        let span = Span {
+            start: self.pickle.members.len() as u32,
+            len: (self.stack.len() - start) as u32,
+        };
         self.pickle.members.extend(self.stack.drain(start..));
         self.push(Value::Tuple(span))
     }
@@ -181,9 +189,10 @@ impl Machine {
         let arg = |index| self.pickle.node(args).item(index).map(|arg| arg.id);
         let (callee, content, is_dict) = match (self.pickle.node(callee).as_global(), arg(0)) {
             (Some("copyreg._reconstructor"), Some(class)) => (class, arg(2), false),
-            (Some("builtins.dict" | "collections.OrderedDict" | "collections.Counter"), content) => {
-                (callee, content, true)
-            }
+            (
+                Some("builtins.dict" | "collections.OrderedDict" | "collections.Counter"),
+                content,
+            ) => (callee, content, true),
             (
                 Some(
                     "builtins.tuple" | "builtins.list" | "builtins.set" | "builtins.frozenset"
@@ -196,7 +205,8 @@ impl Machine {
         let Some(content) = content.map(|id| self.pickle.node(id)) else {
             return self.push(Value::Object { callee, args, body: 0, by_new });
         };
-        let (mut items, mut entries) = (content.item_ids().to_vec(), content.body().entries.clone());
+        let (mut items, mut entries) =
+            (content.item_ids().to_vec(), content.body().entries.clone());
         // Python 2 gives an `OrderedDict` a list of pairs.
         if is_dict && items.iter().all(|&pair| self.pickle.node(pair).item_ids().len() == 2) {
             entries.extend(items.drain(..).flat_map(|pair| self.pickle.node(pair).item_ids()));
@@ -209,20 +219,27 @@ impl Machine {
     }
 
     pub(super) fn add_items(&mut self, items: &[Id]) -> Result<()> {
-        self.top_body(|value| !matches!(value, Value::Dict { .. })).map(|body| body.items.extend(items))
+        self.top_body(|value| !matches!(value, Value::Dict { .. }))
+            .map(|body| body.items.extend(items))
     }
 
     pub(super) fn add_entries(&mut self, entries: &[Id]) -> Result<()> {
         if !entries.len().is_multiple_of(2) {
             return Err(self.damaged("a key has no value"));
         }
-        let body = self.top_body(|value| matches!(value, Value::Dict { .. } | Value::Object { .. }))?;
+        let body =
+            self.top_body(|value| matches!(value, Value::Dict { .. } | Value::Object { .. }))?;
         body.entries.extend(entries);
         Ok(())
     }
 
     pub(super) fn set_state(&mut self, state: Id) -> Result<()> {
-        if self.pickle.node(self.top()?).callable().is_some_and(|name| name.ends_with(".NumpyArrayWrapper")) {
+        if self
+            .pickle
+            .node(self.top()?)
+            .callable()
+            .is_some_and(|name| name.ends_with(".NumpyArrayWrapper"))
+        {
             return Err(Error::unsupported(
                 "it is a joblib file, which has arrays between the pickle's opcodes",
             )
@@ -241,7 +258,10 @@ impl Machine {
         };
         let (
             true,
-            Value::List { body } | Value::Set { body } | Value::Dict { body } | Value::Object { body, .. },
+            Value::List { body }
+            | Value::Set { body }
+            | Value::Dict { body }
+            | Value::Object { body, .. },
         ) = (suits(*value), value)
         else {
             return Err(self.damaged("a value is given content that it cannot hold"));

@@ -72,7 +72,9 @@ impl Input {
 }
 
 fn number_in(digits: &[u8], radix: u32) -> Option<u32> {
-    digits.iter().try_fold(0u32, |number, &digit| Some(number * radix + char::from(digit).to_digit(radix)?))
+    digits
+        .iter()
+        .try_fold(0u32, |number, &digit| Some(number * radix + char::from(digit).to_digit(radix)?))
 }
 
 /// The bytes of a quoted Python 2 string literal.

@@ -66,7 +66,9 @@ impl Machine {
         match opcode {
             PROTO => match self.input.byte()? {
                 ..=5 => Ok(()),
-                newer => Err(Error::unsupported(format!("pickle protocol {newer} is newer than 5"))),
+                newer => {
+                    Err(Error::unsupported(format!("pickle protocol {newer} is newer than 5")))
+                }
             },
             FRAME => self.input.number(8).and_then(|len| self.input.require(len)),
             MARK => self.charge(1).map(|()| self.marks.push(self.stack.len())),
@@ -79,12 +81,16 @@ impl Machine {
             PUT | BINPUT | LONG_BINPUT => self.memo_key(opcode).and_then(|key| self.memoize(key)),
             GET | BINGET | LONG_BINGET => {
                 let key = self.memo_key(opcode)?;
-                self.push_id(self.memo.get(key).ok_or_else(|| self.damaged("it refers to nothing"))?)
+                self.push_id(
+                    self.memo.get(key).ok_or_else(|| self.damaged("it refers to nothing"))?,
+                )
             }
 
             NONE => self.push(Value::None),
             NEWTRUE | NEWFALSE => self.push(Value::Bool(opcode == NEWTRUE)),
-            BININT => self.input.number(4).and_then(|bits| self.push(Value::Int((bits as i32).into()))),
+            BININT => {
+                self.input.number(4).and_then(|bits| self.push(Value::Int((bits as i32).into())))
+            }
             BININT1 | BININT2 => {
                 let number = self.input.number(if opcode == BININT1 { 1 } else { 2 })?;
                 self.push(Value::Int(number as i64))
@@ -107,11 +113,12 @@ impl Machine {
             BINBYTES => self.counted_string(StringKind::Bytes, 4),
             BINBYTES8 | BYTEARRAY8 => self.counted_string(StringKind::Bytes, 8),
             STRING => self.escaped_string(StringKind::Python2, input::unquote),
-            UNICODE => self.escaped_string(StringKind::Unicode, |line| input::unescape(line).map(Vec::from)),
+            UNICODE => self
+                .escaped_string(StringKind::Unicode, |line| input::unescape(line).map(Vec::from)),
             READONLY_BUFFER => self.top().map(drop),
-            NEXT_BUFFER => {
-                Err(Error::unsupported("the pickle's data was sent out of band, and is not in the file"))
-            }
+            NEXT_BUFFER => Err(Error::unsupported(
+                "the pickle's data was sent out of band, and is not in the file",
+            )),
 
             EMPTY_TUPLE => self.tuple(self.stack.len()),
             TUPLE1 | TUPLE2 | TUPLE3 => {
@@ -123,7 +130,11 @@ impl Machine {
             EMPTY_DICT => self.push(Value::Dict { body: 0 }),
             LIST | FROZENSET => {
                 let items = self.pop_mark()?;
-                self.push(if opcode == LIST { Value::List { body: 0 } } else { Value::Set { body: 0 } })?;
+                self.push(if opcode == LIST {
+                    Value::List { body: 0 }
+                } else {
+                    Value::Set { body: 0 }
+                })?;
                 self.add_items(&items)
             }
             DICT => {
@@ -138,7 +149,8 @@ impl Machine {
 
             GLOBAL => self.global_in_lines(),
             STACK_GLOBAL => {
-                let names = self.pop_array()?.map(|id| self.pickle.node(id).as_str().map(str::to_owned));
+                let names =
+                    self.pop_array()?.map(|id| self.pickle.node(id).as_str().map(str::to_owned));
                 let [Some(module), Some(name)] = names else {
                     return Err(self.damaged("a name is not text"));
                 };
@@ -148,9 +160,9 @@ impl Machine {
                 let code = self.input.number(1 << (opcode - EXT1))?;
                 self.global("copyreg", &format!("<extension {code}>"))
             }
-            REDUCE | NEWOBJ => {
-                self.pop_array().and_then(|[callee, args]| self.call(callee, args, opcode == NEWOBJ))
-            }
+            REDUCE | NEWOBJ => self
+                .pop_array()
+                .and_then(|[callee, args]| self.call(callee, args, opcode == NEWOBJ)),
             NEWOBJ_EX => self.step(TUPLE2).and_then(|()| self.step(REDUCE)),
             INST => {
                 self.step(TUPLE)?;
@@ -174,12 +186,16 @@ impl Machine {
 
     #[cold]
     fn damaged(&self, cause: &str) -> Error {
-        Error::malformed(format!("the pickle is damaged before byte {}: {cause}", self.input.position()))
+        Error::malformed(format!(
+            "the pickle is damaged before byte {}: {cause}",
+            self.input.position()
+        ))
     }
 
     /// Where the last `count` values begin. They must be above the newest mark.
     fn last(&self, count: usize) -> Result<usize> {
-        let start = self.stack.len().checked_sub(count).filter(|start| self.marks.last() <= Some(start));
+        let start =
+            self.stack.len().checked_sub(count).filter(|start| self.marks.last() <= Some(start));
         start.ok_or_else(|| self.damaged("an opcode lacks its values"))
     }
 

@@ -82,12 +82,15 @@ impl<'a> Graph<'a> {
 
     /// The vertex that `edge` leads to. Leaves have none.
     pub(super) fn target(&self, edge: &Edge) -> Option<usize> {
-        Some(self.vertex_of[edge.child as usize]).filter(|&vertex| vertex != NO_VERTEX).map(|v| v as usize)
+        Some(self.vertex_of[edge.child as usize])
+            .filter(|&vertex| vertex != NO_VERTEX)
+            .map(|v| v as usize)
     }
 
     /// The vertex that `edge` leads to, if it is on a way to a tensor that is at least as plain as `access`.
     pub(super) fn follow(&self, edge: &Edge, access: Access) -> Option<usize> {
-        self.target(edge).filter(|&child| edge.access >= access && self.vertices[child].reach >= Some(access))
+        self.target(edge)
+            .filter(|&child| edge.access >= access && self.vertices[child].reach >= Some(access))
     }
 
     /// The access with which `vertex` is read when it is the root, if it has tensors to read.
@@ -126,11 +129,15 @@ impl<'a> Graph<'a> {
     fn expand(&mut self, vertex: usize, dialect: &mut dyn Dialect<'a>) -> Result<()> {
         let (node, first) = (self.pickle.node(self.vertices[vertex].node), self.edges.len());
         let reading = match dialect.read(node) {
-            Ok(None) => node.as_array().map(|array| array.map(|tensor| Reading::Tensor(tensor, None))),
+            Ok(None) => {
+                node.as_array().map(|array| array.map(|tensor| Reading::Tensor(tensor, None)))
+            }
             known => known,
         };
         match reading {
-            Err(error) if matches!(error.kind(), ErrorKind::Io | ErrorKind::Limit) => return Err(error),
+            Err(error) if matches!(error.kind(), ErrorKind::Io | ErrorKind::Limit) => {
+                return Err(error);
+            }
             Err(error) => self.vertices[vertex].tensor = Some(Err(error)),
             Ok(Some(Reading::Tensor(tensor, attributes))) => {
                 self.vertices[vertex].tensor = Some(Ok(tensor));
@@ -150,7 +157,10 @@ impl<'a> Graph<'a> {
             Ok(None) => self.link_content(node.object_array_items().unwrap_or(node)),
         }
         if vertex == TOP {
-            self.link_items(self.pickle.discarded.iter().map(|&id| self.pickle.node(id)), Access::Aside);
+            self.link_items(
+                self.pickle.discarded.iter().map(|&id| self.pickle.node(id)),
+                Access::Aside,
+            );
         }
         let end = u32::try_from(self.edges.len()).map_err(|_| {
             tensorferry_store::Error::unsupported("the pickle has too many references to address")
@@ -188,7 +198,9 @@ impl<'a> Graph<'a> {
         let is_dict = |node: Node<'_>| matches!(node.value(), Value::None | Value::Dict { .. });
         match state.value() {
             Value::Dict { .. } => self.link_entries(state.entries(), access),
-            Value::Object { .. } if state.entries().len() > 0 => self.link_entries(state.entries(), access),
+            Value::Object { .. } if state.entries().len() > 0 => {
+                self.link_entries(state.entries(), access)
+            }
             Value::Tuple(span) if span.len == 2 && state.items().all(is_dict) => {
                 self.link_entries(state.items().flat_map(Node::entries), access);
             }
@@ -198,7 +210,11 @@ impl<'a> Graph<'a> {
     }
 
     /// Leaves are kept, so that `epoch` and its like can be shown.
-    fn link_entries(&mut self, entries: impl IntoIterator<Item = (Node<'a>, Node<'a>)>, access: Access) {
+    fn link_entries(
+        &mut self,
+        entries: impl IntoIterator<Item = (Node<'a>, Node<'a>)>,
+        access: Access,
+    ) {
         for (key, value) in entries {
             self.edges.push(Edge { label: Label::Key(key.id), child: value.id, access });
             self.link_items([key], Access::Aside);
@@ -227,7 +243,9 @@ impl<'a> Graph<'a> {
         pending.iter().for_each(|&vertex| self.vertices[vertex].reach = Some(Access::Listed));
         while let Some(child) = pending.pop() {
             let first = parents.partition_point(|link| (link.0 as usize) < child);
-            for &(_, parent, access) in parents[first..].iter().take_while(|link| link.0 as usize == child) {
+            for &(_, parent, access) in
+                parents[first..].iter().take_while(|link| link.0 as usize == child)
+            {
                 let reach = self.vertices[child].reach.min(Some(access));
                 if reach > self.vertices[parent as usize].reach {
                     self.vertices[parent as usize].reach = reach;

@@ -63,7 +63,8 @@ impl Pickle {
             let root = graph.find_root(options.root.as_deref(), &callables)?;
             let tensors = graph.named_tensors(root.vertex)?;
             let readable = tensors.iter().filter(|(_, tensor)| tensor.check_readable().is_ok());
-            let bytes = readable.fold(0u64, |sum, (_, tensor)| sum.saturating_add(tensor.byte_len()));
+            let bytes =
+                readable.fold(0u64, |sum, (_, tensor)| sum.saturating_add(tensor.byte_len()));
             options.limits.check_growth(Limit::Expansion, file_size, bytes)?;
 
             let mut checkpoint = Checkpoint::new(format, "", tensors);
@@ -86,7 +87,8 @@ impl Pickle {
 
 /// Says what a pickle without tensors would do in Python, if that is anything unusual.
 fn unusual(callables: &[Callable]) -> String {
-    let names =
-        text::list(callables.iter().filter(|callable| !callable.ordinary).map(|callable| &callable.name));
+    let names = text::list(
+        callables.iter().filter(|callable| !callable.ordinary).map(|callable| &callable.name),
+    );
     if names.is_empty() { names } else { format!("; it names {names}, and nothing was called") }
 }

@@ -37,7 +37,11 @@ impl Graph<'_> {
     }
 
     /// A path never passes a vertex twice: going round a cycle finds no tensor that is not named already.
-    fn for_each_path(&self, root: usize, mut visit: impl FnMut(&str, usize) -> Result<()>) -> Result<()> {
+    fn for_each_path(
+        &self,
+        root: usize,
+        mut visit: impl FnMut(&str, usize) -> Result<()>,
+    ) -> Result<()> {
         if self.is_tensor(root) {
             return visit(BARE_NAME, root);
         }
@@ -52,7 +56,9 @@ impl Graph<'_> {
                 path.pop();
                 continue;
             };
-            let Some(child) = self.follow(edge, access).filter(|&child| !on_path[child]) else { continue };
+            let Some(child) = self.follow(edge, access).filter(|&child| !on_path[child]) else {
+                continue;
+            };
             name.truncate(*prefix_len);
             self.write_label(edge, &mut name)?;
             self.pickle.limits.check(Limit::Depth, path.len() as u64)?;

@@ -42,8 +42,9 @@ impl Graph<'_> {
             edge.access == Access::Listed && !is_none && self.follow(edge, Access::Aside).is_none()
         };
         let values = self.edges(root.vertex).iter().filter(is_plain_value).enumerate();
-        let name =
-            |(index, edge)| if index < NAMED { self.path(root.path.as_deref(), edge) } else { String::new() };
+        let name = |(index, edge)| {
+            if index < NAMED { self.path(root.path.as_deref(), edge) } else { String::new() }
+        };
         let values = text::list(values.map(name));
         // What a module holds without tensors is its layers without weights, which nobody misses.
         let is_dict = !self.pickle.node(self.vertices[root.vertex].node).body().entries.is_empty();
@@ -93,22 +94,27 @@ impl Graph<'_> {
                 continue;
             }
             came_from[vertex] = way_in;
-            if let Some((_, paths)) = group.filter(|_| self.is_tensor(vertex)).map(|g: usize| &mut groups[g])
+            if let Some((_, paths)) =
+                group.filter(|_| self.is_tensor(vertex)).map(|g: usize| &mut groups[g])
             {
                 let upwards = std::iter::successors(way_in, |(parent, _)| came_from[*parent]);
                 let edges: Vec<_> =
                     upwards.take_while(|_| paths.len() < NAMED).map(|(_, edge)| edge).collect();
                 let start = root.path.clone().filter(|_| paths.len() < NAMED);
-                let path =
-                    edges.iter().rev().fold(start, |path, edge| Some(self.path(path.as_deref(), edge)));
+                let path = edges
+                    .iter()
+                    .rev()
+                    .fold(start, |path, edge| Some(self.path(path.as_deref(), edge)));
                 paths.push(path.unwrap_or_default());
             }
             self.pickle.spend(self.edges(vertex).len())?;
             for edge in self.edges(vertex) {
-                let Some(child) = self.follow(edge, Access::Aside).filter(|&child| !seen[child]) else {
+                let Some(child) = self.follow(edge, Access::Aside).filter(|&child| !seen[child])
+                else {
                     continue;
                 };
-                let leaves_off = (edge.access < read).then_some(usize::from(edge.access == Access::Unlisted));
+                let leaves_off =
+                    (edge.access < read).then_some(usize::from(edge.access == Access::Unlisted));
                 match group.or(leaves_off) {
                     None => queue.push_front((child, Some((vertex, edge)), None)),
                     group => queue.push_back((child, Some((vertex, edge)), group)),
@@ -120,9 +126,13 @@ impl Graph<'_> {
 
     /// The top level, unless it is only tensors, and the containers of tensors on the next.
     pub(super) fn outline(&self) -> Result<Vec<Outline>> {
-        let is_tensor = |edge: &&Edge| self.target(edge).is_some_and(|vertex| self.is_tensor(vertex));
-        let (tensors, mut shown): (Vec<&Edge>, Vec<&Edge>) =
-            self.edges(TOP).iter().filter(|edge| edge.access >= Access::Attribute).partition(is_tensor);
+        let is_tensor =
+            |edge: &&Edge| self.target(edge).is_some_and(|vertex| self.is_tensor(vertex));
+        let (tensors, mut shown): (Vec<&Edge>, Vec<&Edge>) = self
+            .edges(TOP)
+            .iter()
+            .filter(|edge| edge.access >= Access::Attribute)
+            .partition(is_tensor);
         if !shown.is_empty() && tensors.len() <= LOOSE_TENSORS {
             shown.extend(tensors);
         }
@@ -136,7 +146,8 @@ impl Graph<'_> {
             let entry = self.outline_entry(None, edge)?;
             let path = entry.path.clone();
             outline.push(entry);
-            let inner = self.follow(edge, Access::Attribute).map_or(&[][..], |vertex| self.edges(vertex));
+            let inner =
+                self.follow(edge, Access::Attribute).map_or(&[][..], |vertex| self.edges(vertex));
             self.pickle.spend(inner.len())?;
             let nested = inner
                 .iter()

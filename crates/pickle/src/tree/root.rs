@@ -26,14 +26,20 @@ struct Step {
 
 impl Graph<'_> {
     /// The root, which has tensors to read.
-    pub(super) fn find_root(&mut self, wanted: Option<&str>, callables: &[Callable]) -> Result<Root> {
+    pub(super) fn find_root(
+        &mut self,
+        wanted: Option<&str>,
+        callables: &[Callable],
+    ) -> Result<Root> {
         let whole = Root { vertex: TOP, path: None, ancestors: Vec::new() };
         let root = match wanted {
             None => self.default_root()?.unwrap_or(whole),
             Some(".") => whole,
             Some(path) => match self.resolve(path)? {
                 Some(root) => root,
-                None => return Err(self.take_error(TOP).unwrap_or_else(|| self.no_such_root(path))),
+                None => {
+                    return Err(self.take_error(TOP).unwrap_or_else(|| self.no_such_root(path)));
+                }
             },
         };
         if self.access_as_root(root.vertex).is_some() {
@@ -49,7 +55,9 @@ impl Graph<'_> {
                 "name the part to read with `--root`, such as `{}`",
                 paths.first().and_then(|path| path.split('.').next()).unwrap_or_default()
             )),
-            None => Error::not_found(format!("{place} holds no tensors{}", super::unusual(callables))),
+            None => {
+                Error::not_found(format!("{place} holds no tensors{}", super::unusual(callables)))
+            }
         })
     }
 
@@ -66,7 +74,9 @@ impl Graph<'_> {
             {
                 let key = self.path(None, edge);
                 self.pickle.spend(0)?;
-                found.extend(DEFAULT_ROOTS.iter().position(|name| *name == key).map(|rank| (rank, child)));
+                found.extend(
+                    DEFAULT_ROOTS.iter().position(|name| *name == key).map(|rank| (rank, child)),
+                );
             }
         }
         Ok(found.into_iter().min().map(|(rank, vertex)| Root {
@@ -78,15 +88,19 @@ impl Graph<'_> {
 
     /// Keys may have dots of their own, so every way of splitting `path` is tried.
     fn resolve(&self, path: &str) -> Result<Option<Root>> {
-        let (mut steps, mut seen) = (vec![Step { vertex: TOP, matched: 0, previous: None }], HashSet::new());
+        let (mut steps, mut seen) =
+            (vec![Step { vertex: TOP, matched: 0, previous: None }], HashSet::new());
         let mut next = 0;
         while let Some(&Step { vertex, matched, .. }) = steps.get(next) {
             for edge in self.edges(vertex) {
                 self.pickle.spend(1)?;
                 let Some(child) = self.follow(edge, Access::Aside) else { continue };
-                let Some(rest) = path[matched..].strip_prefix(&self.path(None, edge)) else { continue };
+                let Some(rest) = path[matched..].strip_prefix(&self.path(None, edge)) else {
+                    continue;
+                };
                 if rest.is_empty() {
-                    let upwards = std::iter::successors(steps.get(next), |step| steps.get(step.previous?));
+                    let upwards =
+                        std::iter::successors(steps.get(next), |step| steps.get(step.previous?));
                     let place = |step: &Step| {
                         (step.vertex, step.matched.checked_sub(1).map(|end| path[..end].into()))
                     };
@@ -113,12 +127,17 @@ impl Graph<'_> {
             is_prefix |= key.starts_with(&prefix);
             keys.extend((!self.is_tensor(child) && keys.len() < 1000).then_some(key));
         }
-        Error::not_found(format!("there is no key `{path}` that holds tensors")).with_help(if is_prefix {
-            format!("to take the tensors with that prefix, use `--include '{path}.*'`")
-        } else if keys.is_empty() {
-            "the file is not nested, so leave out `--root`".into()
-        } else {
-            format!("the keys that do are {}; `--root .` takes the whole file", text::list(keys))
-        })
+        Error::not_found(format!("there is no key `{path}` that holds tensors")).with_help(
+            if is_prefix {
+                format!("to take the tensors with that prefix, use `--include '{path}.*'`")
+            } else if keys.is_empty() {
+                "the file is not nested, so leave out `--root`".into()
+            } else {
+                format!(
+                    "the keys that do are {}; `--root .` takes the whole file",
+                    text::list(keys)
+                )
+            },
+        )
     }
 }

@@ -21,7 +21,8 @@ fn doubled(bottom: &str, levels: usize) -> String {
 fn nesting_is_limited_and_never_uses_the_stack() -> Result<()> {
     let deep = format!("@{}", "\u{85}".repeat(100_000));
     assert_past(Limit::Depth, 100, &deep);
-    let options = ReadOptions::default().with_limits(Limits::default().with(Limit::Depth, u64::MAX));
+    let options =
+        ReadOptions::default().with_limits(Limits::default().with(Limit::Depth, u64::MAX));
     assert_eq!(names(&read_with(&pickle(&deep), &options)?)[0].len(), 199_999);
     Ok(())
 }
@@ -56,7 +57,9 @@ fn shared_references_are_limited() {
 fn a_bomb_that_leads_nowhere_or_is_outside_the_root_is_harmless() -> Result<()> {
     assert_eq!(names(&read(&format!("(@{}l", doubled("N", 60)))?), ["0"]);
     assert_eq!(names(&read(&format!("(Vmodel\n(@lVother\n{}d", doubled("@", 60)))?), ["0"]);
-    assert!(read(&format!("({}@d", doubled("N", 60))).unwrap_err().message().contains("too intricate"));
+    assert!(
+        read(&format!("({}@d", doubled("N", 60))).unwrap_err().message().contains("too intricate")
+    );
     Ok(())
 }
 
@@ -89,8 +92,8 @@ fn nothing_is_allocated_on_a_length_or_a_key() -> Result<()> {
 #[test]
 fn nonsense_is_malformed() {
     for opcodes in [
-        "", "0", "t", "N(2", "h\0", "(Nd", "NNa", "]NNs", "NNb", "(o", "Ix\n", "S'\n", "V\\u1\n", "NN\u{93}",
-        "\u{ff}",
+        "", "0", "t", "N(2", "h\0", "(Nd", "NNa", "]NNs", "NNb", "(o", "Ix\n", "S'\n", "V\\u1\n",
+        "NN\u{93}", "\u{ff}",
     ] {
         assert_eq!(read(opcodes).unwrap_err().kind(), ErrorKind::Malformed, "{opcodes:?}");
     }

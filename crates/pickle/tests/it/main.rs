@@ -16,12 +16,18 @@ fn source(bytes: &[u8]) -> Arc<dyn Source> {
 
 fn read_with(bytes: &[u8], options: &ReadOptions) -> Result<Checkpoint> {
     let size = bytes.len() as u64;
-    Pickle::read(source(bytes), 0..size, &options.limits)?.checkpoint("pickle", &mut (), size, options)
+    Pickle::read(source(bytes), 0..size, &options.limits)?.checkpoint(
+        "pickle",
+        &mut (),
+        size,
+        options,
+    )
 }
 
 /// Makes a pickle of `opcodes`, in which each `@` is a new array of one byte.
 fn pickle(opcodes: &str) -> Vec<u8> {
-    const ARRAY: &str = "cnumpy.core.numeric\n_frombuffer\n(C\x01xcnumpy\ndtype\n(Vu1\ntR(I1\ntVC\ntR";
+    const ARRAY: &str =
+        "cnumpy.core.numeric\n_frombuffer\n(C\x01xcnumpy\ndtype\n(Vu1\ntR(I1\ntVC\ntR";
     (opcodes.replace('@', ARRAY) + ".").chars().map(|latin1| latin1 as u8).collect()
 }
 

@@ -12,8 +12,12 @@ use tensorferry_store::{Limits, Metadata, ReadOptions};
 use crate::{read_with, source};
 
 fn values() -> impl Strategy<Value = Value> {
-    let key =
-        || prop_oneof![any::<i64>().prop_map(HashableValue::I64), ".{0,8}".prop_map(HashableValue::String)];
+    let key = || {
+        prop_oneof![
+            any::<i64>().prop_map(HashableValue::I64),
+            ".{0,8}".prop_map(HashableValue::String)
+        ]
+    };
     let leaf = prop_oneof![
         Just(Value::None),
         any::<bool>().prop_map(Value::Bool),
@@ -43,7 +47,9 @@ fn assert_same(node: Node<'_>, value: &Value) {
         Value::None => assert_eq!(format!("{node:?}"), "None"),
         Value::Bool(flag) => assert_eq!(node.as_bool(), Some(*flag)),
         Value::I64(number) => assert_eq!(node.as_int(), Some(*number)),
-        Value::Int(number) => assert_eq!(node.as_int::<i128>().unwrap().to_string(), number.to_string()),
+        Value::Int(number) => {
+            assert_eq!(node.as_int::<i128>().unwrap().to_string(), number.to_string())
+        }
         Value::F64(number) => assert_eq!(format!("{node:?}"), format!("{number:?}")),
         Value::String(text) => assert_eq!(node.as_str(), Some(&**text)),
         Value::Bytes(bytes) => {
@@ -65,7 +71,10 @@ fn assert_same(node: Node<'_>, value: &Value) {
         }
         Value::Dict(entries) => assert_all(
             node.entries().flat_map(<[_; 2]>::from).collect(),
-            entries.iter().flat_map(|(key, value)| [key.clone().into_value(), value.clone()]).collect(),
+            entries
+                .iter()
+                .flat_map(|(key, value)| [key.clone().into_value(), value.clone()])
+                .collect(),
         ),
     }
 }

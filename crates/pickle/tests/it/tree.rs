@@ -1,6 +1,8 @@
 //! Roots, names and reports.
 
-use tensorferry_store::{Callable, Checkpoint, ErrorKind, NoticeKind, Outline, ReadOptions, Result};
+use tensorferry_store::{
+    Callable, Checkpoint, ErrorKind, NoticeKind, Outline, ReadOptions, Result,
+};
 
 use crate::{names, pickle, read, read_with};
 
@@ -25,7 +27,10 @@ fn the_default_root_goes_by_rank_and_says_what_is_left() -> Result<()> {
 fn only_a_container_of_tensors_is_a_default_root() -> Result<()> {
     let checkpoint = read("(Vstate_dict\n}Vmodel\n@Vmodule\nVname\nd")?;
     assert_eq!((checkpoint.root.as_deref(), names(&checkpoint)), (None, vec!["model"]));
-    assert_eq!(checkpoint.notices[0].message, "left out values that are not tensors: state_dict, module");
+    assert_eq!(
+        checkpoint.notices[0].message,
+        "left out values that are not tensors: state_dict, module"
+    );
     Ok(())
 }
 
@@ -38,7 +43,10 @@ fn a_flat_state_dict_has_nothing_to_report() -> Result<()> {
 
 #[test]
 fn a_root_is_a_path_whose_keys_may_have_dots() -> Result<()> {
-    assert_eq!(names(&read_root(TRAINING, ".")?), ["model.a", "opt.state.0", "opt.state.1", "state_dict.b"]);
+    assert_eq!(
+        names(&read_root(TRAINING, ".")?),
+        ["model.a", "opt.state.0", "opt.state.1", "state_dict.b"]
+    );
     assert_eq!(names(&read_root(TRAINING, "opt.state")?), ["0", "1"]);
     assert_eq!(names(&read_root(TRAINING, "opt.state.1")?), ["tensor"]);
     assert_eq!(names(&read_root("(Va\n(Vx\n@dVa.b\n(Vc\n(Vy\n@ddd", "a.b.c")?), ["y"]);
@@ -46,7 +54,9 @@ fn a_root_is_a_path_whose_keys_may_have_dots() -> Result<()> {
         let error = read_root(TRAINING, missing).unwrap_err();
         assert!(error.help().unwrap().contains("model, opt, state_dict"), "{error}");
     }
-    assert!(read_root("(Vnet.w\n@d", "net").unwrap_err().help().unwrap().contains("--include 'net.*'"));
+    assert!(
+        read_root("(Vnet.w\n@d", "net").unwrap_err().help().unwrap().contains("--include 'net.*'")
+    );
     Ok(())
 }
 
@@ -66,8 +76,15 @@ fn a_tensor_in_an_unknown_place_is_reported() -> Result<()> {
     ] {
         let opcodes = format!("(Vw\n@Vx\n{place}d");
         let checkpoint = read(&opcodes)?;
-        assert_eq!((names(&checkpoint), checkpoint.notices[0].kind), (vec!["w"], NoticeKind::Warning));
-        assert!(checkpoint.notices[0].message.contains(&format!(": {path};")), "{:?}", checkpoint.notices);
+        assert_eq!(
+            (names(&checkpoint), checkpoint.notices[0].kind),
+            (vec!["w"], NoticeKind::Warning)
+        );
+        assert!(
+            checkpoint.notices[0].message.contains(&format!(": {path};")),
+            "{:?}",
+            checkpoint.notices
+        );
         assert_eq!(names(&read_root(&opcodes, path)?), ["tensor"]);
     }
     Ok(())
@@ -101,12 +118,17 @@ fn two_tensors_cannot_have_one_name() {
 
 #[test]
 fn callables_are_listed_and_never_assumed_ordinary() -> Result<()> {
-    let checkpoint = read("(@c__builtin__\nprint\n)Rc__builtin__\nset\nVnumpy\nVdtype.mro\n\u{93}l")?;
-    let unusual: Vec<_> = checkpoint.callables.iter().filter(|it| !it.ordinary).map(|it| &it.name).collect();
+    let checkpoint =
+        read("(@c__builtin__\nprint\n)Rc__builtin__\nset\nVnumpy\nVdtype.mro\n\u{93}l")?;
+    let unusual: Vec<_> =
+        checkpoint.callables.iter().filter(|it| !it.ordinary).map(|it| &it.name).collect();
     assert_eq!(unusual, ["builtins.print", "numpy.dtype.mro"]);
     assert!(checkpoint.callables.contains(&Callable::new("builtins.set", true)));
     assert!(
-        read("cbuiltins\nprint\n)R").unwrap_err().message().contains("no tensors; it names builtins.print")
+        read("cbuiltins\nprint\n)R")
+            .unwrap_err()
+            .message()
+            .contains("no tensors; it names builtins.print")
     );
     Ok(())
 }

@@ -11,7 +11,8 @@ const fn expand<const N: usize>(coordinates: usize, values: &[u8], digits: &[u8]
         let (point, axis) = (at / coordinates, at % coordinates);
         let digit = digits[4 * point + 3 - axis * bits / 4];
         let nibble = (if digit < b'a' { digit - b'0' } else { digit - b'a' + 10 }) as usize;
-        grid[point] |= (values[nibble >> (axis * bits % 4) & ((1 << bits) - 1)] as u64) << (8 * axis);
+        grid[point] |=
+            (values[nibble >> (axis * bits % 4) & ((1 << bits) - 1)] as u64) << (8 * axis);
         at += 1;
     }
     grid

@@ -103,7 +103,8 @@ static HALVED_E4M3: [f32; 256] = {
     let mut byte = 0;
     while byte < 256 {
         let (exponent, mantissa) = (byte >> 3 & 15, byte & 7);
-        table[byte] = if exponent == 0 { mantissa } else { (8 + mantissa) << (exponent - 1) } as f32 / 1024.0;
+        table[byte] =
+            if exponent == 0 { mantissa } else { (8 + mantissa) << (exponent - 1) } as f32 / 1024.0;
         byte += 1;
     }
     table[0x7f] = 0.0;

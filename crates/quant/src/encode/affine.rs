@@ -67,7 +67,11 @@ impl Affine {
     ///
     /// Each step needs the last one's result, which a division delays, so two searches take turns.
     #[inline(always)]
-    pub(super) fn fit<S: Simd, const N: usize>(self, values: &[f32], searches: &mut [Search<S, N>; 2]) {
+    pub(super) fn fit<S: Simd, const N: usize>(
+        self,
+        values: &[f32],
+        searches: &mut [Search<S, N>; 2],
+    ) {
         for (search, values) in searches.iter_mut().zip(values.chunks(N * LANES)) {
             self.start(search, values);
         }

@@ -73,7 +73,8 @@ impl<'a, S: Simd> Centred<'a, S> {
                 let better = valid & (new_lx * new_lx * sum_ll).simd_gt(sum_lx * sum_lx * new_ll);
                 if better.any_true() {
                     *level = better.select(new, old);
-                    (sum_lx, sum_ll) = (better.select(new_lx, sum_lx), better.select(new_ll, sum_ll));
+                    (sum_lx, sum_ll) =
+                        (better.select(new_lx, sum_lx), better.select(new_ll, sum_ll));
                     settled = false;
                 }
             }

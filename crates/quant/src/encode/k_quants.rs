@@ -115,7 +115,8 @@ fn settle<S: Simd, const N: usize, const ALL: usize>(
     range: Range<i32>,
 ) -> [u8; ALL] {
     const { assert!(ALL == N * LANES) };
-    let (scales, minimums) = (Lanes::load_array(x[0].simd, scales), Lanes::load_array(x[0].simd, minimums));
+    let (scales, minimums) =
+        (Lanes::load_array(x[0].simd, scales), Lanes::load_array(x[0].simd, minimums));
     for (level, &x) in searched.iter_mut().zip(x) {
         let settled = nearest_within((x + minimums) / scales, range.start, range.end - 1);
         *level = scales.simd_eq(0.0).select(*level, settled);
@@ -137,8 +138,9 @@ impl<const G: usize> Scales<G> {
     /// The largest of `values` takes `top` steps. A negative one wraps around.
     #[inline(always)]
     fn unsigned(values: [f32; G], top: f32) -> Self {
-        let largest =
-            values.iter().fold(0.0, |largest, &value| if value > largest { value } else { largest });
+        let largest = values
+            .iter()
+            .fold(0.0, |largest, &value| if value > largest { value } else { largest });
         let mut steps = [0; G];
         if largest > 0.0 {
             for at in 0..G {
@@ -152,8 +154,9 @@ impl<const G: usize> Scales<G> {
     /// than `least` from it.
     #[inline(always)]
     fn signed(values: [f32; G], half: i32, zero: i32, least: f32) -> Option<Self> {
-        let peak =
-            values.iter().fold(0f32, |peak, &value| if value.abs() > peak.abs() { value } else { peak });
+        let peak = values
+            .iter()
+            .fold(0f32, |peak, &value| if value.abs() > peak.abs() { value } else { peak });
         if peak == 0.0 || peak.abs() < least {
             return None;
         }

@@ -35,7 +35,11 @@ pub(super) fn load_columns<S: Simd, const N: usize>(values: &[f32], columns: &mu
 
 /// The inverse of [`load_columns`] for whole numbers, which it adds to `zero` and stores as bytes.
 #[inline(always)]
-pub(super) fn to_levels<S: Simd, const N: usize>(columns: &mut [Lanes<S>; N], zero: f32, levels: &mut [u8]) {
+pub(super) fn to_levels<S: Simd, const N: usize>(
+    columns: &mut [Lanes<S>; N],
+    zero: f32,
+    levels: &mut [u8],
+) {
     for square in columns.as_chunks_mut().0 {
         transpose(square);
     }
@@ -107,7 +111,11 @@ pub(super) fn nearest(value: f32) -> i32 {
 /// [`nearest`], clamped to `low..=high`.
 #[inline(always)]
 pub(super) fn nearest_within<S: Simd>(values: Lanes<S>, low: i32, high: i32) -> Lanes<S> {
-    clamp_rounded((values + ROUNDER).bitcast::<i32x16<S>>() & MANTISSA | ZERO & !MANTISSA, low, high)
+    clamp_rounded(
+        (values + ROUNDER).bitcast::<i32x16<S>>() & MANTISSA | ZERO & !MANTISSA,
+        low,
+        high,
+    )
 }
 
 /// The magnitude up to which [`nearest`] is plain rounding, with a margin.

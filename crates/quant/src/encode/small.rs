@@ -74,7 +74,8 @@ impl<S: Simd> Steps<S> {
         let (simd, top) = (origin.simd, ((1 << bits) - 1) as f32);
         for (at, block) in blocks.iter_mut().enumerate() {
             let low = (load(simd, values, 2 * at) - origin[at]) * self.inverse[at] + self.bias[at];
-            let high = (load(simd, values, 2 * at + 1) - origin[at]) * self.inverse[at] + self.bias[at];
+            let high =
+                (load(simd, values, 2 * at + 1) - origin[at]) * self.inverse[at] + self.bias[at];
             let levels = truncate(low.min(top), high.min(top));
             Plane::<0, 4, 16>::write(simd, &levels, &mut block[B - 16..]);
             if bits == 5 {
@@ -88,7 +89,12 @@ impl<S: Simd> Steps<S> {
 
 /// The value furthest from zero gets the lowest level, and zero the middle one.
 #[inline(always)]
-fn centred<S: Simd, const B: usize>(simd: S, values: &[f32; 512], bits: u32, blocks: &mut [[u8; B]]) -> bool {
+fn centred<S: Simd, const B: usize>(
+    simd: S,
+    values: &[f32; 512],
+    bits: u32,
+    blocks: &mut [[u8; B]],
+) -> bool {
     let middle = (1 << (bits - 1)) as f32;
     let peak = extreme(
         simd,
@@ -139,7 +145,8 @@ fn extreme<S: Simd>(
         simd,
         #[inline(always)]
         |block| {
-            let (even, odd) = load(simd, values, 2 * block).deinterleave(load(simd, values, 2 * block + 1));
+            let (even, odd) =
+                load(simd, values, 2 * block).deinterleave(load(simd, values, 2 * block + 1));
             pick(even, odd)
         },
         pick,
@@ -148,7 +155,11 @@ fn extreme<S: Simd>(
 
 /// Puts an f16 at byte `at` of each block, and tells whether all are finite.
 #[inline(always)]
-fn write_halves<S: Simd, const B: usize>(values: Lanes<S>, blocks: &mut [[u8; B]], at: usize) -> bool {
+fn write_halves<S: Simd, const B: usize>(
+    values: Lanes<S>,
+    blocks: &mut [[u8; B]],
+    at: usize,
+) -> bool {
     let (mut halves, mut finite) = ([0; LANES], true);
     for lane in 0..LANES {
         halves[lane] = half::narrow(values[lane]);

@@ -85,7 +85,8 @@ impl FromStr for Mix {
 
     fn from_str(text: &str) -> Result<Self> {
         let name = text.to_ascii_lowercase();
-        let is_named = |mix: &&Self| mix.name() == name || mix.name().strip_suffix("_m") == Some(&name);
+        let is_named =
+            |mix: &&Self| mix.name() == name || mix.name().strip_suffix("_m") == Some(&name);
         Self::ALL.iter().find(is_named).copied().ok_or_else(|| {
             let names: Vec<_> = Self::ALL.iter().map(|mix| mix.name()).collect();
             Error::invalid(format!("`{text}` is not a quantisation that can be written"))

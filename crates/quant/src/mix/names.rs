@@ -28,7 +28,10 @@ impl Role {
         match name {
             "output.weight" => Self::Output,
             "token_embd.weight" | "per_layer_token_embd.weight" => Self::Embedding,
-            _ => ROLES.iter().find(|(part, _)| name.contains(part)).map_or(Self::Other, |entry| entry.1),
+            _ => ROLES
+                .iter()
+                .find(|(part, _)| name.contains(part))
+                .map_or(Self::Other, |entry| entry.1),
         }
     }
 }

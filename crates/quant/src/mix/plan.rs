@@ -8,13 +8,15 @@ use super::rules::{self, Model, Place};
 use crate::{Q2_K, Q3_K, Q4_0, Q4_K, Q5_0, Q5_1, Q5_K, Q6_K, Q8_0};
 
 /// What a K-quant gives way to when a row is not whole super-blocks.
-const FALLBACKS: &[(DType, DType)] = &[(Q2_K, Q4_0), (Q3_K, Q4_0), (Q4_K, Q5_0), (Q5_K, Q5_1), (Q6_K, Q8_0)];
+const FALLBACKS: &[(DType, DType)] =
+    &[(Q2_K, Q4_0), (Q3_K, Q4_0), (Q4_K, Q5_0), (Q5_K, Q5_1), (Q6_K, Q8_0)];
 
 pub(super) fn choose(mix: Mix, store: &dyn TensorStore) -> Result<DTypeChoice> {
     let (entries, model) = (store.entries()?, Model::new(store.metadata()));
     let roles: Vec<_> = entries.iter().map(|(name, _)| Role::of(name)).collect();
     let is_tied = !roles.contains(&Role::Output);
-    let mut values = Place { index: 0, of: roles.iter().filter(|&&role| role == Role::Value).count() as u64 };
+    let mut values =
+        Place { index: 0, of: roles.iter().filter(|&&role| role == Role::Value).count() as u64 };
     let mut downs = Place { index: 0, of: model.layers };
 
     // Places are counted by layer and then by name, whatever the order of the file.
@@ -24,18 +26,23 @@ pub(super) fn choose(mix: Mix, store: &dyn TensorStore) -> Result<DTypeChoice> {
     let (mut types, mut report) = (vec![None; entries.len()], Report::default());
     for at in order {
         let (name, tensor) = &entries[at];
-        let Some(row) = matrix_row(tensor).filter(|_| names::is_quantisable(name)) else { continue };
+        let Some(row) = matrix_row(tensor).filter(|_| names::is_quantisable(name)) else {
+            continue;
+        };
         let role = if roles[at] == Role::Embedding && is_tied { Role::Output } else { roles[at] };
         let place = match (role, names::layer(name)) {
             (Role::Value, _) => advance(&mut values),
             // With experts, a layer may have several.
-            (Role::Down, Some(layer)) if model.experts > 1 => Place { index: layer.into(), ..downs },
+            (Role::Down, Some(layer)) if model.experts > 1 => {
+                Place { index: layer.into(), ..downs }
+            }
             (Role::Down, _) => advance(&mut downs),
             _ => Place::default(),
         };
         let wanted = rules::wanted(mix, &model, role, place, row);
         let smaller = FALLBACKS.iter().find(|pair| pair.0 == wanted).map(|pair| pair.1);
-        let fitting = [wanted].into_iter().chain(smaller).find(|dtype| row.is_multiple_of(dtype.block_len()));
+        let fitting =
+            [wanted].into_iter().chain(smaller).find(|dtype| row.is_multiple_of(dtype.block_len()));
         let chosen = fitting.unwrap_or(DType::F16);
         report.add(name, tensor.dtype(), wanted, chosen);
         types[at] = Some(chosen);
@@ -77,7 +84,8 @@ impl<'a> Report<'a> {
     fn notices(self) -> Vec<Notice> {
         let mut notices = Vec::new();
         if !self.fallen_back.is_empty() {
-            let changes = self.substitutions.iter().map(|(wanted, chosen)| format!("{chosen} for {wanted}"));
+            let changes =
+                self.substitutions.iter().map(|(wanted, chosen)| format!("{chosen} for {wanted}"));
             notices.push(Notice::note(format!(
                 "{} with rows that are not whole blocks got another type ({}): {}",
                 text::count(self.fallen_back.len(), "tensor"),

@@ -20,7 +20,8 @@ pub(super) struct Model {
 
 impl Model {
     pub(super) fn new(metadata: &Metadata) -> Self {
-        let architecture = metadata.get("general.architecture").and_then(Value::as_str).unwrap_or_default();
+        let architecture =
+            metadata.get("general.architecture").and_then(Value::as_str).unwrap_or_default();
         // Of a number that differs by layer, the first layer's counts.
         let number = |key: &str| {
             let number: Option<u32> = match metadata.get(&format!("{architecture}.{key}"))? {
@@ -68,7 +69,9 @@ impl Place {
 pub(super) fn wanted(mix: Mix, model: &Model, role: Role, place: Place, row: usize) -> DType {
     let base = mix.base();
     let raised = match role {
-        Role::Output if model.is_falcon || base == Q8_0 || !row.is_multiple_of(base.block_len()) => {
+        Role::Output
+            if model.is_falcon || base == Q8_0 || !row.is_multiple_of(base.block_len()) =>
+        {
             Some(Q8_0)
         }
         Role::Output => Some(Q6_K),

@@ -12,7 +12,13 @@ fn checksum(bytes: &[u8]) -> String {
 }
 
 fn samples() -> Vec<f32> {
-    include_bytes!("../fixtures/values.f32").as_chunks().0.iter().copied().map(f32::from_le_bytes).collect()
+    include_bytes!("../fixtures/values.f32")
+        .as_chunks()
+        .0
+        .iter()
+        .copied()
+        .map(f32::from_le_bytes)
+        .collect()
 }
 
 fn encodable() -> Vec<DType> {
@@ -28,7 +34,12 @@ fn encodes_as_ggml_does() {
     assert_eq!((samples.len(), table[0].len() - 1), (768 * (table.len() - 1), encodable().len()));
     for (row, values) in table[1..].iter().zip(samples.chunks(768)) {
         for (name, expected) in table[0].iter().zip(row).skip(1) {
-            assert_eq!(checksum(&encode(values, dtype(name)).unwrap()), *expected, "{} as {name}", row[0]);
+            assert_eq!(
+                checksum(&encode(values, dtype(name)).unwrap()),
+                *expected,
+                "{} as {name}",
+                row[0]
+            );
         }
     }
 }
@@ -36,8 +47,9 @@ fn encodes_as_ggml_does() {
 #[test]
 fn decodes_noise_as_the_gguf_package_does() {
     const VALUES: usize = 1 << 18;
-    let states =
-        std::iter::successors(Some(1u32), |n| Some(n.wrapping_mul(1664525).wrapping_add(1013904223)));
+    let states = std::iter::successors(Some(1u32), |n| {
+        Some(n.wrapping_mul(1664525).wrapping_add(1013904223))
+    });
     let noise: Vec<_> = states.skip(1).take(2 * VALUES).map(|state| (state >> 24) as u8).collect();
     for line in include_str!("../fixtures/decoded.txt").lines() {
         let [name, number, expected] = words(line)[..] else { panic!("{line}") };
@@ -45,8 +57,10 @@ fn decodes_noise_as_the_gguf_package_does() {
         assert_eq!(ggml_type(dtype), number.parse().ok());
         let blocks = noise[..VALUES / dtype.block_len() * dtype.block_bytes()].to_vec();
         let values = Tensor::from_bytes(blocks, dtype, &[VALUES]).unwrap().to_vec::<f32>().unwrap();
-        let bytes: Vec<_> =
-            values.iter().map(|x| if x.is_nan() { 0x7fc0_0000 } else { x.to_bits() }.to_le_bytes()).collect();
+        let bytes: Vec<_> = values
+            .iter()
+            .map(|x| if x.is_nan() { 0x7fc0_0000 } else { x.to_bits() }.to_le_bytes())
+            .collect();
         assert_eq!(checksum(bytes.as_flattened()), expected, "{name}");
     }
 }
@@ -55,7 +69,8 @@ fn decodes_noise_as_the_gguf_package_does() {
 fn a_block_does_not_depend_on_its_neighbours() {
     let values: Vec<_> = samples().chunks(256).step_by(4).flatten().copied().collect();
     for dtype in encodable() {
-        let one_by_one = values.chunks(dtype.block_len()).flat_map(|block| encode(block, dtype).unwrap());
+        let one_by_one =
+            values.chunks(dtype.block_len()).flat_map(|block| encode(block, dtype).unwrap());
         assert!(one_by_one.eq(encode(&values, dtype).unwrap()), "{dtype}");
     }
 }

@@ -37,7 +37,9 @@ fn chooses_as_llama_quantize_does() {
         let (mut store, mut expected) = (TensorMap::new(), Vec::new());
         store.metadata_mut().insert("general.architecture", architecture);
         for (key, number) in numbers.split(' ').map(|pair| pair.split_once('=').unwrap()) {
-            store.metadata_mut().insert(format!("{architecture}.{key}"), number.parse::<u32>().unwrap());
+            store
+                .metadata_mut()
+                .insert(format!("{architecture}.{key}"), number.parse::<u32>().unwrap());
         }
         for line in tensors.lines().map(words) {
             let shape: Vec<_> = line[1].split('x').map(|extent| extent.parse().unwrap()).collect();
@@ -71,7 +73,10 @@ fn fallbacks_are_folded_into_one_note() {
     let DTypeChoice { dtypes: types, notices, .. } = mix("q4_k_m").choose(&store).unwrap();
     assert_eq!(types, [Some(Q5_0), Some(Q5_0), Some(DType::F16), None, None]);
     let [note] = &notices[..] else { panic!("{notices:?}") };
-    assert!(note.message.ends_with("(q5_0 for q4_k, f16 for q4_k): a.weight, b.weight, c.weight"), "{note}");
+    assert!(
+        note.message.ends_with("(q5_0 for q4_k, f16 for q4_k): a.weight, b.weight, c.weight"),
+        "{note}"
+    );
 }
 
 #[test]
@@ -103,7 +108,10 @@ fn names_parse_in_either_case_and_a_wrong_one_lists_them() {
     for &known in Mix::ALL {
         assert_eq!(mix(&known.name().to_uppercase()), known);
     }
-    assert_eq!(["q3_k", "Q4_K", "q5_k"].map(|name| mix(name).name()), ["q3_k_m", "q4_k_m", "q5_k_m"]);
+    assert_eq!(
+        ["q3_k", "Q4_K", "q5_k"].map(|name| mix(name).name()),
+        ["q3_k_m", "q4_k_m", "q5_k_m"]
+    );
     let error = "iq2_xs".parse::<Mix>().unwrap_err();
     assert!(Mix::ALL.iter().all(|mix| error.help().unwrap().contains(mix.name())));
 }

@@ -31,9 +31,14 @@ fn big_endian_blocks_have_their_wide_fields_swapped() {
     ] {
         for dtype in names.split(' ').map(dtype) {
             let mut block: Vec<u8> = (0..dtype.block_bytes() as u8).collect();
-            let stored = Tensor::from_bytes(block.repeat(3), dtype, &[3, dtype.block_len()]).unwrap();
+            let stored =
+                Tensor::from_bytes(block.repeat(3), dtype, &[3, dtype.block_len()]).unwrap();
             block[at..][..order.len()].copy_from_slice(order);
-            assert_eq!(from_big_endian(&stored).unwrap().to_bytes().unwrap(), block.repeat(3), "{dtype}");
+            assert_eq!(
+                from_big_endian(&stored).unwrap().to_bytes().unwrap(),
+                block.repeat(3),
+                "{dtype}"
+            );
         }
     }
 }

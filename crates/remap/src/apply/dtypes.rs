@@ -12,8 +12,9 @@ use crate::{Origin, suggest};
 /// The name of the dtype or mix for the tensors that the policy does not fix.
 pub(super) fn requested(scope: &Scope<'_>) -> Result<Option<String>> {
     match (&scope.inputs.dtype, &scope.section.dtype) {
-        (None, Some(expr)) => scope
-            .eval_as(expr, |name| (!name.is_null()).then(|| name.as_text().map(str::to_owned)).transpose()),
+        (None, Some(expr)) => scope.eval_as(expr, |name| {
+            (!name.is_null()).then(|| name.as_text().map(str::to_owned)).transpose()
+        }),
         (given, _) => Ok(given.clone()),
     }
 }
@@ -41,7 +42,8 @@ pub(super) fn apply(
         let convertible = made.natural.is_float() || made.natural.is_quantised();
         // Arithmetic widens a tensor, and it goes back if nothing else is asked of it.
         let natural = Some(made.natural).filter(|dtype| FLOATS.contains(dtype));
-        let dtype = made.fixed.or(default.filter(|_| convertible)).or(natural).unwrap_or(tensor.dtype());
+        let dtype =
+            made.fixed.or(default.filter(|_| convertible)).or(natural).unwrap_or(tensor.dtype());
         let cast = if scope.inputs.allow_overflow {
             tensor.cast_allowing_overflow(dtype)
         } else {
@@ -86,7 +88,8 @@ fn fix_by_policy(made: &mut [Made], scope: &Scope<'_>) -> Result<()> {
         if !scope.holds(&cast.when)? {
             continue;
         }
-        let names = cast.names.iter().map(|text| scope.pattern(text)).collect::<Result<Vec<_>>>()?;
+        let names =
+            cast.names.iter().map(|text| scope.pattern(text)).collect::<Result<Vec<_>>>()?;
         for made in made.iter_mut().filter(|made| made.fixed.is_none()) {
             let dtype_fits = match &cast.from[..] {
                 [] => made.natural.is_float() || made.natural.is_quantised(),
@@ -110,19 +113,25 @@ fn choose(
     notices: &mut Vec<Notice>,
 ) -> Result<Vec<Option<DType>>> {
     let mixes = &scope.builtins.mixes;
-    if let Some(dtype) = FLOATS.into_iter().find(|dtype| dtype.name() == name && !mixes.contains_key(name)) {
+    if let Some(dtype) =
+        FLOATS.into_iter().find(|dtype| dtype.name() == name && !mixes.contains_key(name))
+    {
         return Ok(vec![Some(dtype); tensors.len()]);
     }
     let mix = mixes.get(name).ok_or_else(|| {
         let known = FLOATS.iter().map(|dtype| dtype.name()).chain(mixes.keys().map(String::as_str));
-        let hint =
-            if mixes.is_empty() { "; the quantised ones come with `tensorferry::builtins()`" } else { "" };
+        let hint = if mixes.is_empty() {
+            "; the quantised ones come with `tensorferry::builtins()`"
+        } else {
+            ""
+        };
         Error::invalid(format!("`{name}` is not a dtype that can be written"))
             .with_help(suggest(name, known) + hint)
     })?;
     let choice = mix(tensors)?;
     if choice.dtypes.len() != tensors.len() {
-        let (chosen, wanted) = (count(choice.dtypes.len(), "dtype"), count(tensors.len(), "tensor"));
+        let (chosen, wanted) =
+            (count(choice.dtypes.len(), "dtype"), count(tensors.len(), "tensor"));
         return Err(Error::invalid(format!("the mix `{name}` chose {chosen} for {wanted}")));
     }
     notices.extend(choice.notices);

@@ -36,11 +36,18 @@ impl Gaps {
         let plain = |names: &[String]| fold(names.iter().map(|name| (name, String::new())));
         let (unused, unwanted) = (plain(&self.unused), plain(&self.unwanted));
         let passed_over = plain(&self.passed_over);
-        let candidates =
-            || unused.iter().chain(&unwanted).chain(&passed_over).take(10 * SHOWN).map(|row| row.0.as_str());
+        let candidates = || {
+            unused
+                .iter()
+                .chain(&unwanted)
+                .chain(&passed_over)
+                .take(10 * SHOWN)
+                .map(|row| row.0.as_str())
+        };
         let mut missing = plain(&self.missing);
         for (name, hint, _) in missing.iter_mut().take(SHOWN) {
-            *hint = closest(name, candidates()).map_or(String::new(), |near| format!("there is `{near}`"));
+            *hint = closest(name, candidates())
+                .map_or(String::new(), |near| format!("there is `{near}`"));
         }
         let misshapen = fold(self.misshapen);
 
@@ -57,7 +64,9 @@ impl Gaps {
             let stranded = plain(&self.stranded);
             return Ok(rows
                 .chain(stranded.iter().map(|row| ("what it joins is incomplete", row)))
-                .map(|(kind, row)| Notice::warning(format!("left out, because {kind}: {}", describe(row))))
+                .map(|(kind, row)| {
+                    Notice::warning(format!("left out, because {kind}: {}", describe(row)))
+                })
                 .collect());
         }
 
@@ -69,7 +78,11 @@ impl Gaps {
             ("not in the template", &unwanted),
         ] {
             if !rows.is_empty() {
-                let _ = write!(message, "\n{} {title}:", count(rows.iter().map(|row| row.2).sum(), "tensor"));
+                let _ = write!(
+                    message,
+                    "\n{} {title}:",
+                    count(rows.iter().map(|row| row.2).sum(), "tensor")
+                );
             }
             rows.iter().take(SHOWN).for_each(|row| message += &format!("\n  {}", describe(row)));
             if rows.len() > SHOWN {

@@ -73,7 +73,8 @@ impl Active {
                 pattern.constrain(|name| kinds.get(name).cloned());
             }
         }
-        let active = Self { rule, from, to, ranges, instances: IndexMap::new(), dropped: Vec::new() };
+        let active =
+            Self { rule, from, to, ranges, instances: IndexMap::new(), dropped: Vec::new() };
         active.check_captures(scope.recipe.inverted.is_some())?;
         Ok(active)
     }
@@ -95,10 +96,10 @@ impl Active {
             } else {
                 "not every source captures"
             };
-            return Err(self
-                .rule
-                .place
-                .error(format!("{problem} `{}`", shown(name)), "use the same captures on both sides"));
+            return Err(self.rule.place.error(
+                format!("{problem} `{}`", shown(name)),
+                "use the same captures on both sides",
+            ));
         }
         for (capture, side) in [(joined, &self.from), (parted, &self.to)] {
             if let Some(name) =
@@ -114,19 +115,29 @@ impl Active {
     }
 
     /// The slot that `name` fills, and the captures.
-    fn matches(&self, name: &str, tensor: &Tensor, scope: &Scope<'_>) -> Result<Option<(usize, Bindings)>> {
+    fn matches(
+        &self,
+        name: &str,
+        tensor: &Tensor,
+        scope: &Scope<'_>,
+    ) -> Result<Option<(usize, Bindings)>> {
         if self.rule.rank.is_some_and(|rank| rank != tensor.shape().len()) {
             return Ok(None);
         }
         for (slot, pattern) in
             self.from.iter().enumerate().filter_map(|(slot, from)| Some((slot, from.name()?)))
         {
-            let found =
-                pattern.matches(name, &scope.inputs.limits).map_err(|error| self.rule.place.blame(error))?;
+            let found = pattern
+                .matches(name, &scope.inputs.limits)
+                .map_err(|error| self.rule.place.blame(error))?;
             let Some(mut bindings) = found else { continue };
-            let index =
-                |capture: &str| bindings.get(capture).map(|digits| digits.parse().unwrap_or(usize::MAX));
-            if self.ranges.iter().any(|(capture, &count)| index(capture).is_some_and(|index| index >= count))
+            let index = |capture: &str| {
+                bindings.get(capture).map(|digits| digits.parse().unwrap_or(usize::MAX))
+            };
+            if self
+                .ranges
+                .iter()
+                .any(|(capture, &count)| index(capture).is_some_and(|index| index >= count))
             {
                 continue;
             }
@@ -144,11 +155,15 @@ impl Active {
         name: &str,
         tensor: &Tensor,
     ) -> Result<()> {
-        let instance =
-            self.instances.entry(bindings).or_insert(Instance { position, sources: SmallMap::new() });
+        let instance = self
+            .instances
+            .entry(bindings)
+            .or_insert(Instance { position, sources: SmallMap::new() });
         if self.to.is_empty() {
             self.dropped.push(name.to_owned());
-        } else if let Some((other, _)) = instance.sources.insert(slot, (name.to_owned(), tensor.clone())) {
+        } else if let Some((other, _)) =
+            instance.sources.insert(slot, (name.to_owned(), tensor.clone()))
+        {
             let message = format!("`{other}` and `{name}` would get the same name");
             return Err(self.rule.place.error(message, "exclude one of them"));
         }
@@ -162,10 +177,13 @@ impl Active {
         instance: Option<&Instance>,
         scope: &Scope<'_>,
     ) -> Result<Vec<String>> {
-        let present = |slot: usize| instance.is_some_and(|instance| instance.sources.get(&slot).is_some());
+        let present =
+            |slot: usize| instance.is_some_and(|instance| instance.sources.get(&slot).is_some());
         let Some(capture) = stacked(&self.rule.join) else {
             let absent = self.from.iter().enumerate().filter(|(slot, _)| !present(*slot));
-            return absent.filter_map(|(_, from)| Some(scope.fill(from.name()?, bindings))).collect();
+            return absent
+                .filter_map(|(_, from)| Some(scope.fill(from.name()?, bindings)))
+                .collect();
         };
         let seen = instance
             .and_then(|instance| instance.sources.keys().next_back())
@@ -181,9 +199,14 @@ impl Active {
 }
 
 /// Gives each of an input's tensors to its rules, and returns the names that were taken.
-pub(super) fn distribute<'a>(rules: &mut [Active], input: &str, scope: &Scope<'a>) -> Result<Vec<&'a str>> {
+pub(super) fn distribute<'a>(
+    rules: &mut [Active],
+    input: &str,
+    scope: &Scope<'a>,
+) -> Result<Vec<&'a str>> {
     let Some(store) = scope.inputs.store(input) else { return Ok(Vec::new()) };
-    let mut rules: Vec<&mut Active> = rules.iter_mut().filter(|active| active.rule.input == input).collect();
+    let mut rules: Vec<&mut Active> =
+        rules.iter_mut().filter(|active| active.rule.input == input).collect();
     rules.sort_by_key(|active| active.rule.claim == Claim::Fallback);
     let mut taken = Vec::new();
     for (position, name) in store.names().enumerate() {
@@ -204,10 +227,10 @@ pub(super) fn distribute<'a>(rules: &mut [Active], input: &str, scope: &Scope<'a
                     "`{name}` matches this rule and the one at {}",
                     rules[first].rule.place.location()
                 );
-                return Err(rules[index]
-                    .rule
-                    .place
-                    .error(message, "narrow one of them, or mark the wider one `fallback = true`"));
+                return Err(rules[index].rule.place.error(
+                    message,
+                    "narrow one of them, or mark the wider one `fallback = true`",
+                ));
             }
             rules[index].add(found, position, name, &tensor)?;
         }
@@ -222,14 +245,17 @@ pub(super) fn unmatched(rules: &[Active], scope: &Scope<'_>) -> Result<Vec<Strin
     let project = |bindings: &Bindings, keys: &BTreeSet<&str>| -> Bindings {
         keys.iter().filter_map(|&key| Some((key.to_owned(), bindings.get(key)?.clone()))).collect()
     };
-    let prefixes =
-        rules.iter().map(|active| scope.pattern(&active.rule.group[0])).collect::<Result<Vec<_>>>()?;
-    let group_of = |index: usize| (&rules[index].rule.input, prefixes[index].fill(&Bindings::new()));
+    let prefixes = rules
+        .iter()
+        .map(|active| scope.pattern(&active.rule.group[0]))
+        .collect::<Result<Vec<_>>>()?;
+    let group_of =
+        |index: usize| (&rules[index].rule.input, prefixes[index].fill(&Bindings::new()));
     let mut layers: HashMap<_, BTreeSet<Bindings>> = HashMap::new();
     for (index, active) in rules.iter().enumerate() {
-        let open = prefixes[index]
-            .captures()
-            .filter(|(name, kind)| !active.ranges.contains_key(*name) && !matches!(kind, Kind::OneOf(_)));
+        let open = prefixes[index].captures().filter(|(name, kind)| {
+            !active.ranges.contains_key(*name) && !matches!(kind, Kind::OneOf(_))
+        });
         let keys = open.map(|(name, _)| name).collect();
         layers
             .entry(group_of(index))
@@ -239,13 +265,17 @@ pub(super) fn unmatched(rules: &[Active], scope: &Scope<'_>) -> Result<Vec<Strin
 
     let mut missing = Vec::new();
     for (index, active) in rules.iter().enumerate() {
-        let Some(first) = patterns(&active.from).next().filter(|_| !active.to.is_empty()) else { continue };
+        let Some(first) = patterns(&active.from).next().filter(|_| !active.to.is_empty()) else {
+            continue;
+        };
         if active.rule.optional.is_some() && scope.holds(&active.rule.optional)? {
             continue;
         }
         let mut wanted: Vec<Bindings> = layers[&group_of(index)].iter().cloned().collect();
         wanted.resize_with(wanted.len().max(1), Bindings::new);
-        for (name, kind) in first.captures().filter(|(name, _)| Some(*name) != stacked(&active.rule.join)) {
+        for (name, kind) in
+            first.captures().filter(|(name, _)| Some(*name) != stacked(&active.rule.join))
+        {
             let check = |count: usize| {
                 scope.inputs.limits.check(
                     Limit::Tensors,
@@ -259,17 +289,23 @@ pub(super) fn unmatched(rules: &[Active], scope: &Scope<'_>) -> Result<Vec<Strin
                 (None, Kind::OneOf(choices)) => check(choices.len()).map(|()| choices.clone()),
                 _ => continue,
             };
-            let values: Vec<String> = values.map_err(|error: Error| active.rule.place.blame(error))?;
+            let values: Vec<String> =
+                values.map_err(|error: Error| active.rule.place.blame(error))?;
             let each = name.len() + values.iter().map(String::len).max().unwrap_or(0);
-            let bytes: usize = wanted.iter().map(|bindings| size_of_bindings(bindings) + each).sum();
-            scope.hold(bytes.saturating_mul(values.len())).map_err(|error| active.rule.place.blame(error))?;
-            let with = |bindings: &Bindings, value: &String| bindings.with(name.to_owned(), value.clone());
+            let bytes: usize =
+                wanted.iter().map(|bindings| size_of_bindings(bindings) + each).sum();
+            scope
+                .hold(bytes.saturating_mul(values.len()))
+                .map_err(|error| active.rule.place.blame(error))?;
+            let with =
+                |bindings: &Bindings, value: &String| bindings.with(name.to_owned(), value.clone());
             wanted = wanted
                 .iter()
                 .flat_map(|bindings| values.iter().map(move |value| with(bindings, value)))
                 .collect();
         }
-        let keys = wanted.first().into_iter().flat_map(Bindings::keys).map(String::as_str).collect();
+        let keys =
+            wanted.first().into_iter().flat_map(Bindings::keys).map(String::as_str).collect();
         let found: HashSet<Bindings> =
             active.instances.keys().map(|bindings| project(bindings, &keys)).collect();
         for bindings in wanted.iter().filter(|bindings| !found.contains(bindings)) {

@@ -49,12 +49,16 @@ struct Run<'a> {
 
 pub(crate) fn detects(recipe: &Recipe, inputs: &Inputs<'_>) -> Result<bool> {
     let (detect, held) = (&recipe.base.detect, Cell::new(0));
-    Ok(detect.is_some() && Scope::new(recipe, &recipe.base, inputs, &Builtins::new(), &held).holds(detect)?)
+    Ok(detect.is_some()
+        && Scope::new(recipe, &recipe.base, inputs, &Builtins::new(), &held).holds(detect)?)
 }
 
 pub(crate) fn apply(recipe: &Recipe, inputs: &Inputs<'_>, builtins: &Builtins) -> Result<Plan> {
-    let sections =
-        if recipe.outputs.is_empty() { std::slice::from_ref(&recipe.base) } else { &recipe.outputs };
+    let sections = if recipe.outputs.is_empty() {
+        std::slice::from_ref(&recipe.base)
+    } else {
+        &recipe.outputs
+    };
     check_request(
         recipe,
         inputs,
@@ -81,13 +85,20 @@ pub(crate) fn apply(recipe: &Recipe, inputs: &Inputs<'_>, builtins: &Builtins) -
             .filter(|name| !taken.contains(name));
         gaps.unused.extend(unused.map(|name| qualified(input, name)));
     }
-    notices.extend(gaps.into_warnings(&inputs.main.name, recipe.name(), inputs.allow_incomplete)?);
+    notices.extend(gaps.into_warnings(
+        &inputs.main.name,
+        recipe.name(),
+        inputs.allow_incomplete,
+    )?);
     let mut seen = HashSet::new();
     dropped.retain(|source| !used.contains(source) && seen.insert(source.clone()));
     let dropped: Vec<String> = dropped.iter().map(|(input, name)| qualified(input, name)).collect();
     if !dropped.is_empty() {
         let names = folded_list(&dropped);
-        notices.push(Notice::note(format!("the recipe drops {}: {names}", count(dropped.len(), "tensor"))));
+        notices.push(Notice::note(format!(
+            "the recipe drops {}: {names}",
+            count(dropped.len(), "tensor")
+        )));
     }
 
     let outputs = drafts
@@ -95,21 +106,30 @@ pub(crate) fn apply(recipe: &Recipe, inputs: &Inputs<'_>, builtins: &Builtins) -
         .map(|(made, scope)| finish(made, &scope, &mut notices))
         .collect::<Result<Vec<_>>>()?;
     if outputs.is_empty() {
-        return Err(Error::invalid("no output's `when` holds for this input").in_file(recipe.name()));
+        return Err(
+            Error::invalid("no output's `when` holds for this input").in_file(recipe.name())
+        );
     }
     let mut said = HashSet::new();
     notices.retain(|notice| said.insert(notice.clone()));
     Ok(Plan { outputs, dropped, notices })
 }
 
-fn check_request(recipe: &Recipe, inputs: &Inputs<'_>, vars: indexmap::IndexSet<&str>) -> Result<()> {
-    let wrong =
-        |message: String, help: String| Err(Error::invalid(message).in_file(recipe.name()).with_help(help));
+fn check_request(
+    recipe: &Recipe,
+    inputs: &Inputs<'_>,
+    vars: indexmap::IndexSet<&str>,
+) -> Result<()> {
+    let wrong = |message: String, help: String| {
+        Err(Error::invalid(message).in_file(recipe.name()).with_help(help))
+    };
     let declared = || recipe.all_inputs().map(|spec| spec.name.as_str());
     if let Some(name) = inputs.further.keys().find(|name| !declared().any(|known| known == *name)) {
         return wrong(format!("the recipe takes no input `{name}`"), suggest(name, declared()));
     }
-    if let Some(spec) = recipe.inputs().find(|spec| !spec.optional && inputs.get(&spec.name).is_none()) {
+    if let Some(spec) =
+        recipe.inputs().find(|spec| !spec.optional && inputs.get(&spec.name).is_none())
+    {
         return wrong(
             format!("the recipe needs `{}`: {}", spec.name, spec.about),
             format!("pass `--with {}=PATH`", spec.name),
@@ -126,22 +146,25 @@ fn qualified(input: &str, name: &str) -> String {
 }
 
 fn matches_any(patterns: &[Pattern], name: &str, scope: &Scope<'_>) -> Result<bool> {
-    patterns
-        .iter()
-        .try_fold(false, |found, pattern| Ok(found || pattern.matches(name, &scope.inputs.limits)?.is_some()))
+    patterns.iter().try_fold(false, |found, pattern| {
+        Ok(found || pattern.matches(name, &scope.inputs.limits)?.is_some())
+    })
 }
 
 /// A range whose name is mistyped would silently check nothing.
 fn check_ranges(scope: &Scope<'_>) -> Result<()> {
     let rules = scope.section.rules.iter().chain(scope.recipe.inverted.iter().flatten());
     let names = rules.flat_map(|rule| rule.from.iter().chain(&rule.to)).filter_map(Slot::name);
-    let literals = names.flat_map(|text| &text.pieces).flat_map(|(literal, _)| literal.split('{').skip(1));
-    let captures: indexmap::IndexSet<&str> =
-        literals.filter_map(|rest| rest.split(['}', ':']).next()).filter(|name| !name.is_empty()).collect();
+    let literals =
+        names.flat_map(|text| &text.pieces).flat_map(|(literal, _)| literal.split('{').skip(1));
+    let captures: indexmap::IndexSet<&str> = literals
+        .filter_map(|rest| rest.split(['}', ':']).next())
+        .filter(|name| !name.is_empty())
+        .collect();
     match scope.section.ranges.iter().find(|(name, _)| !captures.contains(name.as_str())) {
-        Some((name, count)) => {
-            Err(count.place.error(format!("no rule has the capture `{{{name}}}`"), suggest(name, captures)))
-        }
+        Some((name, count)) => Err(count
+            .place
+            .error(format!("no rule has the capture `{{{name}}}`"), suggest(name, captures))),
         None => Ok(()),
     }
 }
@@ -150,7 +173,9 @@ fn active_rules(scope: &Scope<'_>) -> Result<Vec<Active>> {
     check_ranges(scope)?;
     let own = scope.section.rules.iter().map(|rule| (rule, false));
     let mut active = Vec::new();
-    for (rule, inverts) in scope.recipe.inverted.iter().flatten().map(|rule| (rule, true)).chain(own) {
+    for (rule, inverts) in
+        scope.recipe.inverted.iter().flatten().map(|rule| (rule, true)).chain(own)
+    {
         let declared = || scope.recipe.inputs().map(|spec| spec.name.as_str());
         if rule.input != MAIN && !declared().any(|name| name == rule.input) {
             return Err(rule.place.error(
@@ -175,7 +200,10 @@ fn make_tensors<'a>(scope: &Scope<'a>, run: &mut Run<'a>) -> Result<Vec<Made>> {
         if !rules.iter().any(|active| active.rule.input == input) {
             continue;
         }
-        run.taken.entry(input.to_owned()).or_default().extend(matcher::distribute(&mut rules, input, scope)?);
+        run.taken
+            .entry(input.to_owned())
+            .or_default()
+            .extend(matcher::distribute(&mut rules, input, scope)?);
         let mut made = Vec::new();
         for active in rules.iter().filter(|active| active.rule.input == input) {
             run_rule(active, scope, run, &mut made)?;
@@ -211,7 +239,9 @@ fn make_tensors<'a>(scope: &Scope<'a>, run: &mut Run<'a>) -> Result<Vec<Made>> {
     run.gaps.missing.extend(matcher::unmatched(&rules, scope)?);
     if !overridden.is_empty() {
         let (number, names) = (count(overridden.len(), "tensor"), folded_list(overridden));
-        run.notices.push(Notice::note(format!("an input of higher precedence replaces {number}: {names}")));
+        run.notices.push(Notice::note(format!(
+            "an input of higher precedence replaces {number}: {names}"
+        )));
     }
 
     let made = kept.into_values().map(|(_, made)| made).collect();
@@ -250,11 +280,14 @@ fn run_rule(
         return Ok(());
     }
     let pipeline = Pipeline::new(active, scope)?;
-    for (bindings, instance) in
-        active.instances.iter().chain(constant.iter().map(|(bindings, instance)| (bindings, instance)))
+    for (bindings, instance) in active
+        .instances
+        .iter()
+        .chain(constant.iter().map(|(bindings, instance)| (bindings, instance)))
     {
         let lacking = active.lacking(bindings, Some(instance), scope)?;
-        let sources = instance.sources.values().map(|(name, _)| qualified(&active.rule.input, name));
+        let sources =
+            instance.sources.values().map(|(name, _)| qualified(&active.rule.input, name));
         if !lacking.is_empty() {
             run.gaps.missing.extend(lacking);
             run.gaps.stranded.extend(sources);
@@ -262,16 +295,22 @@ fn run_rule(
         }
         let first = instance.sources.values().next().map_or("constant", |(name, _)| name);
         match pipeline.run(bindings, instance, &mut run.notices) {
-            Ok(outputs) => made.extend(outputs.into_iter().map(|output| (instance.position, output))),
+            Ok(outputs) => {
+                made.extend(outputs.into_iter().map(|output| (instance.position, output)))
+            }
             Err(error) if error.kind() == ErrorKind::Invalid => {
                 let name = qualified(&active.rule.input, error.tensor().unwrap_or(first));
                 scope.hold(error.message().len())?;
                 run.gaps.stranded.extend(sources.filter(|source| *source != name));
                 run.gaps.misshapen.push((name, error.message().to_owned()));
             }
-            Err(error) if instance.sources.values().any(|(_, tensor)| tensor.dtype().is_quantised()) => {
-                let help = "dequantise the model with `--dtype f16`, `--dtype bf16` or `--dtype f32`";
-                let breaks_blocks = error.kind() == ErrorKind::Unsupported && scope.inputs.dtype.is_none();
+            Err(error)
+                if instance.sources.values().any(|(_, tensor)| tensor.dtype().is_quantised()) =>
+            {
+                let help =
+                    "dequantise the model with `--dtype f16`, `--dtype bf16` or `--dtype f32`";
+                let breaks_blocks =
+                    error.kind() == ErrorKind::Unsupported && scope.inputs.dtype.is_none();
                 let error = if breaks_blocks { error.with_help(help) } else { error };
                 return Err(error.in_tensor(first).in_file(&scope.inputs.main.name));
             }
@@ -297,7 +336,8 @@ fn finish(made: Vec<Made>, scope: &Scope<'_>, notices: &mut Vec<Notice>) -> Resu
         }
         Ok(name)
     });
-    let template = section.template.as_ref().filter(|template| scope.inputs.store(&template.input).is_some());
+    let template =
+        section.template.as_ref().filter(|template| scope.inputs.store(&template.input).is_some());
     Ok(Output {
         tensors,
         origins,
@@ -307,6 +347,8 @@ fn finish(made: Vec<Made>, scope: &Scope<'_>, notices: &mut Vec<Notice>) -> Resu
         wrap: template.and_then(|template| scope.inputs.get(&template.input)?.root.clone()),
         files,
         carry: section.carry.clone().unwrap_or(Some(MAIN.to_owned())),
-        compare_with: template.filter(|template| template.compare).map(|template| template.input.clone()),
+        compare_with: template
+            .filter(|template| template.compare)
+            .map(|template| template.input.clone()),
     })
 }

@@ -31,18 +31,22 @@ impl<'a> Pipeline<'a> {
     pub(super) fn new(active: &'a Active, scope: &'a Scope<'a>) -> Result<Self> {
         let rule = &active.rule;
         let shape = |expr: &Option<Expr>| {
-            let extent =
-                |value: &Val| if let Val::Null(None) = value { Ok(None) } else { value.as_int().map(Some) };
+            let extent = |value: &Val| {
+                if let Val::Null(None) = value { Ok(None) } else { value.as_int().map(Some) }
+            };
             expr.as_ref()
-                .map(|expr| scope.eval_as(expr, |list| list.as_list()?.iter().map(extent).collect()))
+                .map(|expr| {
+                    scope.eval_as(expr, |list| list.as_list()?.iter().map(extent).collect())
+                })
                 .transpose()
         };
         let sizes = [&rule.join, &rule.part].into_iter().find_map(|seam| match seam {
             Some(Seam::Axis { sizes, .. }) => sizes.as_ref(),
             _ => None,
         });
-        let sizes =
-            sizes.map(|expr| scope.eval_as(expr, |list| list.as_list()?.iter().map(Val::as_int).collect()));
+        let sizes = sizes.map(|expr| {
+            scope.eval_as(expr, |list| list.as_list()?.iter().map(Val::as_int).collect())
+        });
         let sizes: Option<Vec<usize>> = sizes.transpose()?;
         if let Some(sizes) = &sizes
             && ![active.from.len(), active.to.len()].contains(&sizes.len())
@@ -53,8 +57,11 @@ impl<'a> Pipeline<'a> {
         }
         let constant = rule.values.as_ref().map(|expr| {
             scope.eval_as(expr, |list| {
-                let values =
-                    list.as_list()?.iter().map(|x| Ok(x.as_f64()? as f32)).collect::<Result<Vec<f32>>>()?;
+                let values = list
+                    .as_list()?
+                    .iter()
+                    .map(|x| Ok(x.as_f64()? as f32))
+                    .collect::<Result<Vec<f32>>>()?;
                 Tensor::from_vec(values, &[list.len()?])
             })
         });
@@ -103,10 +110,15 @@ impl<'a> Pipeline<'a> {
 
         let sources = instance.sources.values().map(|(_, source)| source.byte_len());
         let limits = &self.scope.inputs.limits;
-        limits.check_growth(Limit::Expansion, sources.fold(0, u64::saturating_add), tensor.byte_len())?;
+        limits.check_growth(
+            Limit::Expansion,
+            sources.fold(0, u64::saturating_add),
+            tensor.byte_len(),
+        )?;
 
-        let is_checked =
-            self.sizes.is_some() || self.shapes[1].is_some() || self.scope.section.template.is_some();
+        let is_checked = self.sizes.is_some()
+            || self.shapes[1].is_some()
+            || self.scope.section.template.is_some();
         if rule.is_inverse && matches!(rule.part, Some(Seam::Axis { .. })) && !is_checked {
             notices.push(Notice::warning(format!(
                 "the `concat` at {} has no `sizes`, so it is undone in equal parts",
@@ -136,7 +148,8 @@ impl<'a> Pipeline<'a> {
     }
 
     fn join(&self, instance: &Instance, steps: &mut Vec<String>) -> Result<Tensor> {
-        let mut sources: Vec<Tensor> = instance.sources.values().map(|(_, tensor)| tensor.clone()).collect();
+        let mut sources: Vec<Tensor> =
+            instance.sources.values().map(|(_, tensor)| tensor.clone()).collect();
         if sources.windows(2).any(|pair| pair[0].dtype() != pair[1].dtype())
             && !sources.iter().any(|s| s.dtype().is_integer())
         {
@@ -156,7 +169,8 @@ impl<'a> Pipeline<'a> {
             None => Ok(first),
             Some(Seam::Capture(_)) => {
                 steps.push("stack".to_owned());
-                let lifted = sources.iter().map(|source| source.reshape(&[&[1], source.shape()].concat()));
+                let lifted =
+                    sources.iter().map(|source| source.reshape(&[&[1], source.shape()].concat()));
                 Tensor::concat(&lifted.collect::<Result<Vec<_>>>()?, 0)
             }
             Some(Seam::Axis { axis, .. }) => {
@@ -191,12 +205,17 @@ impl<'a> Pipeline<'a> {
             Some(Seam::Capture(capture)) => {
                 let count = extent(tensor, 0)?;
                 if count == 0 {
-                    return Err(Error::invalid(format!("{:?} has nothing to unstack", tensor.shape())));
+                    return Err(Error::invalid(format!(
+                        "{:?} has nothing to unstack",
+                        tensor.shape()
+                    )));
                 }
                 self.scope.inputs.limits.check(Limit::Tensors, count as u64)?;
-                self.scope.hold(count.saturating_mul(size_of_bindings(bindings) + capture.len()))?;
+                self.scope
+                    .hold(count.saturating_mul(size_of_bindings(bindings) + capture.len()))?;
                 let item = |index: usize| {
-                    let tensor = tensor.slice(0, index..index + 1)?.reshape(&tensor.shape()[1..])?;
+                    let tensor =
+                        tensor.slice(0, index..index + 1)?.reshape(&tensor.shape()[1..])?;
                     let mut part = part(&slots[0], tensor, "unstack".to_owned());
                     part.bindings.insert(capture.clone(), index.to_string());
                     Ok(part)
@@ -205,14 +224,18 @@ impl<'a> Pipeline<'a> {
             }
             Some(Seam::Axis { axis, .. }) => {
                 let whole = extent(tensor, *axis)?;
-                let sizes = self.sizes.clone().unwrap_or_else(|| vec![whole / slots.len(); slots.len()]);
+                let sizes =
+                    self.sizes.clone().unwrap_or_else(|| vec![whole / slots.len(); slots.len()]);
                 if sizes.len() != slots.len()
-                    || sizes.iter().try_fold(0usize, |sum, &size| sum.checked_add(size)) != Some(whole)
+                    || sizes.iter().try_fold(0usize, |sum, &size| sum.checked_add(size))
+                        != Some(whole)
                 {
                     let parts = self
                         .sizes
                         .as_ref()
-                        .map_or(format!("{} equal parts", slots.len()), |sizes| format!("{sizes:?}"));
+                        .map_or(format!("{} equal parts", slots.len()), |sizes| {
+                            format!("{sizes:?}")
+                        });
                     return Err(Error::invalid(format!(
                         "axis {axis} of {:?} does not split into {parts}",
                         tensor.shape()
@@ -239,15 +262,25 @@ struct Part<'a> {
 
 /// The step in words and as a function; `None` if it changes nothing.
 fn operation(step: &Step, scope: &Scope<'_>) -> Result<Option<(String, Operation)>> {
-    let index =
-        |expr: &Option<Expr>| expr.as_ref().map(|expr| scope.eval_as(expr, Val::as_int::<usize>)).transpose();
-    let number = |expr: &Option<Expr>| expr.as_ref().map(|expr| scope.eval_as(expr, Val::as_f64)).transpose();
+    let index = |expr: &Option<Expr>| {
+        expr.as_ref().map(|expr| scope.eval_as(expr, Val::as_int::<usize>)).transpose()
+    };
+    let number = |expr: &Option<Expr>| {
+        expr.as_ref().map(|expr| scope.eval_as(expr, Val::as_f64)).transpose()
+    };
     Ok(Some(match step {
         &Step::Slice { axis, ref start, ref end } => {
             let (start, end) = (index(start)?.unwrap_or(0), index(end)?);
-            let words =
-                format!("slice {start}..{} of axis {axis}", end.map_or(String::new(), |end| end.to_string()));
-            (words, Box::new(move |tensor| tensor.slice(axis, start..end.unwrap_or(extent(tensor, axis)?))))
+            let words = format!(
+                "slice {start}..{} of axis {axis}",
+                end.map_or(String::new(), |end| end.to_string())
+            );
+            (
+                words,
+                Box::new(move |tensor| {
+                    tensor.slice(axis, start..end.unwrap_or(extent(tensor, axis)?))
+                }),
+            )
         }
         Step::Transpose => ("transpose".to_owned(), Box::new(transpose)),
         Step::Reshape(shape) => {
@@ -257,7 +290,9 @@ fn operation(step: &Step, scope: &Scope<'_>) -> Result<Option<(String, Operation
         }
         Step::Rearrange(rearrange) => {
             let mut known = Vec::new();
-            for name in rearrange.grouped_names().filter(|name| scope.section.vars.contains_key(*name)) {
+            for name in
+                rearrange.grouped_names().filter(|name| scope.section.vars.contains_key(*name))
+            {
                 let variable = Expr {
                     ast: crate::expr::Ast::Name(name.to_owned()).into(),
                     ..scope.section.vars[name].clone()
@@ -272,13 +307,17 @@ fn operation(step: &Step, scope: &Scope<'_>) -> Result<Option<(String, Operation
             match (inverse, scale) {
                 (_, 1.0) if offset == 0.0 => return Ok(None),
                 (true, 0.0) => {
-                    return Err(Error::invalid("a scale of 0 has no inverse").in_file(scope.recipe.name()));
+                    return Err(
+                        Error::invalid("a scale of 0 has no inverse").in_file(scope.recipe.name())
+                    );
                 }
                 (true, _) => (
                     format!("(x - {offset}) / {scale}"),
                     Box::new(move |x| x.affine(1.0, -offset)?.affine(1.0 / scale, 0.0)),
                 ),
-                (false, _) => (format!("x * {scale} + {offset}"), Box::new(move |x| x.affine(scale, offset))),
+                (false, _) => {
+                    (format!("x * {scale} + {offset}"), Box::new(move |x| x.affine(scale, offset)))
+                }
             }
         }
         &Step::Grow { ref rows, fill } => {
@@ -302,7 +341,8 @@ fn transpose(tensor: &Tensor) -> Result<Tensor> {
 }
 
 fn grow(tensor: &Tensor, rows: usize, fill: Option<f64>) -> Result<Tensor> {
-    let too_long = || Error::invalid(format!("{:?} has more than {rows} rows already", tensor.shape()));
+    let too_long =
+        || Error::invalid(format!("{:?} has more than {rows} rows already", tensor.shape()));
     let added = match (rows.checked_sub(extent(tensor, 0)?).ok_or_else(too_long)?, fill) {
         (0, _) => return Ok(tensor.clone()),
         (added, Some(value)) => filled(tensor, 0, added, value)?,
@@ -331,7 +371,8 @@ fn filled(model: &Tensor, axis: usize, len: usize, value: f64) -> Result<Tensor>
 
 fn is_all(tensor: &Tensor, value: f64) -> Result<bool> {
     let wide = tensor.cast(DType::F64)?;
-    let expected = Tensor::full(value, &[])?.cast(tensor.dtype()).and_then(|rounded| rounded.to_vec::<f64>());
+    let expected =
+        Tensor::full(value, &[])?.cast(tensor.dtype()).and_then(|rounded| rounded.to_vec::<f64>());
     let expected = expected.map_or(value, |rounded| rounded[0]);
     for region in wide.regions(1 << 16) {
         if wide.region(&region)?.to_vec::<f64>()?.iter().any(|&x| x != expected) {

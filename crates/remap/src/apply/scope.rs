@@ -61,7 +61,11 @@ impl<'a> Scope<'a> {
     }
 
     /// Evaluates and converts; a failure of either is shown at the expression's line.
-    pub(super) fn eval_as<T>(&self, expr: &Expr, convert: impl FnOnce(&Val) -> Result<T>) -> Result<T> {
+    pub(super) fn eval_as<T>(
+        &self,
+        expr: &Expr,
+        convert: impl FnOnce(&Val) -> Result<T>,
+    ) -> Result<T> {
         if self.depth.get() == 0 {
             self.steps.set(0);
         }
@@ -149,12 +153,15 @@ impl<'a> Scope<'a> {
             ])),
             _ if spec.is_some() => Ok(Val::Null(Some(format!("--with {name}").into()))),
             _ => {
-                let declared = section.vars.keys().chain(section.builtins.keys()).map(String::as_str);
+                let declared =
+                    section.vars.keys().chain(section.builtins.keys()).map(String::as_str);
                 let names = declared
                     .chain(self.recipe.all_inputs().map(|spec| spec.name.as_str()))
                     .chain(GIVEN_NAMES);
-                let help =
-                    format!("{} (plain text goes in single quotes: \"'{name}'\")", suggest(name, names));
+                let help = format!(
+                    "{} (plain text goes in single quotes: \"'{name}'\")",
+                    suggest(name, names)
+                );
                 Err(Error::invalid(format!("`{name}` is not defined")).with_help(help))
             }
         }
@@ -172,8 +179,10 @@ impl<'a> Scope<'a> {
         if matches!(value, Val::Text(_))
             && let Some(default @ (Val::Bool(_) | Val::Int(_) | Val::Float(_))) = default()
         {
-            return Err(Error::invalid(format!("the variable takes a value like {default}, not text"))
-                .in_file(format!("--set {name}={text}")));
+            return Err(Error::invalid(format!(
+                "the variable takes a value like {default}, not text"
+            ))
+            .in_file(format!("--set {name}={text}")));
         }
         Ok(value)
     }
@@ -185,13 +194,15 @@ impl<'a> Scope<'a> {
         }
         let function = self.builtins.functions.get(&call.function).ok_or_else(|| {
             let known = self.builtins.functions.keys().map(String::as_str);
-            call.place
-                .error(format!("there is no built-in `{}`", call.function), suggest(&call.function, known))
+            call.place.error(
+                format!("there is no built-in `{}`", call.function),
+                suggest(&call.function, known),
+            )
         })?;
         let mut args = Metadata::new();
         for (key, expr) in &call.args {
-            let value =
-                self.eval_as(expr, |value| (!value.is_null()).then(|| value.to_value()).transpose())?;
+            let value = self
+                .eval_as(expr, |value| (!value.is_null()).then(|| value.to_value()).transpose())?;
             args.extend(value.map(|value| (key, value)));
         }
         let built = function(&Call { input, args, limits: &self.inputs.limits })
@@ -215,7 +226,8 @@ impl<'a> Scope<'a> {
     fn count(&self, store: Option<&dyn TensorStore>, pattern: &str, most: usize) -> Result<usize> {
         let pattern = Pattern::parse(pattern)?;
         let names = store.iter().flat_map(|store| store.names());
-        let matches = names.filter_map(|name| pattern.matches(name, &self.inputs.limits).transpose());
+        let matches =
+            names.filter_map(|name| pattern.matches(name, &self.inputs.limits).transpose());
         matches.take(most).try_fold(0, |count, found| found.map(|_| count + 1))
     }
 }
@@ -228,7 +240,8 @@ impl Context for Scope<'_> {
                 .ok_or_else(|| Error::invalid(format!("`{name}` is defined by way of itself")));
         }
         self.known.borrow_mut().insert(name.to_owned(), None);
-        let value = self.compute(name).inspect_err(|_| drop(self.known.borrow_mut().remove(name)))?;
+        let value =
+            self.compute(name).inspect_err(|_| drop(self.known.borrow_mut().remove(name)))?;
         self.known.borrow_mut().insert(name.to_owned(), Some(value.clone()));
         Ok(value)
     }
@@ -239,7 +252,9 @@ impl Context for Scope<'_> {
                 .with_help(FUNCTIONS)
         };
         let (name, second) = match args {
-            _ if !["has", "count", "shape", "dtype", "values", "json", "tied"].contains(&function) => {
+            _ if !["has", "count", "shape", "dtype", "values", "json", "tied"]
+                .contains(&function) =>
+            {
                 return Err(unknown());
             }
             [name] => (name.as_text()?, None),
@@ -253,9 +268,9 @@ impl Context for Scope<'_> {
             ("json", _) => self.json_file(name, input)?,
             ("count", _) => Val::Int(self.count(store, name, usize::MAX)? as i64),
             ("has", _) => Val::Bool(self.count(store, name, 1)? > 0),
-            ("tied", tensor) => {
-                Val::Bool(tensor.zip(second.and_then(get)).is_some_and(|(a, b)| a.identity() == b.identity()))
-            }
+            ("tied", tensor) => Val::Bool(
+                tensor.zip(second.and_then(get)).is_some_and(|(a, b)| a.identity() == b.identity()),
+            ),
             ("shape" | "dtype" | "values", None) => Val::Null(Some(name.into())),
             ("shape", Some(tensor)) => {
                 Val::List(tensor.shape().iter().map(|&extent| Val::Int(extent as i64)).collect())

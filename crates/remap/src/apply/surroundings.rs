@@ -14,7 +14,8 @@ pub(super) fn run_checks(scope: &Scope<'_>, notices: &mut Vec<Notice>) -> Result
         }
         let message = scope.text(&check.message)?;
         let help = check.help.as_ref().map(|help| scope.text(help)).transpose()?;
-        let whole = || help.iter().fold(message.clone(), |message, help| format!("{message}; {help}"));
+        let whole =
+            || help.iter().fold(message.clone(), |message, help| format!("{message}; {help}"));
         notices.push(match check.level {
             Some(NoticeKind::Note) => Notice::note(whole()),
             Some(_) => Notice::warning(whole()),
@@ -75,12 +76,15 @@ pub(super) fn gather(scope: &Scope<'_>, notices: &mut Vec<Notice>) -> Result<Sur
         <dyn Folder>::check_path(name).map_err(|error| error.in_file(scope.recipe.name()))
     })?;
 
-    let mut metadata = scope.inputs.main.store.map(|store| store.metadata().clone()).unwrap_or_default();
+    let mut metadata =
+        scope.inputs.main.store.map(|store| store.metadata().clone()).unwrap_or_default();
     if section.keep_metadata == Some(false) {
         // `format` only tells transformers that a safetensors file is for torch.
-        let lost: Vec<&str> = metadata.iter().map(|(key, _)| key).filter(|key| *key != "format").collect();
+        let lost: Vec<&str> =
+            metadata.iter().map(|(key, _)| key).filter(|key| *key != "format").collect();
         if !lost.is_empty() {
-            let fate = if scope.has_read("metadata") { "read, but not copied" } else { "not copied" };
+            let fate =
+                if scope.has_read("metadata") { "read, but not copied" } else { "not copied" };
             notices.push(Notice::note(format!("the input's metadata is {fate}: {}", list(lost))));
         }
         metadata = Metadata::new();
@@ -93,7 +97,9 @@ fn set(json: &mut Json, path: &str, value: Json) -> Result<()> {
     let mut place = json;
     for key in path.splitn(32, '.') {
         if !place.is_object() && !place.is_null() {
-            return Err(Error::invalid(format!("`{path}` leads through {place}, which is not a table")));
+            return Err(Error::invalid(format!(
+                "`{path}` leads through {place}, which is not a table"
+            )));
         }
         place = &mut place[key];
     }

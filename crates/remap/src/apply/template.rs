@@ -18,11 +18,17 @@ pub(super) fn conform(
     scope: &Scope<'_>,
     run: &mut Run<'_>,
 ) -> Result<Vec<Made>> {
-    let optional = template.optional.iter().map(|text| scope.pattern(text)).collect::<Result<Vec<_>>>()?;
+    let optional =
+        template.optional.iter().map(|text| scope.pattern(text)).collect::<Result<Vec<_>>>()?;
     let mut offered: IndexMap<String, Option<Made>> =
         made.into_iter().map(|made| (made.name.clone(), Some(made))).collect();
-    let reported: HashSet<String> =
-        run.gaps.missing.iter().chain(run.gaps.misshapen.iter().map(|(name, _)| name)).cloned().collect();
+    let reported: HashSet<String> = run
+        .gaps
+        .missing
+        .iter()
+        .chain(run.gaps.misshapen.iter().map(|(name, _)| name))
+        .cloned()
+        .collect();
     let (mut fitting, mut absent) = (Vec::new(), Vec::new());
     for (name, wanted) in model.entries()? {
         match offered.get_mut(name).and_then(Option::take) {

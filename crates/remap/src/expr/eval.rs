@@ -20,15 +20,20 @@ pub(crate) trait Context {
 pub(crate) fn evaluate(ast: &Ast, context: &dyn Context) -> Result<Val> {
     let eval = |ast: &Ast| evaluate(ast, context);
     // Charging for each part as it is added bounds the size of any value, however its parts are shared.
-    let part = |ast: &Ast| eval(ast).and_then(|value| context.charge(value.weight()).map(|()| value));
+    let part =
+        |ast: &Ast| eval(ast).and_then(|value| context.charge(value.weight()).map(|()| value));
     context.descend(&|| match ast {
         Ast::Literal(value) => Ok(value.clone()),
         Ast::Name(name) => context.lookup(name),
         Ast::List(items) => Ok(Val::List(items.iter().map(part).collect::<Result<_>>()?)),
         Ast::Map(entries) => {
-            let entries =
-                entries.iter().map(|(key, ast)| Ok((key.clone(), part(ast)?))).collect::<Result<Vec<_>>>()?;
-            Ok(Val::map(entries.into_iter().filter(|(_, value)| !matches!(value, Val::Null(Some(_))))))
+            let entries = entries
+                .iter()
+                .map(|(key, ast)| Ok((key.clone(), part(ast)?)))
+                .collect::<Result<Vec<_>>>()?;
+            Ok(Val::map(
+                entries.into_iter().filter(|(_, value)| !matches!(value, Val::Null(Some(_)))),
+            ))
         }
         Ast::Index(parts) => index(&parts[0], &eval(&parts[0])?, &eval(&parts[1])?),
         Ast::Not(operand) => Ok(Val::Bool(!eval(operand)?.is_true())),
@@ -39,7 +44,8 @@ pub(crate) fn evaluate(ast: &Ast, context: &dyn Context) -> Result<Val> {
         }
         Ast::Binary(symbol @ ("??" | "and" | "or"), parts) => {
             let left = eval(&parts[0])?;
-            let settled = if *symbol == "??" { !left.is_null() } else { left.is_true() == (*symbol == "or") };
+            let settled =
+                if *symbol == "??" { !left.is_null() } else { left.is_true() == (*symbol == "or") };
             if settled { Ok(left) } else { eval(&parts[1]) }
         }
         Ast::Binary(symbol, parts) => {
@@ -54,14 +60,17 @@ pub(crate) fn evaluate(ast: &Ast, context: &dyn Context) -> Result<Val> {
 }
 
 fn index(base: &Ast, container: &Val, key: &Val) -> Result<Val> {
-    let position =
-        |len: usize| key.as_int::<isize>().map(|at| usize::try_from(at).ok().or(len.checked_add_signed(at)));
+    let position = |len: usize| {
+        key.as_int::<isize>().map(|at| usize::try_from(at).ok().or(len.checked_add_signed(at)))
+    };
     let found = match container {
         Val::Null(Some(_)) => return Ok(container.clone()),
         Val::Null(None) => None,
         Val::Map(entries) => entries.get(key.as_text()?).cloned(),
         Val::List(items) => position(items.len())?.and_then(|at| items.get(at).cloned()),
-        Val::Long(items) => position(items.len())?.and_then(|at| items.get(at)).map(|item| Val::from(&item)),
+        Val::Long(items) => {
+            position(items.len())?.and_then(|at| items.get(at)).map(|item| Val::from(&item))
+        }
         _ => return Err(container.is_not("a table or a list")),
     };
     Ok(found
@@ -90,8 +99,9 @@ fn binary(symbol: &str, left: &Val, right: &Val) -> Result<Val> {
         }
         ("+", Val::List(items), _) => Val::List([items, right.as_list()?].concat().into()),
         ("+" | "-" | "*" | "//" | "%", &Val::Int(a), &Val::Int(b)) => {
-            let floor =
-                a.checked_div(b).map(|quotient| quotient - i64::from(a % b != 0 && (a < 0) != (b < 0)));
+            let floor = a
+                .checked_div(b)
+                .map(|quotient| quotient - i64::from(a % b != 0 && (a < 0) != (b < 0)));
             let result = match symbol {
                 "+" => a.checked_add(b),
                 "-" => a.checked_sub(b),
@@ -99,7 +109,9 @@ fn binary(symbol: &str, left: &Val, right: &Val) -> Result<Val> {
                 "//" => floor,
                 _ => floor.map(|floor| a.wrapping_sub(floor.wrapping_mul(b))),
             };
-            Val::Int(result.ok_or_else(|| Error::invalid(format!("{a} {symbol} {b} has no value")))?)
+            Val::Int(
+                result.ok_or_else(|| Error::invalid(format!("{a} {symbol} {b} has no value")))?,
+            )
         }
         _ => {
             let (a, b) = (left.as_f64()?, right.as_f64()?);
@@ -121,13 +133,19 @@ fn binary(symbol: &str, left: &Val, right: &Val) -> Result<Val> {
 }
 
 fn finite(x: f64) -> Result<Val> {
-    if x.is_finite() { Ok(Val::Float(x)) } else { Err(Error::invalid(format!("the result is {x}"))) }
+    if x.is_finite() {
+        Ok(Val::Float(x))
+    } else {
+        Err(Error::invalid(format!("the result is {x}")))
+    }
 }
 
 fn pure_function(name: &str, args: &[Val], context: &dyn Context) -> Option<Result<Val>> {
     Some(match (name, args) {
         ("len", [value]) => value.len().map(|len| Val::Int(len as i64)),
-        ("int", [value]) => value.as_f64().and_then(|x| Val::Float(x.trunc()).as_int()).map(Val::Int),
+        ("int", [value]) => {
+            value.as_f64().and_then(|x| Val::Float(x.trunc()).as_int()).map(Val::Int)
+        }
         ("str", [value]) => Ok(Val::text(&value.to_string())),
         ("lower", [value]) => value.as_text().map(|text| Val::text(&text.to_lowercase())),
         ("log", [value]) => value.as_f64().and_then(|x| finite(x.ln())),
@@ -138,11 +156,12 @@ fn pure_function(name: &str, args: &[Val], context: &dyn Context) -> Option<Resu
         ("numbered", [items]) => numbered(items),
         ("find", [Val::Null(_), _]) => Ok(args[0].clone()),
         ("find", [list, item]) => list.as_list().map(|list| {
-            list.iter().position(|other| other.equals(item)).map_or(Val::NULL, |at| Val::Int(at as i64))
+            list.iter()
+                .position(|other| other.equals(item))
+                .map_or(Val::NULL, |at| Val::Int(at as i64))
         }),
-        ("min" | "max", [a, b]) => {
-            binary("<", a, b).map(|less| if less.is_true() == (name == "min") { a } else { b }.clone())
-        }
+        ("min" | "max", [a, b]) => binary("<", a, b)
+            .map(|less| if less.is_true() == (name == "min") { a } else { b }.clone()),
         _ => return None,
     })
 }
@@ -155,7 +174,9 @@ fn numbered(items: &Val) -> Result<Val> {
     };
     let item = |id: usize| {
         let found = entries.get(&id.to_string()).cloned();
-        found.ok_or_else(|| Error::invalid(format!("the table has {} keys, but no `{id}`", entries.len())))
+        found.ok_or_else(|| {
+            Error::invalid(format!("the table has {} keys, but no `{id}`", entries.len()))
+        })
     };
     Ok(Val::List((0..entries.len()).map(item).collect::<Result<_>>()?))
 }

@@ -63,9 +63,8 @@ fn tokens(text: &str) -> Result<Vec<&str>> {
         tokens.push(&rest[..len]);
         rest = rest[len..].trim_start();
         if tokens.len() > MAX_TOKENS {
-            return Err(
-                Error::invalid("the expression is too long").with_help("move parts of it into `[vars]`")
-            );
+            return Err(Error::invalid("the expression is too long")
+                .with_help("move parts of it into `[vars]`"));
         }
     }
     Ok(tokens)
@@ -93,7 +92,11 @@ impl<'a> Parser<'a> {
     }
 
     fn unexpected(&self, wanted: &str) -> Error {
-        let found = if self.peek().is_empty() { "the end".to_owned() } else { format!("`{}`", self.peek()) };
+        let found = if self.peek().is_empty() {
+            "the end".to_owned()
+        } else {
+            format!("`{}`", self.peek())
+        };
         Error::invalid(format!("expected {wanted} in this expression, found {found}")).with_help(
             "this string is an expression; plain text goes in single quotes inside it, like \"'text'\"",
         )
@@ -135,14 +138,17 @@ impl<'a> Parser<'a> {
                 let negated = floor < COMPARISON
                     && parser.tokens[parser.at..].starts_with(&["not", "in"])
                     && parser.eat("not");
-                let Some(&(symbol, power)) =
-                    OPERATORS.iter().find(|&&(symbol, power)| symbol == parser.peek() && power > floor)
+                let Some(&(symbol, power)) = OPERATORS
+                    .iter()
+                    .find(|&&(symbol, power)| symbol == parser.peek() && power > floor)
                 else {
                     return Ok(left);
                 };
                 parser.at += 1;
-                left =
-                    Ast::Binary(symbol, Box::new([left, parser.binary(power - u8::from(symbol == "**"))?]));
+                left = Ast::Binary(
+                    symbol,
+                    Box::new([left, parser.binary(power - u8::from(symbol == "**"))?]),
+                );
                 if negated {
                     left = Ast::Not(Box::new(left));
                 }
@@ -193,7 +199,11 @@ impl<'a> Parser<'a> {
             }
             _ => {
                 let name = self.word()?.to_owned();
-                return Ok(if self.eat("(") { Ast::Call(name, self.items(")")?) } else { Ast::Name(name) });
+                return Ok(if self.eat("(") {
+                    Ast::Call(name, self.items(")")?)
+                } else {
+                    Ast::Name(name)
+                });
             }
         };
         self.at += 1;

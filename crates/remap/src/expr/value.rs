@@ -81,9 +81,9 @@ impl Val {
             Self::Float(x) if x.fract() == 0.0 && x.abs() < 9e15 => Some(x as i64),
             _ => None,
         };
-        whole
-            .and_then(|n| n.try_into().ok())
-            .ok_or_else(|| self.is_not(&format!("a whole number that fits {}", std::any::type_name::<T>())))
+        whole.and_then(|n| n.try_into().ok()).ok_or_else(|| {
+            self.is_not(&format!("a whole number that fits {}", std::any::type_name::<T>()))
+        })
     }
 
     pub(crate) fn as_text(&self) -> Result<&str> {
@@ -110,7 +110,9 @@ impl Val {
         1 + match self {
             Self::Text(text) => text.len() as u64,
             Self::List(items) => items.iter().map(Self::weight).sum(),
-            Self::Map(entries) => entries.iter().map(|(key, value)| key.len() as u64 + value.weight()).sum(),
+            Self::Map(entries) => {
+                entries.iter().map(|(key, value)| key.len() as u64 + value.weight()).sum()
+            }
             Self::Long(items) => items.len() as u64,
             _ => 0,
         }
@@ -133,7 +135,9 @@ impl Val {
             Self::Float(x) => (*x).into(),
             Self::Text(text) => (**text).into(),
             Self::List(items) => items.iter().map(Self::to_json).collect(),
-            Self::Map(entries) => entries.iter().map(|(key, value)| (key.clone(), value.to_json())).collect(),
+            Self::Map(entries) => {
+                entries.iter().map(|(key, value)| (key.clone(), value.to_json())).collect()
+            }
             Self::Long(items) => items.iter().map(|item| Self::from(&item).to_json()).collect(),
         }
     }
@@ -145,7 +149,9 @@ impl Val {
             Value: From<T> + From<Vec<T>>,
         {
             match val {
-                Val::List(items) => Ok(items.iter().map(convert).collect::<Result<Vec<T>>>()?.into()),
+                Val::List(items) => {
+                    Ok(items.iter().map(convert).collect::<Result<Vec<T>>>()?.into())
+                }
                 _ => Ok(convert(val)?.into()),
             }
         }
@@ -162,7 +168,11 @@ impl Val {
             "f32" => typed(self, |val| Ok(val.as_f64()? as f32)),
             "f64" => typed(self, Self::as_f64),
             "bool" => typed(self, |val| {
-                if let Self::Bool(flag) = val { Ok(*flag) } else { Err(val.is_not("true or false")) }
+                if let Self::Bool(flag) = val {
+                    Ok(*flag)
+                } else {
+                    Err(val.is_not("true or false"))
+                }
             }),
             _ => typed(self, |val| val.as_text().map(str::to_owned)),
         }
@@ -199,7 +209,9 @@ impl From<Json> for Val {
             }
             Json::String(text) => Self::text(&text),
             Json::Array(items) => Self::List(items.into_iter().map(Self::from).collect()),
-            Json::Object(entries) => Self::map(entries.into_iter().map(|(key, value)| (key, value.into()))),
+            Json::Object(entries) => {
+                Self::map(entries.into_iter().map(|(key, value)| (key, value.into())))
+            }
         }
     }
 }

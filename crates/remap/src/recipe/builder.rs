@@ -21,7 +21,11 @@ impl Setting {
             .into_iter()
             .map(|(name, value)| format!("{} = {}", key(name.as_ref()), value.0))
             .collect();
-        Self(if entries.is_empty() { "{}".to_owned() } else { format!("{{ {} }}", entries.join(", ")) })
+        Self(if entries.is_empty() {
+            "{}".to_owned()
+        } else {
+            format!("{{ {} }}", entries.join(", "))
+        })
     }
 }
 
@@ -40,7 +44,10 @@ impl From<String> for Setting {
 
 impl<T: Into<Setting>> From<Vec<T>> for Setting {
     fn from(items: Vec<T>) -> Self {
-        Self(format!("[{}]", items.into_iter().map(|item| item.into().0).collect::<Vec<_>>().join(", ")))
+        Self(format!(
+            "[{}]",
+            items.into_iter().map(|item| item.into().0).collect::<Vec<_>>().join(", ")
+        ))
     }
 }
 
@@ -119,7 +126,11 @@ impl RuleBuilder {
     }
 
     /// Makes the rule join `sources` along `axis`. The name that it was made with is then the result's.
-    pub fn concat<S: Into<Setting>>(self, axis: usize, sources: impl IntoIterator<Item = S>) -> Self {
+    pub fn concat<S: Into<Setting>>(
+        self,
+        axis: usize,
+        sources: impl IntoIterator<Item = S>,
+    ) -> Self {
         self.set("concat", axis).set("from", sources.into_iter().collect::<Vec<_>>())
     }
 
@@ -214,9 +225,12 @@ impl fmt::Display for RecipeBuilder {
         self.top.iter().try_for_each(|(name, value)| writeln!(f, "{} = {}", key(name), value.0))?;
         for (table, entries) in &self.tables {
             writeln!(f, "\n[{table}]")?;
-            entries.iter().try_for_each(|(name, value)| writeln!(f, "{} = {}", key(name), value.0))?;
+            entries
+                .iter()
+                .try_for_each(|(name, value)| writeln!(f, "{} = {}", key(name), value.0))?;
         }
-        let (lone, grouped): (Vec<_>, Vec<_>) = self.rules.iter().partition(|(group, _)| group.is_none());
+        let (lone, grouped): (Vec<_>, Vec<_>) =
+            self.rules.iter().partition(|(group, _)| group.is_none());
         for (group, rules) in lone.into_iter().chain(grouped) {
             match group.clone().map(|prefixes| prefixes.map(Setting::from)) {
                 None => writeln!(f, "\n[tensors]")?,
@@ -225,7 +239,8 @@ impl fmt::Display for RecipeBuilder {
                 }
             }
             for (name, values) in rules {
-                let value = if let [only] = &values[..] { only.clone() } else { values.clone().into() };
+                let value =
+                    if let [only] = &values[..] { only.clone() } else { values.clone().into() };
                 writeln!(f, "{} = {}", key(name), value.0)?;
             }
         }

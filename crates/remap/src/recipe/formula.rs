@@ -18,7 +18,9 @@ impl Expr {
     pub(super) fn read(node: &Node) -> Result<Self> {
         fn tree(node: &Node) -> Result<Ast> {
             Ok(match &node.content {
-                Content::Text(text) => expr::parse(text).map_err(|error| node.place.blame(error))?,
+                Content::Text(text) => {
+                    expr::parse(text).map_err(|error| node.place.blame(error))?
+                }
                 Content::Scalar(value) => Ast::Literal(value.clone()),
                 Content::List(items) => Ast::List(items.iter().map(tree).collect::<Result<_>>()?),
                 Content::Table(entries) => Ast::Map(
@@ -49,8 +51,9 @@ impl Text {
 
     pub(super) fn new(mut text: &str, place: &Place) -> Result<Self> {
         let mut pieces = Vec::new();
-        let opening =
-            |text: &str| text.match_indices("${").map(|(at, _)| at).find(|&at| !text[..at].ends_with('\\'));
+        let opening = |text: &str| {
+            text.match_indices("${").map(|(at, _)| at).find(|&at| !text[..at].ends_with('\\'))
+        };
         while let Some(at) = opening(text) {
             let unclosed = || Error::invalid("a `${` is not closed");
             let parsed = text[at + 2..]
@@ -58,7 +61,10 @@ impl Text {
                 .ok_or_else(unclosed)
                 .and_then(|(inside, rest)| Ok((expr::parse(inside)?, rest)));
             let (ast, rest) = parsed.map_err(|error| place.blame(error))?;
-            pieces.push((text[..at].to_owned(), Some(Expr { ast: Arc::new(ast), place: place.clone() })));
+            pieces.push((
+                text[..at].to_owned(),
+                Some(Expr { ast: Arc::new(ast), place: place.clone() }),
+            ));
             text = rest;
         }
         pieces.push((text.to_owned(), None));

@@ -79,7 +79,8 @@ impl Recipe {
             Error::not_found(format!("there is no built-in recipe `{name}`"))
                 .with_help(suggest(name, Self::built_in_names()))
         };
-        let (name, text) = catalog::CATALOG.iter().find(|(known, _)| *known == name).ok_or_else(unknown)?;
+        let (name, text) =
+            catalog::CATALOG.iter().find(|(known, _)| *known == name).ok_or_else(unknown)?;
         Self::parse(name, (*text).to_owned())
     }
 
@@ -143,9 +144,13 @@ impl Recipe {
     /// The way back. A rule without an inverse is an error when that is applied.
     pub fn reverse(&self) -> Result<Self> {
         if !self.outputs.is_empty() || self.inverted.is_some() {
-            let why =
-                if self.outputs.is_empty() { "it is reversed already" } else { "it has several `[outputs]`" };
-            return Err(Error::unsupported(format!("the recipe has no inverse: {why}")).in_file(self.name()));
+            let why = if self.outputs.is_empty() {
+                "it is reversed already"
+            } else {
+                "it has several `[outputs]`"
+            };
+            return Err(Error::unsupported(format!("the recipe has no inverse: {why}"))
+                .in_file(self.name()));
         }
         let Section { vars, ranges, template, rules, .. } = self.base.clone();
         let mut base = Section { vars, ranges, template, ..Section::default() };
@@ -163,14 +168,19 @@ impl Recipe {
     fn parse(name: &str, text: String) -> Result<Self> {
         let document = Arc::new(Document { name: name.to_owned(), text });
         let root = Node::parse(&document)?;
-        let version = root.entries()?.iter().find(|entry| entry.key == "format").map(|entry| &entry.value);
-        let version = version
-            .ok_or_else(|| root.place.error("the recipe has no version", "begin it with `format = 1`"))?;
+        let version =
+            root.entries()?.iter().find(|entry| entry.key == "format").map(|entry| &entry.value);
+        let version = version.ok_or_else(|| {
+            root.place.error("the recipe has no version", "begin it with `format = 1`")
+        })?;
         if version.number()? != FORMAT {
-            return Err(version.place.error("this release reads recipes of format 1", "upgrade tensorferry"));
+            return Err(version
+                .place
+                .error("this release reads recipes of format 1", "upgrade tensorferry"));
         }
         let table = root.table(
-            &[section::KEYS, &["format", "about", "extends", "inputs", "outputs", "reverse"]].concat(),
+            &[section::KEYS, &["format", "about", "extends", "inputs", "outputs", "reverse"]]
+                .concat(),
         )?;
 
         let mut recipe = parent(&table)?.unwrap_or_else(|| Self {
@@ -190,7 +200,9 @@ impl Recipe {
         recipe.outputs.iter_mut().for_each(|output| output.extend(&own));
         let way_back = table.get("reverse", |node| Section::read(&node.table(section::KEYS)?))?;
         recipe.way_back.extend(&way_back.unwrap_or_default());
-        if let Some(extra) = table.get("outputs", Node::entries)?.and_then(|all| all.get(MAX_OUTPUTS)) {
+        if let Some(extra) =
+            table.get("outputs", Node::entries)?.and_then(|all| all.get(MAX_OUTPUTS))
+        {
             let message = format!("a recipe has at most {MAX_OUTPUTS} outputs");
             return Err(extra.key_place.error(message, "divide it into several recipes"));
         }
@@ -217,9 +229,10 @@ impl FromStr for Recipe {
 
 fn parent(table: &Table<'_>) -> Result<Option<Recipe>> {
     table.get("extends", |node| match node.text()? {
-        file if file.contains(['.', '/']) => Err(node
-            .place
-            .error("only a built-in recipe can be extended", "copy that file's text into this one")),
+        file if file.contains(['.', '/']) => Err(node.place.error(
+            "only a built-in recipe can be extended",
+            "copy that file's text into this one",
+        )),
         name => Recipe::built_in(name).map_err(|error| node.place.blame(error)),
     })
 }

@@ -191,7 +191,9 @@ fn read_rule(entry: &Entry, node: &Node, group: &Group) -> Result<Rule> {
         return Ok(rule);
     }
     if place.is_followed_by('.') {
-        return Err(place.error("this name has dots outside quotes", "put the whole name in quotes"));
+        return Err(
+            place.error("this name has dots outside quotes", "put the whole name in quotes")
+        );
     }
 
     let table = node.table(KEYS)?;
@@ -205,8 +207,11 @@ fn read_rule(entry: &Entry, node: &Node, group: &Group) -> Result<Rule> {
     ] {
         table.at_most_one(&keys)?;
     }
-    if let (Some(sizes), None) = (table.node("sizes"), table.node("concat").or(table.node("split"))) {
-        return Err(sizes.place.error("`sizes` is for `concat` or `split`", "add one of them, or remove it"));
+    if let (Some(sizes), None) = (table.node("sizes"), table.node("concat").or(table.node("split")))
+    {
+        return Err(sizes
+            .place
+            .error("`sizes` is for `concat` or `split`", "add one of them, or remove it"));
     }
     if table.node("from").is_some() {
         rule.from = table.list("from", |node| slot(&group.from, node))?;
@@ -224,9 +229,10 @@ fn read_rule(entry: &Entry, node: &Node, group: &Group) -> Result<Rule> {
         }
         (Some(axis), _) => Ok(Some(Seam::Axis { axis, sizes: sizes.clone() })),
         (None, [_]) => Ok(table.get(over, Node::string)?.map(Seam::Capture)),
-        (None, _) => {
-            Err(place.error(format!("several names in `{side}` need an axis"), format!("add `{along} = 0`")))
-        }
+        (None, _) => Err(place.error(
+            format!("several names in `{side}` need an axis"),
+            format!("add `{along} = 0`"),
+        )),
     };
     (rule.join, rule.part) =
         (seam(&rule.from, "from", "concat", "stack")?, seam(&rule.to, "to", "split", "unstack")?);
@@ -255,23 +261,34 @@ fn read_steps(table: &Table<'_>) -> Result<Vec<Step>> {
     let slice = table.get("slice", |node| {
         let table = node.table(&["axis", "start", "end"])?;
         let axis = table.get("axis", Node::number)?.unwrap_or(0);
-        Ok(Step::Slice { axis, start: table.get("start", Expr::read)?, end: table.get("end", Expr::read)? })
+        Ok(Step::Slice {
+            axis,
+            start: table.get("start", Expr::read)?,
+            end: table.get("end", Expr::read)?,
+        })
     })?;
     let rearrange = table.get("rearrange", |node| {
         Rearrange::parse(node.text()?).map(Step::Rearrange).map_err(|error| node.place.blame(error))
     })?;
     let reshape = table.get("reshape", Expr::read)?.map(Step::Reshape);
     let permutes = |error: Error| {
-        error.with_help("it swaps the last two axes; for another order, use `rearrange = \"a b c -> c a b\"`")
+        error.with_help(
+            "it swaps the last two axes; for another order, use `rearrange = \"a b c -> c a b\"`",
+        )
     };
     let transpose = table.flag("transpose").map_err(permutes)?.then_some(Step::Transpose);
     let (scale, offset) = (table.get("scale", Expr::read)?, table.get("offset", Expr::read)?);
-    let affine =
-        (scale.is_some() || offset.is_some()).then_some(Step::Affine { scale, offset, inverse: false });
+    let affine = (scale.is_some() || offset.is_some()).then_some(Step::Affine {
+        scale,
+        offset,
+        inverse: false,
+    });
     let grow = table.get("grow", |node| {
         let table = node.table(&["rows", "fill"])?;
         let fill = table.require("fill", |fill| match &fill.content {
-            Content::Scalar(value) => value.as_f64().map(Some).map_err(|error| fill.place.blame(error)),
+            Content::Scalar(value) => {
+                value.as_f64().map(Some).map_err(|error| fill.place.blame(error))
+            }
             _ => fill.choice(&["mean"]).map(|_| None),
         })?;
         Ok(Step::Grow { rows: table.require("rows", Expr::read)?, fill })
@@ -290,7 +307,8 @@ impl Rule {
     /// How many more axes its targets have than its sources, short of a `reshape`.
     fn added_axes(&self) -> isize {
         let stacks = |seam: &Option<Seam>| isize::from(matches!(seam, Some(Seam::Capture(_))));
-        let rearranged = |step: &Step| if let Step::Rearrange(how) = step { how.added_axes() } else { 0 };
+        let rearranged =
+            |step: &Step| if let Step::Rearrange(how) = step { how.added_axes() } else { 0 };
         stacks(&self.join) + self.steps.iter().map(rearranged).sum::<isize>() - stacks(&self.part)
     }
 
@@ -328,7 +346,9 @@ impl Rule {
                 Step::Slice { .. } => return Err(one_way("a slice loses values")),
                 Step::Grow { .. } => return Err(one_way("the size before growing is not known")),
                 Step::Reshape(_) => {
-                    return Err(one_way("`reshape` forgets the old shape, which `rearrange` does not"));
+                    return Err(one_way(
+                        "`reshape` forgets the old shape, which `rearrange` does not",
+                    ));
                 }
                 Step::Transpose => {}
                 Step::Rearrange(rearrange) => *rearrange = rearrange.inverse(),

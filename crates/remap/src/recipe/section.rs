@@ -112,8 +112,9 @@ pub(crate) struct CastRule {
 
 impl Section {
     pub(super) fn read(table: &Table<'_>) -> Result<Self> {
-        let mut rules =
-            table.get("tensors", |node| rule::read_rules(node, &Group::default()))?.unwrap_or_default();
+        let mut rules = table
+            .get("tensors", |node| rule::read_rules(node, &Group::default()))?
+            .unwrap_or_default();
         rules.extend(table.list("group", rule::read_group)?.into_iter().flatten());
         Ok(Self {
             to: table.get("to", |node| node.choice(FORMATS))?,
@@ -205,11 +206,15 @@ fn read_metadata_key(entry: &Entry) -> Result<MetadataKey> {
     let (node, key) = (&entry.value, Text::new(&entry.key, &entry.key_place)?);
     let plain = |value| Ok(MetadataKey { key: key.clone(), value, when: None, optional: false });
     let untyped = || {
-        node.place
-            .error("this value needs a type", "write it like `{ u32 = 12 }` or `{ f32 = \"config.eps\" }`")
+        node.place.error(
+            "this value needs a type",
+            "write it like `{ u32 = 12 }` or `{ f32 = \"config.eps\" }`",
+        )
     };
     if entry.key_place.is_followed_by('.') {
-        return Err(entry.key_place.error("this key has dots outside quotes", "put the whole key in quotes"));
+        return Err(entry
+            .key_place
+            .error("this key has dots outside quotes", "put the whole key in quotes"));
     }
     match &node.content {
         Content::Text(_) => plain(MetadataValue::Text(Text::read(node)?)),
@@ -217,7 +222,8 @@ fn read_metadata_key(entry: &Entry) -> Result<MetadataKey> {
         Content::Table(_) => {
             let table = node.table(&[&TYPES[..], &["when", "optional"]].concat())?;
             table.at_most_one(&TYPES)?;
-            let kind = TYPES.into_iter().find(|kind| table.node(kind).is_some()).ok_or_else(untyped)?;
+            let kind =
+                TYPES.into_iter().find(|kind| table.node(kind).is_some()).ok_or_else(untyped)?;
             let value = MetadataValue::Typed(kind, table.require(kind, Expr::read)?);
             Ok(MetadataKey {
                 key,

@@ -52,7 +52,8 @@ impl Place {
         if error.file().is_some() {
             return error;
         }
-        let line = self.document.text[self.line_start()..].lines().next().unwrap_or("").replace('\t', " ");
+        let line =
+            self.document.text[self.line_start()..].lines().next().unwrap_or("").replace('\t', " ");
         let column = self.before()[self.line_start()..].chars().count();
         let marked = self.document.text.get(self.span.clone()).and_then(|text| text.lines().next());
         let carets = "^".repeat(marked.map_or(1, |text| text.chars().count().max(1)));
@@ -98,18 +99,24 @@ impl Node {
         Self::convert(Spanned::new(0..0, DeValue::Table(root.into_inner())), document, 0)
     }
 
-    fn convert(value: Spanned<DeValue<'_>>, document: &Arc<Document>, depth: usize) -> Result<Self> {
+    fn convert(
+        value: Spanned<DeValue<'_>>,
+        document: &Arc<Document>,
+        depth: usize,
+    ) -> Result<Self> {
         let at = |span| Place { document: document.clone(), span };
         let place = at(value.span());
         if depth > MAX_DEPTH {
-            return Err(place.error("this value is nested too deeply", "move parts of it into `[vars]`"));
+            return Err(
+                place.error("this value is nested too deeply", "move parts of it into `[vars]`")
+            );
         }
         let content = match value.into_inner() {
             DeValue::String(text) => Some(Content::Text(text.into_owned())),
             DeValue::Boolean(flag) => Some(Content::Scalar(Val::Bool(flag))),
-            DeValue::Integer(n) => {
-                i64::from_str_radix(n.as_str(), n.radix()).ok().map(|n| Content::Scalar(Val::Int(n)))
-            }
+            DeValue::Integer(n) => i64::from_str_radix(n.as_str(), n.radix())
+                .ok()
+                .map(|n| Content::Scalar(Val::Int(n))),
             DeValue::Float(x) => x.as_str().parse().ok().map(|x| Content::Scalar(Val::Float(x))),
             DeValue::Datetime(_) => None,
             DeValue::Array(items) => Some(Content::List(
@@ -120,14 +127,15 @@ impl Node {
             )),
             DeValue::Table(table) => {
                 let entries = table.into_iter().map(|(key, value)| {
-                    let (key_place, value) = (at(key.span()), Self::convert(value, document, depth + 1)?);
+                    let (key_place, value) =
+                        (at(key.span()), Self::convert(value, document, depth + 1)?);
                     Ok(Entry { key: key.into_inner().into_owned(), key_place, value })
                 });
                 Some(Content::Table(entries.collect::<Result<_>>()?))
             }
         };
-        let content =
-            content.ok_or_else(|| place.error("a recipe has no use for this value", "put it in quotes"))?;
+        let content = content
+            .ok_or_else(|| place.error("a recipe has no use for this value", "put it in quotes"))?;
         Ok(Self { place, content })
     }
 
@@ -136,7 +144,11 @@ impl Node {
     }
 
     pub(super) fn text(&self) -> Result<&str> {
-        if let Content::Text(text) = &self.content { Ok(text) } else { Err(self.expected("text in quotes")) }
+        if let Content::Text(text) = &self.content {
+            Ok(text)
+        } else {
+            Err(self.expected("text in quotes"))
+        }
     }
 
     pub(super) fn string(&self) -> Result<String> {
@@ -161,8 +173,10 @@ impl Node {
     /// One of `known`.
     pub(super) fn choice(&self, known: &[&'static str]) -> Result<&'static str> {
         let text = self.text()?;
-        let unknown =
-            || self.place.error(format!("`{text}` is not known here"), suggest(text, known.iter().copied()));
+        let unknown = || {
+            self.place
+                .error(format!("`{text}` is not known here"), suggest(text, known.iter().copied()))
+        };
         known.iter().copied().find(|&word| word == text).ok_or_else(unknown)
     }
 
@@ -172,7 +186,11 @@ impl Node {
     }
 
     pub(super) fn entries(&self) -> Result<&[Entry]> {
-        if let Content::Table(entries) = &self.content { Ok(entries) } else { Err(self.expected("a table")) }
+        if let Content::Table(entries) = &self.content {
+            Ok(entries)
+        } else {
+            Err(self.expected("a table"))
+        }
     }
 
     /// A table that has no keys but the `known` ones.
@@ -181,9 +199,10 @@ impl Node {
         let Some(stray) = entries.iter().find(|entry| !known.contains(&entry.key.as_str())) else {
             return Ok(Table { place: &self.place, entries });
         };
-        Err(stray
-            .key_place
-            .error(format!("unknown key `{}`", stray.key), suggest(&stray.key, known.iter().copied())))
+        Err(stray.key_place.error(
+            format!("unknown key `{}`", stray.key),
+            suggest(&stray.key, known.iter().copied()),
+        ))
     }
 }
 
@@ -201,20 +220,29 @@ impl<'a> Table<'a> {
     pub(super) fn at_most_one(&self, keys: &[&str]) -> Result<()> {
         let mut present = keys.iter().filter_map(|key| Some((key, self.node(key)?)));
         match (present.next(), present.next()) {
-            (Some((first, _)), Some((second, node))) => {
-                Err(node.place.error(format!("this cannot have both `{first}` and `{second}`"), "remove one"))
-            }
+            (Some((first, _)), Some((second, node))) => Err(node
+                .place
+                .error(format!("this cannot have both `{first}` and `{second}`"), "remove one")),
             _ => Ok(()),
         }
     }
 
-    pub(super) fn get<T>(&self, key: &str, read: impl FnOnce(&'a Node) -> Result<T>) -> Result<Option<T>> {
+    pub(super) fn get<T>(
+        &self,
+        key: &str,
+        read: impl FnOnce(&'a Node) -> Result<T>,
+    ) -> Result<Option<T>> {
         self.node(key).map(read).transpose()
     }
 
-    pub(super) fn require<T>(&self, key: &str, read: impl FnOnce(&'a Node) -> Result<T>) -> Result<T> {
-        self.get(key, read)?
-            .ok_or_else(|| self.place.error(format!("`{key}` is missing here"), format!("add `{key} = …`")))
+    pub(super) fn require<T>(
+        &self,
+        key: &str,
+        read: impl FnOnce(&'a Node) -> Result<T>,
+    ) -> Result<T> {
+        self.get(key, read)?.ok_or_else(|| {
+            self.place.error(format!("`{key}` is missing here"), format!("add `{key} = …`"))
+        })
     }
 
     pub(super) fn flag(&self, key: &str) -> Result<bool> {
@@ -222,7 +250,11 @@ impl<'a> Table<'a> {
     }
 
     /// Each item under `key`, which may be one or a list.
-    pub(super) fn list<T>(&self, key: &str, read: impl FnMut(&'a Node) -> Result<T>) -> Result<Vec<T>> {
+    pub(super) fn list<T>(
+        &self,
+        key: &str,
+        read: impl FnMut(&'a Node) -> Result<T>,
+    ) -> Result<Vec<T>> {
         self.node(key).map_or(&[][..], Node::items).iter().map(read).collect()
     }
 

@@ -32,14 +32,21 @@ fn allow_incomplete_warns_and_leaves_out_but_an_unused_tensor_is_still_an_error(
     let source = model(&[("l.0.key", &[2]), ("l.1.key", &[3])]);
     let plan = plan(LAYERS, &Inputs::new(&source).allow_incomplete(true)).unwrap();
     assert_eq!(names(&plan.outputs[0].tensors), ["l.0.key"]);
-    assert!(plan.notices.len() == 3 && plan.notices.iter().all(|notice| notice.kind == NoticeKind::Warning));
-    assert!(crate::plan(LAYERS, &Inputs::new(&model(&[("stray", &[1])])).allow_incomplete(true)).is_err());
+    assert!(
+        plan.notices.len() == 3
+            && plan.notices.iter().all(|notice| notice.kind == NoticeKind::Warning)
+    );
+    assert!(
+        crate::plan(LAYERS, &Inputs::new(&model(&[("stray", &[1])])).allow_incomplete(true))
+            .is_err()
+    );
 }
 
 #[test]
 fn a_layer_that_one_rule_of_a_group_finds_is_wanted_by_all() {
     let body = "[[group]]\nfrom = 'l.{i}.'\ntensors = { a = {}, b = {}, c = { optional = true } }";
-    let error = run(body, &model(&[("l.0.a", &[1]), ("l.0.b", &[1]), ("l.7.a", &[1])])).unwrap_err();
+    let error =
+        run(body, &model(&[("l.0.a", &[1]), ("l.0.b", &[1]), ("l.7.a", &[1])])).unwrap_err();
     assert!(error.message().ends_with("1 tensor missing:\n  l.7.b"), "{error}");
 }
 
@@ -122,11 +129,15 @@ fn a_template_gives_the_order_and_either_selects_or_insists() {
 
 #[test]
 fn every_spelling_that_a_rule_drops_is_reported() {
-    let source = model(&[("w", &[1]), ("mask.bias", &[1]), ("head.bias", &[1]), ("pool.bias", &[1])]);
+    let source =
+        model(&[("w", &[1]), ("mask.bias", &[1]), ("head.bias", &[1]), ("pool.bias", &[1])]);
     let body = "[tensors]\nw = {}\n'{:mask|head|pool}.*' = { drop = true }";
     let plan = plan(body, &Inputs::new(&source)).unwrap();
     assert_eq!(plan.dropped, ["mask.bias", "head.bias", "pool.bias"]);
-    assert_eq!(plan.notices[0].message, "the recipe drops 3 tensors: mask.bias, head.bias, pool.bias");
+    assert_eq!(
+        plan.notices[0].message,
+        "the recipe drops 3 tensors: mask.bias, head.bias, pool.bias"
+    );
 }
 
 #[test]
@@ -153,7 +164,8 @@ fn what_was_to_be_joined_with_a_missing_or_misshapen_tensor_is_named() {
 
 #[test]
 fn unstacking_nothing_does_not_lose_the_tensor() {
-    let error = run("[tensors]\na = { to = 'a.{e}', unstack = 'e' }", &model(&[("a", &[0, 2])])).unwrap_err();
+    let error = run("[tensors]\na = { to = 'a.{e}', unstack = 'e' }", &model(&[("a", &[0, 2])]))
+        .unwrap_err();
     assert!(error.message().contains("nothing to unstack"), "{error}");
 }
 

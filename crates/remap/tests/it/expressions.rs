@@ -11,10 +11,13 @@ fn eval(expression: &str) -> Result<String> {
     let config = "\u{feff}{\"heads\": 8, \"limit\": Infinity, \"rope\": {\"kinds\": [\"a\", \"b\"]}, \
                   \"labels\": {\"1\": \"yes\", \"0\": \"no\"}}\r\n";
     let source = model(&[("w", &[1, 2])]);
-    let inputs = Inputs::new(&source)
-        .with("config", Input::new("config").with_file(Arc::new(MemorySource::new("c.json", config))));
-    let body =
-        format!("tensors = {{ w = {{}} }}\nmetadata.key = {{ string = \"\"\"str({expression})\"\"\" }}");
+    let inputs = Inputs::new(&source).with(
+        "config",
+        Input::new("config").with_file(Arc::new(MemorySource::new("c.json", config))),
+    );
+    let body = format!(
+        "tensors = {{ w = {{}} }}\nmetadata.key = {{ string = \"\"\"str({expression})\"\"\" }}"
+    );
     Ok(plan(&body, &inputs)?.outputs[0].tensors.metadata().get("key").unwrap().to_string())
 }
 
@@ -76,7 +79,8 @@ fn cycles_and_blow_ups_meet_a_limit() {
             .collect::<String>()
             + &format!("v{count} = [1]")
     };
-    for (error, limit) in [(failure(chain(30, "[#, #]")), "expression"), (failure(chain(5000, "#")), "depth")]
+    for (error, limit) in
+        [(failure(chain(30, "[#, #]")), "expression"), (failure(chain(5000, "#")), "depth")]
     {
         assert!(error.kind() == ErrorKind::Limit && error.message().contains(limit), "{error}");
     }
@@ -90,7 +94,9 @@ fn settings_builtins_and_files_reach_the_output() {
         files."c.json" = { json = { kept = 1 }, set = { "a.b" = "doubled.y" } }"#;
     let builtins = Builtins::new().with_function("double", |call| {
         let mut built = Built::default();
-        built.values.insert("y", 2 * call.args.get("x").and_then(Value::as_integer::<i64>).unwrap());
+        built
+            .values
+            .insert("y", 2 * call.args.get("x").and_then(Value::as_integer::<i64>).unwrap());
         Ok(built)
     });
     let output = recipe(body)

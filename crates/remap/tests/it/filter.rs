@@ -26,7 +26,10 @@ fn selection_sees_the_old_names_and_renames_apply_in_turn() {
     let (names, notices) = apply(filter()).unwrap();
     assert_eq!(
         (names, notices),
-        (vec!["w.a".to_owned()], vec!["left out 2 tensors, as asked: module.a.bias, step".to_owned()])
+        (
+            vec!["w.a".to_owned()],
+            vec!["left out 2 tensors, as asked: module.a.bias, step".to_owned()]
+        )
     );
 }
 
@@ -44,7 +47,13 @@ fn two_tensors_given_one_name_is_an_error() {
 #[test]
 fn a_pattern_that_matches_nothing_is_pointed_out() {
     assert!(
-        apply(NameFilter::new().rename("module.", "")).unwrap().1[0].contains("`module.` matches no tensor")
+        apply(NameFilter::new().rename("module.", "")).unwrap().1[0]
+            .contains("`module.` matches no tensor")
     );
-    assert!(apply(NameFilter::new().include("weight")).unwrap_err().message().contains("no tensor is left"));
+    assert!(
+        apply(NameFilter::new().include("weight"))
+            .unwrap_err()
+            .message()
+            .contains("no tensor is left")
+    );
 }

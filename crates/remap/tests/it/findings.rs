@@ -9,7 +9,8 @@ fn apply(body: &str) -> Result<Plan> {
     let mut model = TensorMap::new();
     model.insert("w", Tensor::from_vec(vec![1.0f32, 2.0], &[1, 2])?)?;
     model.metadata_mut().insert("long", vec![0u32; 20_000]);
-    let limits = Limits::default().with(Limit::HeaderBytes, 1 << 22).with(Limit::Expression, 10_000);
+    let limits =
+        Limits::default().with(Limit::HeaderBytes, 1 << 22).with(Limit::Expression, 10_000);
     let recipe: Recipe = format!("format = 1\n{body}").parse()?;
     recipe.apply(&Inputs::new(&model).limits(limits), &Builtins::new())
 }
@@ -34,7 +35,10 @@ fn remembered_variables_cannot_nest_without_end() {
 #[test]
 fn keys_and_long_arrays_count_towards_a_value() {
     for first in [format!("{{ {} = 1 }}", "k".repeat(9000)), "'metadata.long'".to_owned()] {
-        refused(&format!("{KEEP}[vars]\nv = {first}\n[metadata]\na = '${{[v, v]}}'"), "`expression` limit");
+        refused(
+            &format!("{KEEP}[vars]\nv = {first}\n[metadata]\na = '${{[v, v]}}'"),
+            "`expression` limit",
+        );
     }
     apply(&format!("{KEEP}[[check]]\nthat = \"'long' in metadata\"\nerror = ''")).unwrap();
 }
@@ -44,7 +48,8 @@ fn text_and_names_are_bounded_over_the_whole_run() {
     let vars = format!("[vars]\nv = \"'{}'\"\n", "a".repeat(5000));
     for body in [
         format!("{KEEP}[metadata]\na = '{}'", "${v}".repeat(1000)),
-        "[tensors]\nw = { grow = { rows = 1000, fill = 0 }, unstack = 'i', to = '${v}.{i}' }".to_owned(),
+        "[tensors]\nw = { grow = { rows = 1000, fill = 0 }, unstack = 'i', to = '${v}.{i}' }"
+            .to_owned(),
         "[ranges]\ni = 1000\n[tensors]\n'${v}.{i}' = {}".to_owned(),
         "[ranges]\ni = 1000\n[tensors]\n'${v}.{i}' = { stack = 'i', to = 'all' }".to_owned(),
         "[ranges]\ni = 100000\n[tensors]\n'{i}' = {}".to_owned(),
@@ -77,5 +82,8 @@ fn dotted_keys_in_inline_tables_cannot_nest_without_end() {
 
 #[test]
 fn outputs_are_few() {
-    refused(&format!("{KEEP}[outputs]\n{}", lines(65, |i| format!("o{i}.file = 'o{i}'"))), "at most 64");
+    refused(
+        &format!("{KEEP}[outputs]\n{}", lines(65, |i| format!("o{i}.file = 'o{i}'"))),
+        "at most 64",
+    );
 }

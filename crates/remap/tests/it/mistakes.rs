@@ -33,7 +33,14 @@ fn each_common_mistake_has_its_own_advice() {
 #[test]
 fn the_format_must_be_stated_and_known() {
     assert!("".parse::<Recipe>().unwrap_err().help().unwrap().contains("format = 1"));
-    assert!("format = 2\nnovelty = 1".parse::<Recipe>().unwrap_err().help().unwrap().contains("upgrade"));
+    assert!(
+        "format = 2\nnovelty = 1"
+            .parse::<Recipe>()
+            .unwrap_err()
+            .help()
+            .unwrap()
+            .contains("upgrade")
+    );
 }
 
 #[test]
@@ -42,12 +49,18 @@ fn inputs_and_settings_must_be_the_recipes_own() {
     let help = |inputs: Inputs<'_>| plan(body, &inputs).unwrap_err().help().unwrap().to_owned();
     assert_eq!(help(Inputs::new(&empty)), "pass `--with base=PATH`");
     let flag = |value| {
-        plan("vars.on = true\ncheck = { that = 'on', note = 'off' }", &Inputs::new(&empty).set("on", value))
+        plan(
+            "vars.on = true\ncheck = { that = 'on', note = 'off' }",
+            &Inputs::new(&empty).set("on", value),
+        )
     };
     assert_eq!(flag("False").unwrap().notices[0].message, "off");
     assert_eq!(flag("no").unwrap_err().file(), Some("--set on=no"));
     assert_eq!(help(Inputs::new(&empty).with("bass", &empty)), "did you mean `base`?");
-    assert_eq!(help(Inputs::new(&empty).with("base", &empty).set("head", "2")), "did you mean `heads`?");
+    assert_eq!(
+        help(Inputs::new(&empty).with("base", &empty).set("head", "2")),
+        "did you mean `heads`?"
+    );
 }
 
 #[test]
@@ -62,7 +75,9 @@ fn every_built_in_recipe_parses_and_says_what_it_is_for() {
     let files = std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/recipes")).unwrap();
     assert_eq!(Recipe::built_in_names().count(), files.count());
     assert!(Recipe::built_in_names().is_sorted());
-    assert!(Recipe::built_in_names().all(|name| !Recipe::built_in(name).unwrap().about().is_empty()));
+    assert!(
+        Recipe::built_in_names().all(|name| !Recipe::built_in(name).unwrap().about().is_empty())
+    );
 }
 
 #[test]

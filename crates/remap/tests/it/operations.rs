@@ -9,8 +9,12 @@ use crate::{model, names, plan, recipe, run, values};
 fn there_and_back(rule: &str, original: &TensorMap) -> TensorMap {
     let body = format!("vars = {{ heads = 2 }}\n[tensors]\n{rule}");
     let there = run(&body, original).unwrap();
-    let back =
-        recipe(&body).unwrap().reverse().unwrap().apply(&Inputs::new(&there), &Builtins::new()).unwrap();
+    let back = recipe(&body)
+        .unwrap()
+        .reverse()
+        .unwrap()
+        .apply(&Inputs::new(&there), &Builtins::new())
+        .unwrap();
     assert_eq!(names(&back.outputs[0].tensors), names(original));
     for (name, tensor) in back.outputs[0].tensors.iter() {
         assert_eq!(
@@ -24,7 +28,8 @@ fn there_and_back(rule: &str, original: &TensorMap) -> TensorMap {
 #[test]
 fn a_choice_made_on_one_side_holds_on_the_way_back() {
     let original = model(&[("up_proj", &[1]), ("down_proj", &[1]), ("norm", &[1])]);
-    let renamed = there_and_back("\"{m:up|down}_proj\" = \"ffn_{m}\"\nnorm = \"ffn_norm\"", &original);
+    let renamed =
+        there_and_back("\"{m:up|down}_proj\" = \"ffn_{m}\"\nnorm = \"ffn_norm\"", &original);
     assert_eq!(names(&renamed), ["ffn_up", "ffn_down", "ffn_norm"]);
 }
 
@@ -39,7 +44,8 @@ fn transpose_and_rearrange() {
         &model(&[("w", &[8, 1])]),
     );
     assert_eq!(values(&roped, "w"), [0.0, 2.0, 1.0, 3.0, 4.0, 6.0, 5.0, 7.0]);
-    let squeezed = there_and_back(r#"w = { rearrange = "1 a b -> b a" }"#, &model(&[("w", &[1, 2, 3])]));
+    let squeezed =
+        there_and_back(r#"w = { rearrange = "1 a b -> b a" }"#, &model(&[("w", &[1, 2, 3])]));
     assert_eq!(squeezed.tensor("w").unwrap().shape(), [3, 2]);
 }
 
@@ -49,7 +55,10 @@ fn split_by_sizes_after_a_transpose() {
         r#"w = { transpose = true, split = 0, sizes = ["heads", 1], to = ["q", "k"] }"#,
         &model(&[("w", &[2, 3])]),
     );
-    assert_eq!((values(&parts, "q"), values(&parts, "k")), (vec![0.0, 3.0, 1.0, 4.0], vec![2.0, 5.0]));
+    assert_eq!(
+        (values(&parts, "q"), values(&parts, "k")),
+        (vec![0.0, 3.0, 1.0, 4.0], vec![2.0, 5.0])
+    );
 }
 
 #[test]
@@ -79,7 +88,9 @@ fn affine_computes_in_f32_and_keeps_the_dtype_unless_told() {
         [1.0, 3.0]
     );
     let mut small = TensorMap::new();
-    small.insert("w", Tensor::full(2f32.powi(-10), &[1]).unwrap().cast(DType::BF16).unwrap()).unwrap();
+    small
+        .insert("w", Tensor::full(2f32.powi(-10), &[1]).unwrap().cast(DType::BF16).unwrap())
+        .unwrap();
     assert_eq!(
         run("tensors = { w = { offset = 1 } }", &small).unwrap().tensor("w").unwrap().dtype(),
         DType::BF16
@@ -110,7 +121,10 @@ fn reversing_names_the_rule_that_has_no_inverse() {
     ] {
         let back = recipe(&format!("[tensors]\n{rule}")).unwrap().reverse().unwrap();
         let error = back.apply(&Inputs::new(&model(&[("w", &[2])])), &Builtins::new()).unwrap_err();
-        assert!(error.message().contains("no inverse") && error.message().contains(rule), "{error}");
+        assert!(
+            error.message().contains("no inverse") && error.message().contains(rule),
+            "{error}"
+        );
         assert_eq!(error.file(), Some("recipe:3"));
     }
 }
@@ -120,7 +134,8 @@ fn the_dtype_policy_is_rule_then_casts_then_request_and_spares_integers() {
     let body = r#"dtype = "'bf16'"
         cast = [{ names = "*.keep", to = "f64" }, { rank = 1, to = "f32" }]
         tensors = { "*" = { fallback = true }, fixed = { cast = "f16" } }"#;
-    let mut source = model(&[("fixed", &[1]), ("a.keep", &[1]), ("vector", &[1]), ("matrix", &[1, 1])]);
+    let mut source =
+        model(&[("fixed", &[1]), ("a.keep", &[1]), ("vector", &[1]), ("matrix", &[1, 1])]);
     source.insert("ids", Tensor::full(7i64, &[1]).unwrap()).unwrap();
     let dtypes = |inputs: &Inputs<'_>| {
         plan(body, inputs).unwrap().outputs[0]
@@ -146,7 +161,12 @@ fn the_builder_makes_the_same_recipe_as_toml() {
         .unwrap();
     let source = model(&[("l.0.qk", &[2]), ("a", &[1]), ("b", &[1]), ("mask", &[1])]);
     for recipe in [built.text().parse().unwrap(), built] {
-        let made = recipe.apply(&Inputs::new(&source), &Builtins::new()).unwrap().outputs.remove(0).tensors;
+        let made = recipe
+            .apply(&Inputs::new(&source), &Builtins::new())
+            .unwrap()
+            .outputs
+            .remove(0)
+            .tensors;
         assert_eq!(
             (names(&made), values(&made, "both")),
             (vec!["blk.0.q", "blk.0.k", "both"], vec![2.0, 3.0])

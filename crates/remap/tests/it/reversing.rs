@@ -8,7 +8,8 @@ use crate::{model, recipe, run};
 fn undoing_a_concatenation_of_unknown_sizes_gets_a_warning() {
     let fused = model(&[("qk", &[4])]);
     for (sizes, warnings) in [("", 1), (", sizes = [3, 1]", 0)] {
-        let recipe = recipe(&format!("[tensors]\nqk = {{ from = ['q', 'k'], concat = 0{sizes} }}")).unwrap();
+        let recipe =
+            recipe(&format!("[tensors]\nqk = {{ from = ['q', 'k'], concat = 0{sizes} }}")).unwrap();
         let plan = recipe.reverse().unwrap().apply(&Inputs::new(&fused), &Builtins::new()).unwrap();
         assert_eq!(plan.notices.len(), warnings);
     }
@@ -20,8 +21,12 @@ fn the_way_back_matches_the_rank_that_a_rule_made() {
     let body = "[tensors]\nconv = { rank = 3, rearrange = 'o i 1 -> i o', optional = true }\n\
                 'e.{e}' = { rank = 2, stack = 'e', to = 'all' }\n'*' = { fallback = true, optional = true }";
     let (there, back) = (run(body, &source).unwrap(), recipe(body).unwrap().reverse().unwrap());
-    let restored = back.apply(&Inputs::new(&there), &Builtins::new()).unwrap().outputs.remove(0).tensors;
+    let restored =
+        back.apply(&Inputs::new(&there), &Builtins::new()).unwrap().outputs.remove(0).tensors;
     for (name, tensor) in &source {
-        assert_eq!(restored.iter().find(|(other, _)| *other == name).unwrap().1.shape(), tensor.shape());
+        assert_eq!(
+            restored.iter().find(|(other, _)| *other == name).unwrap().1.shape(),
+            tensor.shape()
+        );
     }
 }

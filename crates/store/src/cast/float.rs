@@ -23,7 +23,8 @@ pub(super) fn convert<A: Copy, B, F: Fn(A) -> B>(input: &[A], output: &mut [B], 
 /// Whether the bits of any magnitude are in `low..high`.
 #[multiversion(targets("x86_64+avx2"))]
 pub(super) fn any_between(values: &[f32], low: u32, high: u32) -> bool {
-    values.iter().fold(u32::MAX, |least, x| least.min((x.to_bits() & !SIGN).wrapping_sub(low))) < high - low
+    values.iter().fold(u32::MAX, |least, x| least.min((x.to_bits() & !SIGN).wrapping_sub(low)))
+        < high - low
 }
 
 pub(super) fn f32_to_f16_slice(input: &[f32], output: &mut [[u8; 2]]) {
@@ -89,8 +90,9 @@ pub(super) fn f64_to_f32_odd(x: f64) -> f32 {
 pub(super) fn fp8_table(dtype: DType) -> &'static [f32; 256] {
     const TYPES: [DType; 5] =
         [DType::F8E4M3, DType::F8E5M2, DType::F8E4M3Fnuz, DType::F8E5M2Fnuz, DType::F8E8M0];
-    static TABLES: LazyLock<[[f32; 256]; 5]> =
-        LazyLock::new(|| TYPES.map(|dtype| std::array::from_fn(|byte| fp8_to_f32(dtype, byte as u8))));
+    static TABLES: LazyLock<[[f32; 256]; 5]> = LazyLock::new(|| {
+        TYPES.map(|dtype| std::array::from_fn(|byte| fp8_to_f32(dtype, byte as u8)))
+    });
     &TABLES[TYPES.iter().position(|&known| known == dtype).unwrap_or_default()]
 }
 
@@ -107,7 +109,8 @@ fn fp8_to_f32(dtype: DType, byte: u8) -> f32 {
         (DType::F8E4M3Fnuz, _) => (3, 8),
         _ => (2, 16),
     };
-    let (exponent, mantissa) = (i32::from(byte & 0x7f) >> mantissa_bits, byte & ((1 << mantissa_bits) - 1));
+    let (exponent, mantissa) =
+        (i32::from(byte & 0x7f) >> mantissa_bits, byte & ((1 << mantissa_bits) - 1));
     let significand = mantissa + (u8::from(exponent > 0) << mantissa_bits);
     let magnitude = f32::from(significand) * 2f32.powi(exponent.max(1) - bias - mantissa_bits);
     if byte & 0x80 == 0 { magnitude } else { -magnitude }

@@ -39,7 +39,8 @@ impl Cast {
     pub(crate) fn run(&self, input: &[u8], output: &mut [u8]) -> Result<()> {
         let bytes = |dtype: DType| CHUNK / dtype.block_len() * dtype.block_bytes();
         let (mut narrow, mut wide) = ([0f32; CHUNK], [0f64; CHUNK]);
-        for (input, output) in input.chunks(bytes(self.from)).zip(output.chunks_mut(bytes(self.to))) {
+        for (input, output) in input.chunks(bytes(self.from)).zip(output.chunks_mut(bytes(self.to)))
+        {
             let len = input.len() / self.from.block_bytes() * self.from.block_len();
             let (narrow, wide) = (&mut narrow[..len], &mut wide[..len]);
             if self.from == DType::F64 || self.from.is_integer() {
@@ -111,7 +112,11 @@ impl Cast {
         if self.allow_overflow {
             return Ok(());
         }
-        let wider = if self.to == DType::F16 { "bf16, which has the range of f32" } else { "a wider dtype" };
+        let wider = if self.to == DType::F16 {
+            "bf16, which has the range of f32"
+        } else {
+            "a wider dtype"
+        };
         Err(Error::new(
             ErrorKind::OutOfRange,
             format!("the value {value:e} overflows {} to infinity", self.to),

@@ -10,7 +10,10 @@ fn detected() -> bool {
     is_x86_feature_detected!("avx") && is_x86_feature_detected!("f16c")
 }
 
-pub(super) fn f32_to_f16<'a>(input: &'a [f32], output: &'a mut [[u8; 2]]) -> (&'a [f32], &'a mut [[u8; 2]]) {
+pub(super) fn f32_to_f16<'a>(
+    input: &'a [f32],
+    output: &'a mut [[u8; 2]],
+) -> (&'a [f32], &'a mut [[u8; 2]]) {
     #[target_feature(enable = "avx,f16c")]
     fn narrow(input: &[[f32; 8]], output: &mut [[[u8; 2]; 8]]) {
         for (to, &from) in output.iter_mut().zip(input) {
@@ -27,7 +30,10 @@ pub(super) fn f32_to_f16<'a>(input: &'a [f32], output: &'a mut [[u8; 2]]) -> (&'
     (input.1, output.1)
 }
 
-pub(super) fn f16_to_f32<'a>(input: &'a [[u8; 2]], output: &'a mut [f32]) -> (&'a [[u8; 2]], &'a mut [f32]) {
+pub(super) fn f16_to_f32<'a>(
+    input: &'a [[u8; 2]],
+    output: &'a mut [f32],
+) -> (&'a [[u8; 2]], &'a mut [f32]) {
     #[target_feature(enable = "avx,f16c")]
     fn widen(input: &[[[u8; 2]; 8]], output: &mut [[f32; 8]]) {
         for (to, &from) in output.iter_mut().zip(input) {

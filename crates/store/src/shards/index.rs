@@ -9,7 +9,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::text::list;
 use crate::{
-    Checkpoint, Error, Folder, Layout, Limit, Limits, Notice, Result, Source, TensorMap, TensorStore,
+    Checkpoint, Error, Folder, Layout, Limit, Limits, Notice, Result, Source, TensorMap,
+    TensorStore,
 };
 
 #[derive(Deserialize)]
@@ -68,7 +69,9 @@ fn read_listed(
     let mut homes = IndexMap::new();
     for (name, file) in pairs {
         if homes.insert(name.as_str(), file.as_str()).is_some() {
-            return Err(Error::malformed("duplicate name: the index lists it twice").in_tensor(name));
+            return Err(
+                Error::malformed("duplicate name: the index lists it twice").in_tensor(name)
+            );
         }
     }
     let files: std::collections::BTreeSet<&str> = homes.values().copied().collect();
@@ -92,7 +95,9 @@ fn read_listed(
     if let Some((name, file)) = homes.iter().find(|(name, _)| whole.get(name).is_none()) {
         return Err(Error::malformed(format!("the index puts it in {file}, where it is missing"))
             .in_tensor(name)
-            .with_help("the index and the shards may be of different versions; download them together"));
+            .with_help(
+                "the index and the shards may be of different versions; download them together",
+            ));
     }
     for (names, what) in [
         (unlisted, "kept tensors that the index does not list"),
@@ -106,7 +111,9 @@ fn read_listed(
 }
 
 /// The index of `shards`, each given with its file's name.
-pub fn index_layout<'a>(shards: impl IntoIterator<Item = (&'a str, &'a TensorMap)>) -> Result<Layout> {
+pub fn index_layout<'a>(
+    shards: impl IntoIterator<Item = (&'a str, &'a TensorMap)>,
+) -> Result<Layout> {
     #[derive(Default, Serialize)]
     struct Written<'a> {
         metadata: Totals,
@@ -124,7 +131,8 @@ pub fn index_layout<'a>(shards: impl IntoIterator<Item = (&'a str, &'a TensorMap
             index.weight_map.insert(name, file);
         }
     }
-    let text = serde_json::to_string_pretty(&index).map_err(|error| Error::invalid(error.to_string()))?;
+    let text =
+        serde_json::to_string_pretty(&index).map_err(|error| Error::invalid(error.to_string()))?;
     Ok(Layout::from_bytes(text + "\n"))
 }
 

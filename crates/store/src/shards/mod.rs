@@ -10,15 +10,24 @@ use crate::{Checkpoint, Error, Limit, Limits, Result, TensorMap, TensorStore};
 
 /// One checkpoint of all the shards' tensors. A name in two of them is an error.
 #[doc(hidden)]
-pub fn join(shards: impl IntoIterator<Item = Result<Checkpoint>>, limits: &Limits) -> Result<Checkpoint> {
+pub fn join(
+    shards: impl IntoIterator<Item = Result<Checkpoint>>,
+    limits: &Limits,
+) -> Result<Checkpoint> {
     let mut shards = shards.into_iter();
     let mut whole = shards.next().ok_or_else(|| Error::malformed("there are no shards"))??;
     let mut count = 1;
     for shard in shards {
         let shard = shard?;
-        shard.tensors.iter().try_for_each(|(name, tensor)| whole.tensors.insert(name, tensor.clone()))?;
+        shard
+            .tensors
+            .iter()
+            .try_for_each(|(name, tensor)| whole.tensors.insert(name, tensor.clone()))?;
         limits.check(Limit::Tensors, whole.tensors.len() as u64)?;
-        whole.tensors.metadata_mut().extend(shard.metadata().iter().map(|(key, value)| (key, value.clone())));
+        whole
+            .tensors
+            .metadata_mut()
+            .extend(shard.metadata().iter().map(|(key, value)| (key, value.clone())));
         whole.notices.extend(shard.notices);
         whole.checksums.extend(shard.checksums);
         whole.callables.extend(shard.callables);

@@ -25,8 +25,9 @@ impl FileSource {
                 return Err(Error::invalid("it is a folder, where a file is needed"));
             }
             if !found.is_file() {
-                return Err(Error::invalid("it is not a regular file")
-                    .with_help("checkpoints are read by position, so save a stream to a file first"));
+                return Err(Error::invalid("it is not a regular file").with_help(
+                    "checkpoints are read by position, so save a stream to a file first",
+                ));
             }
             Self::new(path.display().to_string(), File::open(path)?)
         };
@@ -51,8 +52,10 @@ impl Source for FileSource {
         <dyn Source>::check_range(self, offset, buffer.len() as u64)?;
         read_exact_at(&self.file, buffer, offset).map_err(|error| {
             match error.kind() {
-                io::ErrorKind::UnexpectedEof => Error::truncated("it shrank while it was being read")
-                    .with_help("wait for whatever is writing it, then try again"),
+                io::ErrorKind::UnexpectedEof => {
+                    Error::truncated("it shrank while it was being read")
+                        .with_help("wait for whatever is writing it, then try again")
+                }
                 _ => error.into(),
             }
             .in_file(&self.name)
@@ -73,7 +76,11 @@ fn read_exact_at(file: &File, buffer: &mut [u8], offset: u64) -> io::Result<()> 
 fn read_exact_at(file: &File, buffer: &mut [u8], offset: u64) -> io::Result<()> {
     let mut done = 0;
     while done < buffer.len() {
-        match std::os::windows::fs::FileExt::seek_read(file, &mut buffer[done..], offset + done as u64)? {
+        match std::os::windows::fs::FileExt::seek_read(
+            file,
+            &mut buffer[done..],
+            offset + done as u64,
+        )? {
             0 => return Err(io::ErrorKind::UnexpectedEof.into()),
             read => done += read,
         }

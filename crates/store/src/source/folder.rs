@@ -39,7 +39,9 @@ impl dyn Folder + '_ {
     /// Fails unless `path` is relative and stays inside a folder, on every platform.
     pub fn check_path(path: &str) -> Result<()> {
         let stays = |part: &str| part != ".." && !part.is_empty();
-        if path.split('/').all(stays) && !path.contains(|c: char| c == '\\' || c == ':' || c.is_control()) {
+        if path.split('/').all(stays)
+            && !path.contains(|c: char| c == '\\' || c == ':' || c.is_control())
+        {
             return Ok(());
         }
         Err(Error::malformed(format!("the path `{}` leads outside its folder", printable(path))))
@@ -63,7 +65,8 @@ impl LocalFolder {
     /// The folder at `path`.
     pub fn new(path: impl Into<PathBuf>) -> Self {
         let path = path.into();
-        let name = if path.as_os_str().is_empty() { ".".to_owned() } else { path.display().to_string() };
+        let name =
+            if path.as_os_str().is_empty() { ".".to_owned() } else { path.display().to_string() };
         Self { path, name }
     }
 

@@ -45,7 +45,9 @@ impl SourceReader {
         self.buffer.resize(self.remaining().min(wanted as u64) as usize, 0);
         self.buffer_start = self.position;
         if !self.buffer.is_empty() {
-            self.source.read_at(self.position, &mut self.buffer).inspect_err(|_| self.buffer.clear())?;
+            self.source
+                .read_at(self.position, &mut self.buffer)
+                .inspect_err(|_| self.buffer.clear())?;
         }
         Ok(())
     }

@@ -8,7 +8,10 @@ use crate::{DType, Error, Result, Source};
 
 /// What a [`Node::Map`] does to each group of units along the last axis.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[allow(unpredictable_function_pointer_comparisons, reason = "a false `!=` only writes a tied tensor twice")]
+#[allow(
+    unpredictable_function_pointer_comparisons,
+    reason = "a false `!=` only writes a tied tensor twice"
+)]
 pub(super) enum Kernel {
     Cast(Cast),
     /// The same bytes as another dtype.
@@ -33,7 +36,8 @@ impl Kernel {
             Self::SwapBytes { width } => bytes.chunks_exact_mut(width).for_each(<[u8]>::reverse),
             Self::Affine { scale, offset } => {
                 // Adding -0.0 changes nothing, while adding 0.0 would turn -0.0 positive.
-                let offset = if f64::from_bits(offset) == 0.0 { -0.0 } else { f64::from_bits(offset) };
+                let offset =
+                    if f64::from_bits(offset) == 0.0 { -0.0 } else { f64::from_bits(offset) };
                 let scale = f64::from_bits(scale);
                 if dtype == DType::F64 {
                     for x in bytes.as_chunks_mut().0 {
@@ -105,8 +109,12 @@ impl Tensor {
     pub fn swap_bytes(&self) -> Result<Self> {
         match self.dtype().complex_part().unwrap_or(self.dtype()) {
             part if part.block_bytes() == 1 => Ok(self.clone()),
-            part if part.block_len() == 1 => self.mapped(Kernel::SwapBytes { width: part.block_bytes() }),
-            part => Err(Error::unsupported(format!("the byte order of {part} blocks is not known"))),
+            part if part.block_len() == 1 => {
+                self.mapped(Kernel::SwapBytes { width: part.block_bytes() })
+            }
+            part => {
+                Err(Error::unsupported(format!("the byte order of {part} blocks is not known")))
+            }
         }
     }
 
@@ -121,7 +129,10 @@ impl Tensor {
         self.check_readable()?;
         let dtype = self.widened()?.dtype();
         let (Some(1..), Some(row_shape)) = (self.shape().first(), self.shape().get(1..)) else {
-            return Err(Error::invalid(format!("the shape {:?} has no rows to average", self.shape())));
+            return Err(Error::invalid(format!(
+                "the shape {:?} has no rows to average",
+                self.shape()
+            )));
         };
         let width: usize = row_shape.iter().product();
         let matrix = self.cast(DType::F64)?.reshape(&[self.shape()[0], width])?;
@@ -134,7 +145,9 @@ impl Tensor {
         match self.dtype() {
             DType::F64 => Ok(self.clone()),
             dtype if dtype.is_float() || dtype.is_quantised() => self.cast(DType::F32),
-            dtype => Err(Error::invalid(format!("arithmetic needs a floating dtype, and this is {dtype}"))),
+            dtype => Err(Error::invalid(format!(
+                "arithmetic needs a floating dtype, and this is {dtype}"
+            ))),
         }
     }
 
@@ -158,7 +171,10 @@ impl RowMean {
                 sums[region[1].clone()].iter_mut().zip(row).for_each(|(sum, value)| *sum += value);
             }
         }
-        Ok(sums.iter().flat_map(|sum| (sum / self.matrix.shape()[0] as f64).to_le_bytes()).collect())
+        Ok(sums
+            .iter()
+            .flat_map(|sum| (sum / self.matrix.shape()[0] as f64).to_le_bytes())
+            .collect())
     }
 }
 

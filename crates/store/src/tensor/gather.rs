@@ -20,8 +20,9 @@ pub(super) fn for_each_offset<E>(
 ) -> Result<(), E> {
     match axes {
         [] => visit(from, to),
-        [axis, inner @ ..] => (0..axis.len)
-            .try_for_each(|i| for_each_offset(inner, (from + i * axis.from, to + i * axis.to), visit)),
+        [axis, inner @ ..] => (0..axis.len).try_for_each(|i| {
+            for_each_offset(inner, (from + i * axis.from, to + i * axis.to), visit)
+        }),
     }
 }
 
@@ -39,7 +40,8 @@ pub(super) fn copy(input: &[u8], output: &mut [u8], mut axes: Vec<Axis>, unit: u
     let run = simplify(&mut axes, unit);
     let single = Axis { len: 1, from: run, to: run };
     let along = axes.pop().unwrap_or(single);
-    let closest = (0..axes.len()).filter(|&a| axes[a].from < along.from).min_by_key(|&a| axes[a].from);
+    let closest =
+        (0..axes.len()).filter(|&a| axes[a].from < along.from).min_by_key(|&a| axes[a].from);
     let across = closest.map_or(single, |axis| axes.remove(axis));
     let plane = match run {
         1 => copy_plane::<1>,
@@ -69,7 +71,13 @@ const SIDE: usize = 32;
 
 type Square<const N: usize> = [[u8; N]; SIDE * SIDE];
 
-fn copy_plane<const N: usize>(input: &[u8], output: &mut [u8], across: Axis, along: Axis, _: usize) {
+fn copy_plane<const N: usize>(
+    input: &[u8],
+    output: &mut [u8],
+    across: Axis,
+    along: Axis,
+    _: usize,
+) {
     let transposes = across.from == N && along.to == N;
     // Made only if there is a square, since a plane can be tiny and there can be many.
     let mut work = None;
@@ -79,11 +87,20 @@ fn copy_plane<const N: usize>(input: &[u8], output: &mut [u8], across: Axis, alo
             let output = &mut output[i * across.to + j * along.to..];
             let (rows, columns) = (SIDE.min(across.len - i), SIDE.min(along.len - j));
             if transposes && rows == SIDE && columns == SIDE {
-                #[allow(clippy::unnecessary_lazy_evaluations, reason = "clearing it for each square is slow")]
+                #[allow(
+                    clippy::unnecessary_lazy_evaluations,
+                    reason = "clearing it for each square is slow"
+                )]
                 let work = work.get_or_insert_with(|| [[[0; N]; SIDE * SIDE]; 2]);
                 transpose_square::<N>(input, along.from, output, across.to, work);
             } else {
-                copy_runs(input, output, Axis { len: rows, ..across }, Axis { len: columns, ..along }, N);
+                copy_runs(
+                    input,
+                    output,
+                    Axis { len: rows, ..across },
+                    Axis { len: columns, ..along },
+                    N,
+                );
             }
         }
     }

@@ -74,7 +74,12 @@ impl Tensor {
     }
 
     /// A tensor whose row-major bytes start at `offset` in `source`. They must be inside it.
-    pub fn from_source(source: Arc<dyn Source>, offset: u64, dtype: DType, shape: &[usize]) -> Result<Self> {
+    pub fn from_source(
+        source: Arc<dyn Source>,
+        offset: u64,
+        dtype: DType,
+        shape: &[usize],
+    ) -> Result<Self> {
         checked_byte_len(dtype, shape)?;
         let strides = regions::row_major(&units(dtype, shape), 1);
         Self::from_strided(source, offset, dtype, shape, &strides)
@@ -90,7 +95,8 @@ impl Tensor {
         strides: &[usize],
     ) -> Result<Self> {
         checked_byte_len(dtype, shape)?;
-        let stored = Stored::new(source, offset, &units(dtype, shape), strides, dtype.block_bytes())?;
+        let stored =
+            Stored::new(source, offset, &units(dtype, shape), strides, dtype.block_bytes())?;
         Self::new(dtype, shape, Node::Stored(stored))
     }
 
@@ -150,7 +156,8 @@ impl Tensor {
     pub fn check_readable(&self) -> Result<()> {
         match &self.0.node {
             Node::Unreadable(reason) => {
-                Err(Error::unsupported(&**reason).with_help("leave the tensor out with `--exclude`"))
+                Err(Error::unsupported(&**reason)
+                    .with_help("leave the tensor out with `--exclude`"))
             }
             _ => self.inputs().iter().try_for_each(Self::check_readable),
         }
@@ -159,7 +166,9 @@ impl Tensor {
     /// A key that is equal for tied tensors: the same view of the same storage, cast or not.
     pub fn identity(&self) -> Identity {
         let origin = match &self.0.node {
-            Node::Stored(stored) if self.element_count() > 0 => Origin::Stored(stored.key(&self.units())),
+            Node::Stored(stored) if self.element_count() > 0 => {
+                Origin::Stored(stored.key(&self.units()))
+            }
             Node::Map { input, kernel } => Origin::Mapped(Box::new(input.identity()), *kernel),
             _ => Origin::Handle(Arc::as_ptr(&self.0).addr()),
         };
@@ -214,13 +223,20 @@ fn units(dtype: DType, shape: &[usize]) -> Vec<usize> {
 /// Validates a shape once, so that no later product of its extents can overflow.
 fn checked_byte_len(dtype: DType, shape: &[usize]) -> Result<u64> {
     if shape.len() > MAX_RANK {
-        return Err(Error::unsupported(format!("{} axes are more than the {MAX_RANK} allowed", shape.len())));
+        return Err(Error::unsupported(format!(
+            "{} axes are more than the {MAX_RANK} allowed",
+            shape.len()
+        )));
     }
     if !shape.last().unwrap_or(&1).is_multiple_of(dtype.block_len()) {
         let block = dtype.block_len();
-        return Err(Error::invalid(format!("the rows of {shape:?} are not whole {dtype} blocks of {block}")));
+        return Err(Error::invalid(format!(
+            "the rows of {shape:?} are not whole {dtype} blocks of {block}"
+        )));
     }
-    let bound = shape.iter().try_fold(dtype.block_bytes(), |bytes, &extent| bytes.checked_mul(extent.max(1)));
+    let bound = shape
+        .iter()
+        .try_fold(dtype.block_bytes(), |bytes, &extent| bytes.checked_mul(extent.max(1)));
     if bound.is_none_or(|bytes| bytes > isize::MAX as usize) {
         return Err(Error::malformed(format!("the shape {shape:?} is too large to address")));
     }

@@ -25,8 +25,14 @@ impl Tensor {
     pub fn read_into<T: Element>(&self, values: &mut [T]) -> Result<()> {
         let converts = T::DTYPE.is_float() && !self.dtype().is_integer();
         if !converts && self.dtype() != T::DTYPE {
-            return Err(Error::invalid(format!("{} values cannot be read as {}", self.dtype(), T::DTYPE))
-                .with_help("read them as their own type, or `cast` them to a floating one and read that"));
+            return Err(Error::invalid(format!(
+                "{} values cannot be read as {}",
+                self.dtype(),
+                T::DTYPE
+            ))
+            .with_help(
+                "read them as their own type, or `cast` them to a floating one and read that",
+            ));
         }
         self.cast(T::DTYPE)?.read_bytes_into(bytemuck::cast_slice_mut(values))?;
         if cfg!(target_endian = "big") {
@@ -48,7 +54,9 @@ impl Tensor {
         self.check_readable()?;
         if bytes.len() as u64 != self.byte_len() {
             let (given, needed) = (bytes.len(), self.byte_len());
-            return Err(Error::invalid(format!("the buffer has {given} bytes, but the tensor has {needed}")));
+            return Err(Error::invalid(format!(
+                "the buffer has {given} bytes, but the tensor has {needed}"
+            )));
         }
         let (units, unit) = (self.units(), self.dtype().block_bytes());
         self.tiles(STEP / self.dtype().block_len()).try_for_each(|tile| {
@@ -82,10 +90,12 @@ impl Tensor {
             {
                 input.verbatim(region)
             }
-            Node::Concat { parts, axis } => match &overlaps(parts, *axis, region).collect::<Vec<_>>()[..] {
-                [(part, piece, _)] => part.verbatim(piece),
-                _ => None,
-            },
+            Node::Concat { parts, axis } => {
+                match &overlaps(parts, *axis, region).collect::<Vec<_>>()[..] {
+                    [(part, piece, _)] => part.verbatim(piece),
+                    _ => None,
+                }
+            }
             _ => None,
         }
     }
@@ -99,10 +109,14 @@ impl Tensor {
         match &self.0.node {
             Node::Unreadable(_) => self.check_readable(),
             Node::Stored(stored) => {
-                stored.source.will_read(stored.offset..stored.offset + stored.span(&self.units(), unit));
+                stored
+                    .source
+                    .will_read(stored.offset..stored.offset + stored.span(&self.units(), unit));
                 stored.read(region, unit, output)
             }
-            Node::Slice { input, axis, start } => input.read_units(&shifted(region, *axis, *start), output),
+            Node::Slice { input, axis, start } => {
+                input.read_units(&shifted(region, *axis, *start), output)
+            }
             Node::Reshape { input } => reshape::read(input, &self.units(), region, output),
             Node::Concat { parts, axis } => {
                 overlaps(parts, *axis, region).try_for_each(|(part, piece, at)| {
@@ -119,7 +133,12 @@ impl Tensor {
                 input.read_units(&original, &mut buffer)?;
                 let (strides, lens) = (row_major(&extents(&original), unit), extents(region));
                 let from: Vec<usize> = axes.iter().map(|&axis| strides[axis]).collect();
-                gather::copy(&buffer, output, gather::axes(&lens, &from, &row_major(&lens, unit)), unit);
+                gather::copy(
+                    &buffer,
+                    output,
+                    gather::axes(&lens, &from, &row_major(&lens, unit)),
+                    unit,
+                );
                 Ok(())
             }
             Node::Map { input, kernel } => self.read_mapped(input, *kernel, region, output),
@@ -149,8 +168,11 @@ impl Tensor {
                 let mut blocks = scratch::take(volume(&covering) * unit);
                 self.read_mapped(input, kernel, &covering, &mut blocks)?;
                 let (lens, skipped) = (extents(region), region[last].start - covering[last].start);
-                let axes =
-                    gather::axes(&lens, &row_major(&extents(&covering), unit), &row_major(&lens, unit));
+                let axes = gather::axes(
+                    &lens,
+                    &row_major(&extents(&covering), unit),
+                    &row_major(&lens, unit),
+                );
                 gather::copy(&blocks[skipped * unit..], output, axes, unit);
                 return Ok(());
             }

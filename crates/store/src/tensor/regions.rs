@@ -29,14 +29,20 @@ impl Tensor {
         let mut tile = vec![1; units.len()];
         if let Some(axis) = self.transposed_axis() {
             // Whole rows make one long write, which is worth reads of half the length.
-            let (run, whole_rows) =
-                (MIN_RUN.min(budget.isqrt()), budget / units[axis + 1..].iter().product::<usize>().max(1));
-            tile[axis] =
-                even_step(units[axis], if whole_rows >= run / 2 { run.min(whole_rows) } else { run });
+            let (run, whole_rows) = (
+                MIN_RUN.min(budget.isqrt()),
+                budget / units[axis + 1..].iter().product::<usize>().max(1),
+            );
+            tile[axis] = even_step(
+                units[axis],
+                if whole_rows >= run / 2 { run.min(whole_rows) } else { run },
+            );
         }
         for axis in (0..units.len()).rev() {
-            tile[axis] = tile[axis]
-                .max(even_step(units[axis], budget / (tile.iter().product::<usize>() / tile[axis])));
+            tile[axis] = tile[axis].max(even_step(
+                units[axis],
+                budget / (tile.iter().product::<usize>() / tile[axis]),
+            ));
             if tile[axis] < units[axis] {
                 break;
             }
@@ -45,13 +51,16 @@ impl Tensor {
             units.iter().zip(&tile).map(|(extent, step)| extent.div_ceil(*step)).collect();
         (0..counts.iter().product()).map(move |flat| {
             let index = unravel(flat, &counts);
-            (0..units.len()).map(|a| index[a] * tile[a]..units[a].min((index[a] + 1) * tile[a])).collect()
+            (0..units.len())
+                .map(|a| index[a] * tile[a]..units[a].min((index[a] + 1) * tile[a]))
+                .collect()
         })
     }
 
     /// The axis along which the source is contiguous, if that is not the innermost one.
     pub(crate) fn transposed_axis(&self) -> Option<usize> {
-        self.contiguous_axis().filter(|&axis| self.shape()[axis + 1..].iter().any(|&extent| extent > 1))
+        self.contiguous_axis()
+            .filter(|&axis| self.shape()[axis + 1..].iter().any(|&extent| extent > 1))
     }
 
     fn contiguous_axis(&self) -> Option<usize> {
@@ -60,7 +69,9 @@ impl Tensor {
             Node::Permute { input, axes } => {
                 input.contiguous_axis().and_then(|axis| axes.iter().position(|&from| from == axis))
             }
-            Node::Reshape { input } => super::reshape::moved_axis(input, self, input.contiguous_axis()?),
+            Node::Reshape { input } => {
+                super::reshape::moved_axis(input, self, input.contiguous_axis()?)
+            }
             _ => self.inputs().iter().filter_map(Self::contiguous_axis).min(),
         }
     }
@@ -100,11 +111,15 @@ pub(super) fn unravel(mut flat: usize, extents: &[usize]) -> Vec<usize> {
 }
 
 /// The row-major positions that `region` covers in an array of `extents`, as the longest possible runs.
-pub(crate) fn runs(region: &[Range<usize>], extents: &[usize]) -> impl Iterator<Item = Range<usize>> + use<> {
+pub(crate) fn runs(
+    region: &[Range<usize>],
+    extents: &[usize],
+) -> impl Iterator<Item = Range<usize>> + use<> {
     let strides = row_major(extents, 1);
     let outer = (0..region.len()).rfind(|&axis| region[axis].len() != extents[axis]).unwrap_or(0);
     let (counts, len) = (self::extents(&region[..outer]), volume(&region[outer..]));
-    let first: usize = region.iter().zip(&strides).map(|(range, stride)| range.start * stride).sum();
+    let first: usize =
+        region.iter().zip(&strides).map(|(range, stride)| range.start * stride).sum();
     (0..counts.iter().product()).map(move |mut rest: usize| {
         let mut start = first;
         for (count, stride) in counts.iter().zip(&strides).rev() {

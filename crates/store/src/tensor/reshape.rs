@@ -19,7 +19,8 @@ fn groups(old: &[usize], new: &[usize]) -> Vec<Group> {
     while i < old.len() || j < new.len() {
         let (first_i, first_j, mut old_len, mut new_len) = (i, j, 1, 1);
         while (i, j) == (first_i, first_j) || old_len != new_len {
-            if i < old.len() && (old_len < new_len || old_len == new_len && new.get(j) != Some(&1)) {
+            if i < old.len() && (old_len < new_len || old_len == new_len && new.get(j) != Some(&1))
+            {
                 old_len *= old[i];
                 i += 1;
             } else {
@@ -57,7 +58,8 @@ pub(super) fn moved_axis(input: &Tensor, reshaped: &Tensor, axis: usize) -> Opti
         return None;
     }
     let new = reshaped.units();
-    let mut group = groups(&input.units(), &new).into_iter().find(|group| group.old.contains(&axis))?;
+    let mut group =
+        groups(&input.units(), &new).into_iter().find(|group| group.old.contains(&axis))?;
     group.new.rfind(|&axis| new[axis] > 1)
 }
 
@@ -68,7 +70,8 @@ fn boxes(run: Range<usize>, extents: &[usize], found: &mut Vec<Region>) {
     while at < run.end {
         let index = unravel(at, extents);
         let mut region: Region = index.iter().map(|&i| i..i + 1).collect();
-        let fits = |&axis: &usize| at.is_multiple_of(strides[axis]) && strides[axis] <= run.end - at;
+        let fits =
+            |&axis: &usize| at.is_multiple_of(strides[axis]) && strides[axis] <= run.end - at;
         if let Some(axis) = (0..extents.len()).find(fits) {
             region[axis].end = extents[axis].min(index[axis] + (run.end - at) / strides[axis]);
             (axis + 1..extents.len()).for_each(|inner| region[inner] = 0..extents[inner]);
@@ -79,7 +82,12 @@ fn boxes(run: Range<usize>, extents: &[usize], found: &mut Vec<Region>) {
 }
 
 /// Reads `region` of `input` as if it had the extents `new`.
-pub(super) fn read(input: &Tensor, new: &[usize], region: &[Range<usize>], output: &mut [u8]) -> Result<()> {
+pub(super) fn read(
+    input: &Tensor,
+    new: &[usize],
+    region: &[Range<usize>],
+    output: &mut [u8],
+) -> Result<()> {
     let (old, unit) = (input.units(), input.dtype().block_bytes());
     // With one axis for each group, the output is an array in which each choice of one box from every
     // group is a box too.

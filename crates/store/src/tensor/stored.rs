@@ -31,12 +31,20 @@ impl Stored {
         unit: usize,
     ) -> Result<Self> {
         if strides.len() != units.len() {
-            return Err(Error::malformed(format!("{} strides for {} axes", strides.len(), units.len())));
+            return Err(Error::malformed(format!(
+                "{} strides for {} axes",
+                strides.len(),
+                units.len()
+            )));
         }
         // A stride that is never stepped along can be anything, so it is forgotten.
         let empty = units.contains(&0);
         let strides: Box<[usize]> = std::iter::zip(units, strides)
-            .map(|(&extent, stride)| if empty || extent == 1 { 0 } else { stride.saturating_mul(unit) })
+            .map(
+                |(&extent, stride)| {
+                    if empty || extent == 1 { 0 } else { stride.saturating_mul(unit) }
+                },
+            )
             .collect();
         let stored = Self { source, offset, strides };
         stored.source.check_range(offset, stored.span(units, unit))?;
@@ -48,23 +56,34 @@ impl Stored {
         if units.contains(&0) {
             return 0;
         }
-        let reach = |(extent, stride): (&usize, &usize)| (*extent as u64 - 1).saturating_mul(*stride as u64);
+        let reach = |(extent, stride): (&usize, &usize)| {
+            (*extent as u64 - 1).saturating_mul(*stride as u64)
+        };
         units.iter().zip(&self.strides).map(reach).fold(unit as u64, u64::saturating_add)
     }
 
     pub(super) fn key(&self, units: &[usize]) -> Box<[u64]> {
-        let strides =
-            self.strides.iter().zip(units).filter(|(_, extent)| **extent > 1).map(|(s, _)| *s as u64);
+        let strides = self
+            .strides
+            .iter()
+            .zip(units)
+            .filter(|(_, extent)| **extent > 1)
+            .map(|(s, _)| *s as u64);
         [Arc::as_ptr(&self.source).addr() as u64, self.offset].into_iter().chain(strides).collect()
     }
 
     pub(super) fn contiguous_axis(&self, units: &[usize]) -> Option<usize> {
-        (0..units.len()).filter(|&a| units[a] > 1 && self.strides[a] > 0).min_by_key(|&a| self.strides[a])
+        (0..units.len())
+            .filter(|&a| units[a] > 1 && self.strides[a] > 0)
+            .min_by_key(|&a| self.strides[a])
     }
 
     fn locate(&self, region: &[Range<usize>], unit: usize) -> (u64, Vec<Axis>, usize) {
-        let start: u64 =
-            region.iter().zip(&self.strides).map(|(range, stride)| (range.start * stride) as u64).sum();
+        let start: u64 = region
+            .iter()
+            .zip(&self.strides)
+            .map(|(range, stride)| (range.start * stride) as u64)
+            .sum();
         let lens = extents(region);
         let mut axes = gather::axes(&lens, &self.strides, &row_major(&lens, unit));
         let run = gather::simplify(&mut axes, unit);
@@ -77,7 +96,12 @@ impl Stored {
         axes.is_empty().then_some(start..start + run as u64)
     }
 
-    pub(super) fn read(&self, region: &[Range<usize>], unit: usize, output: &mut [u8]) -> Result<()> {
+    pub(super) fn read(
+        &self,
+        region: &[Range<usize>],
+        unit: usize,
+        output: &mut [u8],
+    ) -> Result<()> {
         let (start, mut axes, run) = self.locate(region, unit);
         if let Some(bytes) = self.source.as_bytes() {
             gather::copy(bytes.get(start as usize..).unwrap_or_default(), output, axes, run);
@@ -100,7 +124,8 @@ impl Stored {
             outer -= 1;
             span += (axes[outer].len - 1) * axes[outer].from;
         }
-        let staged_bytes = axes[..outer].iter().fold(span, |bytes, axis| bytes.saturating_mul(axis.len));
+        let staged_bytes =
+            axes[..outer].iter().fold(span, |bytes, axis| bytes.saturating_mul(axis.len));
         if staged_bytes > STAGE
             && let Some(widest) = axes.iter().position(|axis| axis.len > 1)
         {

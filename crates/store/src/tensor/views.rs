@@ -9,7 +9,11 @@ use crate::{Error, Result};
 impl Tensor {
     /// The indexes `range` of one axis.
     pub fn slice(&self, axis: usize, range: Range<usize>) -> Result<Self> {
-        if self.shape().get(axis).is_none_or(|&extent| range.start > range.end || range.end > extent) {
+        if self
+            .shape()
+            .get(axis)
+            .is_none_or(|&extent| range.start > range.end || range.end > extent)
+        {
             return Err(Error::invalid(format!(
                 "{range:?} of axis {axis} is outside the shape {:?}",
                 self.shape()
@@ -26,7 +30,8 @@ impl Tensor {
         shape[axis] = range.len();
         let node = match &self.0.node {
             Node::Stored(stored) => {
-                let skipped = if shape.contains(&0) { 0 } else { (start * stored.strides[axis]) as u64 };
+                let skipped =
+                    if shape.contains(&0) { 0 } else { (start * stored.strides[axis]) as u64 };
                 Node::Stored(Stored { offset: stored.offset + skipped, ..stored.clone() })
             }
             _ => Node::Slice { input: self.clone(), axis, start },
@@ -65,7 +70,9 @@ impl Tensor {
         }
         let pick = |items: &[usize]| axes.iter().map(|&axis| items[axis]).collect::<Box<[usize]>>();
         let node = match &self.0.node {
-            Node::Stored(stored) => Node::Stored(Stored { strides: pick(&stored.strides), ..stored.clone() }),
+            Node::Stored(stored) => {
+                Node::Stored(Stored { strides: pick(&stored.strides), ..stored.clone() })
+            }
             _ => Node::Permute { input: self.clone(), axes: axes.into() },
         };
         Self::new(self.dtype(), &pick(self.shape()), node)
@@ -76,15 +83,21 @@ impl Tensor {
         if shape == self.shape() {
             return Ok(self.clone());
         }
-        let elements = shape.iter().fold(1u64, |product, &extent| product.saturating_mul(extent as u64));
+        let elements =
+            shape.iter().fold(1u64, |product, &extent| product.saturating_mul(extent as u64));
         if elements != self.element_count() {
-            return Err(Error::invalid(format!("the shape {:?} cannot become {shape:?}", self.shape())));
+            return Err(Error::invalid(format!(
+                "the shape {:?} cannot become {shape:?}",
+                self.shape()
+            )));
         }
         if !shape.last().unwrap_or(&1).is_multiple_of(self.dtype().block_len()) {
             return Err(self.breaks_blocks("reshape"));
         }
         let folded = match &self.0.node {
-            Node::Stored(stored) => reshape::fold(stored, &self.units(), &units(self.dtype(), shape)),
+            Node::Stored(stored) => {
+                reshape::fold(stored, &self.units(), &units(self.dtype(), shape))
+            }
             Node::Reshape { input } => return input.reshape(shape),
             _ => None,
         };
@@ -104,11 +117,14 @@ impl Tensor {
         }
         for part in &parts[1..] {
             let agrees = part.shape().len() == shape.len()
-                && (0..shape.len()).all(|other| other == axis || part.shape()[other] == shape[other]);
+                && (0..shape.len())
+                    .all(|other| other == axis || part.shape()[other] == shape[other]);
             if !agrees || part.dtype() != first.dtype() {
                 let show = |tensor: &Self| format!("{} {:?}", tensor.dtype(), tensor.shape());
                 let (first, part) = (show(first), show(part));
-                return Err(Error::invalid(format!("{first} and {part} cannot be joined along axis {axis}")));
+                return Err(Error::invalid(format!(
+                    "{first} and {part} cannot be joined along axis {axis}"
+                )));
             }
             shape[axis] = shape[axis].saturating_add(part.shape()[axis]);
         }

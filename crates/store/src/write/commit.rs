@@ -32,7 +32,9 @@ impl<'a> Staging<'a> {
             if path.metadata().is_ok_and(|target| !target.is_file())
                 || !found.is_file() && !found.is_symlink()
             {
-                return Err(Error::invalid("it exists and is not a regular file").in_file(path.display()));
+                return Err(
+                    Error::invalid("it exists and is not a regular file").in_file(path.display())
+                );
             }
             if !overwrite {
                 return Err(exists(path));
@@ -51,8 +53,11 @@ impl<'a> Staging<'a> {
             let inside = set.iter().filter(|(path, _)| folder_of(path) == folder);
             let needed = inside.map(|(_, layout)| layout.size()).fold(0, u64::saturating_add);
             if let Some(free) = os::free_space(folder).filter(|&free| free < needed) {
-                let message =
-                    format!("not enough space: {} are needed and {} are free", size(needed), size(free));
+                let message = format!(
+                    "not enough space: {} are needed and {} are free",
+                    size(needed),
+                    size(free)
+                );
                 return Err(Error::new(ErrorKind::Io, message)
                     .in_file(folder.display())
                     .with_help("free some space, or write to another disk"));
@@ -66,7 +71,8 @@ impl<'a> Staging<'a> {
     }
 
     fn create_folder(&mut self, folder: &Path) -> Result<()> {
-        let missing = folder.ancestors().take_while(|path| !path.as_os_str().is_empty() && !path.exists());
+        let missing =
+            folder.ancestors().take_while(|path| !path.as_os_str().is_empty() && !path.exists());
         for path in missing.collect::<Vec<_>>().into_iter().rev() {
             fs::create_dir_all(path).map_err(at(path))?;
             self.created_folders.push(path.to_owned());
@@ -74,9 +80,14 @@ impl<'a> Staging<'a> {
         Ok(())
     }
 
-    pub(super) fn stage(&mut self, member: &'a Member, fill: impl FnOnce(&File) -> Result<()>) -> Result<()> {
+    pub(super) fn stage(
+        &mut self,
+        member: &'a Member,
+        fill: impl FnOnce(&File) -> Result<()>,
+    ) -> Result<()> {
         let failed = at(&member.path);
-        let (file, temporary) = os::temporary_file(folder_of(&member.path)).map_err(&failed)?.into_parts();
+        let (file, temporary) =
+            os::temporary_file(folder_of(&member.path)).map_err(&failed)?.into_parts();
         if let Ok(old) = member.path.metadata() {
             // Some file systems have no permissions to keep.
             let _ = file.set_permissions(old.permissions());
@@ -105,7 +116,8 @@ impl<'a> Staging<'a> {
     /// Sets `begun` once a file has been removed or put in place.
     fn move_into_place(&mut self, begun: &mut bool) -> Result<()> {
         if self.overwrite {
-            let indexes = self.set.files.iter().filter(|member| member.is_index).map(|member| &member.path);
+            let indexes =
+                self.set.files.iter().filter(|member| member.is_index).map(|member| &member.path);
             for path in indexes.chain(&self.set.stale) {
                 match fs::remove_file(path) {
                     Ok(()) => *begun = true,
@@ -148,7 +160,9 @@ impl<'a> Staging<'a> {
             format!("{} to {}", temporary.display(), member.path.display())
         });
         let renames = renames.collect::<Vec<_>>().join(", ");
-        error.with_help(format!("the new files are whole and have been kept; to finish, rename {renames}"))
+        error.with_help(format!(
+            "the new files are whole and have been kept; to finish, rename {renames}"
+        ))
     }
 }
 

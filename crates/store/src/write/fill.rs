@@ -98,8 +98,13 @@ fn tiles(placed: &Placed) -> impl Iterator<Item = Region> + Send + use<> {
 /// The bytes for the kernel to copy to `offset`, if `region` is unchanged and lies alike within its pages on
 /// both sides. Otherwise the kernel can neither share blocks nor move whole pages, and it takes twice as long
 /// as reading on one thread while another writes.
-fn kernel_copy<'a>(placed: &'a Placed, region: &Region, offset: u64) -> Option<(&'a File, Range<u64>)> {
-    let (source, range) = placed.tensor.verbatim(region).filter(|_| placed.crc_offsets.is_empty())?;
+fn kernel_copy<'a>(
+    placed: &'a Placed,
+    region: &Region,
+    offset: u64,
+) -> Option<(&'a File, Range<u64>)> {
+    let (source, range) =
+        placed.tensor.verbatim(region).filter(|_| placed.crc_offsets.is_empty())?;
     (range.start % PAGE_BYTES == offset % PAGE_BYTES).then_some((source.as_file()?, range))
 }
 
@@ -110,7 +115,8 @@ struct Output<'a> {
 
 impl Output<'_> {
     fn write(&self, bytes: &[u8], offset: u64) -> Result<()> {
-        let step = if bytes.len() > VERBATIM_TILE_BYTES { LONG_WRITE_STEP } else { VERBATIM_TILE_BYTES };
+        let step =
+            if bytes.len() > VERBATIM_TILE_BYTES { LONG_WRITE_STEP } else { VERBATIM_TILE_BYTES };
         let mut pieces = bytes.chunks(step).zip((offset..).step_by(step));
         pieces
             .try_for_each(|(piece, offset)| os::write_all_at(self.file, piece, offset))
@@ -121,7 +127,8 @@ impl Output<'_> {
     fn write_tile(&self, placed: &Placed, tile: &Region, crc: &AtomicU32) -> Result<u64> {
         let (tensor, unit) = (&placed.tensor, placed.tensor.dtype().block_bytes());
         let len = tile.iter().map(|range| range.len()).product::<usize>() * unit;
-        let mut places = runs(tile, &tensor.units()).map(|run| run.start * unit..run.end * unit).peekable();
+        let mut places =
+            runs(tile, &tensor.units()).map(|run| run.start * unit..run.end * unit).peekable();
         if let Some(place) = places.peek().filter(|place| place.len() == len)
             && let offset = placed.offset + place.start as u64
             && let Some((from, range)) = kernel_copy(placed, tile, offset)
@@ -138,7 +145,10 @@ impl Output<'_> {
             (bytes, rest) = rest.split_at(place.len());
             self.write(bytes, placed.offset + place.start as u64)?;
             if !placed.crc_offsets.is_empty() {
-                crc.fetch_xor(crc_share(bytes, tensor.byte_len() - place.end as u64), Ordering::Relaxed);
+                crc.fetch_xor(
+                    crc_share(bytes, tensor.byte_len() - place.end as u64),
+                    Ordering::Relaxed,
+                );
             }
         }
         Ok(len as u64)

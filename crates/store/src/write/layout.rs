@@ -40,8 +40,8 @@ impl Layout {
     /// A copy of `source`.
     pub fn from_source(source: Arc<dyn Source>) -> Result<Self> {
         let size = source.size();
-        let len =
-            usize::try_from(size).map_err(|_| Error::unsupported("the file is too large to address"))?;
+        let len = usize::try_from(size)
+            .map_err(|_| Error::unsupported("the file is too large to address"))?;
         let tensor = Tensor::from_source(source, 0, DType::U8, &[len])?;
         let tensors = vec![Placed { offset: 0, name: None, tensor, crc_offsets: Vec::new() }];
         Ok(Self { tensors, size, ..Self::default() })
@@ -55,7 +55,9 @@ impl Layout {
     /// Appends literal bytes.
     pub fn push_bytes(&mut self, bytes: &[u8]) {
         match self.literals.last_mut() {
-            Some((offset, last)) if *offset + last.len() as u64 == self.size => last.extend_from_slice(bytes),
+            Some((offset, last)) if *offset + last.len() as u64 == self.size => {
+                last.extend_from_slice(bytes)
+            }
             _ => self.literals.push((self.size, bytes.to_vec())),
         }
         self.size += bytes.len() as u64;
@@ -72,8 +74,15 @@ impl Layout {
         tensor.check_readable().map_err(|error| error.in_tensor(name))?;
         let offset = self.size;
         self.size = (offset.checked_add(tensor.byte_len()).filter(|&size| size < 1 << 62))
-            .ok_or_else(|| Error::unsupported("the output would be too large to address").in_tensor(name))?;
-        self.tensors.push(Placed { offset, name: Some(name.into()), tensor, crc_offsets: Vec::new() });
+            .ok_or_else(|| {
+                Error::unsupported("the output would be too large to address").in_tensor(name)
+            })?;
+        self.tensors.push(Placed {
+            offset,
+            name: Some(name.into()),
+            tensor,
+            crc_offsets: Vec::new(),
+        });
         Ok(self.tensors.len() - 1)
     }
 
@@ -115,7 +124,10 @@ impl Layout {
             let bytes = &mut file[range(placed.offset, placed.tensor.byte_len())];
             placed.tensor.read_bytes_into(bytes).map_err(|error| placed.blame(error))?;
             let crc = crc32fast::hash(bytes).to_le_bytes();
-            placed.crc_offsets.iter().for_each(|&offset| file[range(offset, 4)].copy_from_slice(&crc));
+            placed
+                .crc_offsets
+                .iter()
+                .for_each(|&offset| file[range(offset, 4)].copy_from_slice(&crc));
         }
         Ok(file)
     }

@@ -137,8 +137,9 @@ impl Writer {
         advance(0)?;
         let mut staging = commit::Staging::begin(set, self.overwrite, self.sync)?;
         for member in &set.files {
-            staging
-                .stage(member, |file| fill::fill(file, &member.path, &member.layout, threads, &advance))?;
+            staging.stage(member, |file| {
+                fill::fill(file, &member.path, &member.layout, threads, &advance)
+            })?;
         }
         advance(total - done.load(Ordering::Relaxed))?;
         staging.commit()

@@ -14,7 +14,8 @@ pub(super) fn write_all_at(file: &File, bytes: &[u8], offset: u64) -> io::Result
 pub(super) fn write_all_at(file: &File, bytes: &[u8], offset: u64) -> io::Result<()> {
     let mut done = 0;
     while done < bytes.len() {
-        match std::os::windows::fs::FileExt::seek_write(file, &bytes[done..], offset + done as u64)? {
+        match std::os::windows::fs::FileExt::seek_write(file, &bytes[done..], offset + done as u64)?
+        {
             0 => return Err(io::ErrorKind::WriteZero.into()),
             written => done += written,
         }
@@ -68,7 +69,9 @@ pub(super) fn free_space(_folder: &Path) -> Option<u64> {
 /// converted onto itself, but does let it be moved aside.
 pub(super) fn replace(from: &Path, to: &Path) -> io::Result<()> {
     match fs::rename(from, to) {
-        Err(error) if cfg!(windows) && error.kind() == io::ErrorKind::PermissionDenied && to.is_file() => {
+        Err(error)
+            if cfg!(windows) && error.kind() == io::ErrorKind::PermissionDenied && to.is_file() =>
+        {
             let aside = from.with_extension("old.tmp");
             fs::rename(to, &aside)?;
             fs::rename(from, to).inspect_err(|_| drop(fs::rename(&aside, to)))?;

@@ -29,8 +29,11 @@ fn overflow_is_an_error_that_suggests_bf16_unless_allowed() {
 
 #[test]
 fn the_largest_values_and_infinities_are_no_overflow() {
-    let values =
-        row(&[65519.99f32, f32::INFINITY, f32::NAN]).cast(DType::F16).unwrap().to_vec::<f32>().unwrap();
+    let values = row(&[65519.99f32, f32::INFINITY, f32::NAN])
+        .cast(DType::F16)
+        .unwrap()
+        .to_vec::<f32>()
+        .unwrap();
     assert_eq!(values[..2], [65504.0, f32::INFINITY]);
     assert!(values[2].is_nan());
 }
@@ -44,7 +47,8 @@ fn integers_are_read_only_as_themselves_unless_cast() {
 
 #[test]
 fn a_region_may_cut_through_blocks_once_they_are_decoded() {
-    let blocks = Tensor::from_bytes((0..16).collect::<Vec<u8>>(), DType::Block(&BYTES), &[2, 8]).unwrap();
+    let blocks =
+        Tensor::from_bytes((0..16).collect::<Vec<u8>>(), DType::Block(&BYTES), &[2, 8]).unwrap();
     assert_eq!(blocks.slice(1, 3..6).unwrap_err().kind(), ErrorKind::Unsupported);
     assert_eq!(blocks.slice(1, 4..8).unwrap().to_bytes().unwrap(), [4, 5, 6, 7, 12, 13, 14, 15]);
     let cut = blocks.cast(DType::F32).unwrap().slice(1, 3..6).unwrap().permute(&[1, 0]).unwrap();
@@ -53,7 +57,8 @@ fn a_region_may_cut_through_blocks_once_they_are_decoded() {
 
 #[test]
 fn quantising_refuses_nan_and_what_the_type_cannot_hold() {
-    let quantise = |last: f32| row(&[1.0, 2.0, 3.0, last]).cast(DType::Block(&BYTES)).unwrap().to_bytes();
+    let quantise =
+        |last: f32| row(&[1.0, 2.0, 3.0, last]).cast(DType::Block(&BYTES)).unwrap().to_bytes();
     assert_eq!(quantise(4.0).unwrap(), [1, 2, 3, 4]);
     assert!(quantise(f32::NAN).unwrap_err().message().contains("NaN"));
     assert!(quantise(300.0).unwrap_err().message().contains("too large"));

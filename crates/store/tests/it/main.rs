@@ -15,6 +15,7 @@ fn counting_in_file(shape: &[usize]) -> (tempfile::NamedTempFile, Tensor) {
     let values = (0..shape.iter().product()).flat_map(|index: usize| (index as f32).to_le_bytes());
     std::fs::write(&file, [7].into_iter().chain(values).collect::<Vec<u8>>()).unwrap();
     let tensor =
-        Tensor::from_source(Arc::new(FileSource::open(&file).unwrap()), 1, DType::F32, shape).unwrap();
+        Tensor::from_source(Arc::new(FileSource::open(&file).unwrap()), 1, DType::F32, shape)
+            .unwrap();
     (file, tensor)
 }

@@ -39,9 +39,13 @@ fn a_path_cannot_leave_its_folder() {
     std::fs::create_dir(top.path().join("model")).unwrap();
     std::fs::write(top.path().join("secret"), "x").unwrap();
     let folder: Arc<dyn Folder> = Arc::new(LocalFolder::new(top.path().join("model")));
-    for path in
-        ["../secret", top.path().join("secret").to_str().unwrap(), r"..\secret", "C:secret", "a/../../secret"]
-    {
+    for path in [
+        "../secret",
+        top.path().join("secret").to_str().unwrap(),
+        r"..\secret",
+        "C:secret",
+        "a/../../secret",
+    ] {
         assert!(folder.open(path).unwrap_err().message().contains("outside"), "{path}");
     }
     assert!(folder.open("secret").unwrap().is_none());

@@ -26,7 +26,8 @@ impl Naive {
     }
 
     fn at(&self, index: &[usize]) -> f32 {
-        self.values[index.iter().zip(&self.shape).fold(0, |flat, (index, extent)| flat * extent + index)]
+        self.values
+            [index.iter().zip(&self.shape).fold(0, |flat, (index, extent)| flat * extent + index)]
     }
 }
 
@@ -65,7 +66,8 @@ fn step((tensor, naive): (Tensor, Naive), [kind, x, y, z]: [usize; 4]) -> (Tenso
         2 => {
             let (mut new, mut left) = (Vec::new(), naive.values.len());
             for choice in [y, z, y / 7].into_iter().take(x % 4) {
-                let divisors: Vec<usize> = (1..=left).filter(|divisor| left % divisor == 0).collect();
+                let divisors: Vec<usize> =
+                    (1..=left).filter(|divisor| left % divisor == 0).collect();
                 new.push(divisors[choice % divisors.len()]);
                 left /= divisors[choice % divisors.len()];
             }
@@ -73,18 +75,24 @@ fn step((tensor, naive): (Tensor, Naive), [kind, x, y, z]: [usize; 4]) -> (Tenso
             (tensor.reshape(&new).unwrap(), Naive { shape: new, ..naive })
         }
         3 => {
-            let (len, filler) = (shape[axis], Tensor::full(-1f32, &with(&shape, axis, y % 3)).unwrap());
-            let joined = Naive::build(with(&shape, axis, len + y % 3 + 1), |index| match index[axis] {
-                at if at < len => naive.at(&index),
-                at if at < len + y % 3 => -1.0,
-                _ => naive.at(&with(&index, axis, 0)),
-            });
+            let (len, filler) =
+                (shape[axis], Tensor::full(-1f32, &with(&shape, axis, y % 3)).unwrap());
+            let joined =
+                Naive::build(with(&shape, axis, len + y % 3 + 1), |index| match index[axis] {
+                    at if at < len => naive.at(&index),
+                    at if at < len + y % 3 => -1.0,
+                    _ => naive.at(&with(&index, axis, 0)),
+                });
             (
-                Tensor::concat(&[tensor.clone(), filler, tensor.slice(axis, 0..1).unwrap()], axis).unwrap(),
+                Tensor::concat(&[tensor.clone(), filler, tensor.slice(axis, 0..1).unwrap()], axis)
+                    .unwrap(),
                 joined,
             )
         }
-        4 => (tensor.affine(2.0, 1.0).unwrap(), Naive::build(shape, |index| naive.at(&index) * 2.0 + 1.0)),
+        4 => (
+            tensor.affine(2.0, 1.0).unwrap(),
+            Naive::build(shape, |index| naive.at(&index) * 2.0 + 1.0),
+        ),
         _ => (tensor.cast(DType::F64).unwrap().cast(DType::F32).unwrap(), naive),
     }
 }
@@ -129,12 +137,18 @@ fn large_transposes_of_every_width_are_right() {
         let file = tempfile::NamedTempFile::new().unwrap();
         std::fs::write(&file, &bytes).unwrap();
         let stored = Arc::new(tensorferry_store::FileSource::open(&file).unwrap());
-        let transposed =
-            Tensor::from_source(stored, 0, dtype, &[rows, columns]).unwrap().permute(&[1, 0]).unwrap();
-        let expected =
-            (0..columns).flat_map(|column| (0..rows).map(move |row| (row * columns + column) * width));
+        let transposed = Tensor::from_source(stored, 0, dtype, &[rows, columns])
+            .unwrap()
+            .permute(&[1, 0])
+            .unwrap();
+        let expected = (0..columns)
+            .flat_map(|column| (0..rows).map(move |row| (row * columns + column) * width));
         assert!(
-            transposed.to_bytes().unwrap().chunks(width).eq(expected.map(|at| &bytes[at..at + width])),
+            transposed
+                .to_bytes()
+                .unwrap()
+                .chunks(width)
+                .eq(expected.map(|at| &bytes[at..at + width])),
             "{dtype}"
         );
     }
@@ -156,10 +170,14 @@ fn strides_may_be_zero_or_overlap_but_not_leave_the_source() {
 #[test]
 fn empty_tensors_and_scalars_go_through_every_view() {
     let empty = Tensor::zeros(DType::F16, &[3, 0]).unwrap().cast(DType::F32).unwrap();
-    let viewed = empty.permute(&[1, 0]).unwrap().reshape(&[5, 0, 2]).unwrap().slice(0, 1..4).unwrap();
+    let viewed =
+        empty.permute(&[1, 0]).unwrap().reshape(&[5, 0, 2]).unwrap().slice(0, 1..4).unwrap();
     assert_eq!((viewed.shape(), viewed.to_vec::<f32>().unwrap()), (&[3, 0, 2][..], vec![]));
     let scalar = Tensor::full(2.5f64, &[]).unwrap().cast(DType::BF16).unwrap();
-    assert_eq!(scalar.reshape(&[1, 1]).unwrap().reshape(&[]).unwrap().to_vec::<f32>().unwrap(), [2.5]);
+    assert_eq!(
+        scalar.reshape(&[1, 1]).unwrap().reshape(&[]).unwrap().to_vec::<f32>().unwrap(),
+        [2.5]
+    );
 }
 
 #[test]
@@ -174,7 +192,9 @@ fn wrong_arguments_are_errors() {
         Tensor::concat(&[tensor.clone(), other], 0),
     ];
     assert!(
-        wrong.iter().all(|result| result.as_ref().is_err_and(|error| error.kind() == ErrorKind::Invalid))
+        wrong
+            .iter()
+            .all(|result| result.as_ref().is_err_and(|error| error.kind() == ErrorKind::Invalid))
     );
 }
 
@@ -190,7 +210,8 @@ fn tied_tensors_share_an_identity_even_when_cast() {
 
 #[test]
 fn an_unreadable_tensor_fails_when_laid_out_and_not_before() {
-    let view = Tensor::unreadable(DType::F32, &[2, 2], "it is sparse").unwrap().permute(&[1, 0]).unwrap();
+    let view =
+        Tensor::unreadable(DType::F32, &[2, 2], "it is sparse").unwrap().permute(&[1, 0]).unwrap();
     let error = Layout::new().push_tensor("edges", view).unwrap_err();
     assert_eq!((error.tensor(), error.message()), (Some("edges"), "it is sparse"));
 }

@@ -18,7 +18,9 @@ fn set(files: impl IntoIterator<Item = (std::path::PathBuf, Layout)>) -> FileSet
 fn contents(folder: &Path) -> Vec<(String, String)> {
     let entries = folder.read_dir().unwrap().map(Result::unwrap);
     let mut files: Vec<_> = entries
-        .map(|entry| (entry.file_name().into_string().unwrap(), fs::read_to_string(entry.path()).unwrap()))
+        .map(|entry| {
+            (entry.file_name().into_string().unwrap(), fs::read_to_string(entry.path()).unwrap())
+        })
         .collect();
     files.sort();
     files
@@ -26,7 +28,9 @@ fn contents(folder: &Path) -> Vec<(String, String)> {
 
 fn failing() -> Layout {
     let mut layout = Layout::new();
-    layout.push_tensor("huge", Tensor::full(1e9f32, &[4]).unwrap().cast(DType::F16).unwrap()).unwrap();
+    layout
+        .push_tensor("huge", Tensor::full(1e9f32, &[4]).unwrap().cast(DType::F16).unwrap())
+        .unwrap();
     layout
 }
 
@@ -46,7 +50,8 @@ fn copies_tiles_padding_and_checksums_do_not_depend_on_the_threads() {
     layout.patch_crc32(transposed, 12);
     let (expected, folder) = (layout.to_bytes().unwrap(), tempfile::tempdir().unwrap());
     for threads in [1, 5] {
-        let (path, done) = (folder.path().join(format!("new/{threads}")), Arc::new(AtomicU64::new(0)));
+        let (path, done) =
+            (folder.path().join(format!("new/{threads}")), Arc::new(AtomicU64::new(0)));
         let seen = done.clone();
         let writer = Writer::new()
             .threads(threads)
@@ -63,11 +68,15 @@ fn a_failure_in_any_file_leaves_every_old_one() {
     let [first, second, stale] = ["first", "second", "stale"].map(|name| folder.path().join(name));
     fs::write(&first, "old").unwrap();
     fs::write(&stale, "old").unwrap();
-    let mut files = set([(first, Layout::from_bytes("new")), (second.join("in/folders"), failing())]);
+    let mut files =
+        set([(first, Layout::from_bytes("new")), (second.join("in/folders"), failing())]);
     files.supersede(stale);
     let error = Writer::new().overwrite(true).write(&files).unwrap_err();
     assert_eq!(error.tensor(), Some("huge"));
-    assert_eq!(contents(folder.path()), [("first".into(), "old".into()), ("stale".into(), "old".into())]);
+    assert_eq!(
+        contents(folder.path()),
+        [("first".into(), "old".into()), ("stale".into(), "old".into())]
+    );
 }
 
 #[test]
@@ -137,7 +146,9 @@ fn cancelling_midway_leaves_nothing() {
 fn too_little_space_is_reported_before_writing() {
     let (folder, mut layout) = (tempfile::tempdir().unwrap(), Layout::new());
     layout.push_tensor("zeros", Tensor::zeros(DType::U8, &[1 << 60]).unwrap()).unwrap();
-    assert!(layout.save(folder.path().join("file")).unwrap_err().message().contains("not enough space"));
+    assert!(
+        layout.save(folder.path().join("file")).unwrap_err().message().contains("not enough space")
+    );
     assert_eq!(contents(folder.path()), []);
 }
 

@@ -23,17 +23,16 @@ pub(super) fn with_mixes(builtins: Builtins) -> Builtins {
 
 /// Makes `f16` and `bf16` apply only to what llama-quantize would convert: llama.cpp needs the rest as it is.
 pub(crate) fn with_halves_for_llama_cpp(builtins: Builtins) -> Builtins {
-    [DType::F16, DType::BF16]
-        .into_iter()
-        .fold(builtins, |builtins, half| builtins.with_mix(half.name(), move |store| halves(store, half)))
+    [DType::F16, DType::BF16].into_iter().fold(builtins, |builtins, half| {
+        builtins.with_mix(half.name(), move |store| halves(store, half))
+    })
 }
 
 fn halves(store: &dyn TensorStore, half: DType) -> Result<DTypeChoice> {
     let quantisable = "q8_0".parse::<Mix>()?.choose(store)?.dtypes;
-    let dtypes = quantisable
-        .into_iter()
-        .zip(store.entries()?)
-        .map(|(chosen, (_, tensor))| (chosen.is_some() || tensor.dtype().is_quantised()).then_some(half));
+    let dtypes = quantisable.into_iter().zip(store.entries()?).map(|(chosen, (_, tensor))| {
+        (chosen.is_some() || tensor.dtype().is_quantised()).then_some(half)
+    });
     Ok(DTypeChoice::new(dtypes.collect()).with_notices([Notice::note(
         "llama.cpp needs norms and other small tensors as they are, so they keep their dtype; \
          `--recipe none` casts all",

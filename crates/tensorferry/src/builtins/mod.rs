@@ -23,10 +23,9 @@ pub fn builtins() -> Builtins {
 }
 
 fn folder<'a>(call: &'a Call<'_>) -> Result<&'a dyn Folder> {
-    call.input
-        .folder
-        .as_deref()
-        .ok_or_else(|| Error::invalid("the tokenizer is read from the model's folder, and there is none"))
+    call.input.folder.as_deref().ok_or_else(|| {
+        Error::invalid("the tokenizer is read from the model's folder, and there is none")
+    })
 }
 
 fn text<'a>(call: &'a Call<'_>, key: &str) -> Option<&'a str> {
@@ -54,7 +53,9 @@ fn tokenizer_files(call: &Call<'_>) -> Result<Built> {
     let store = call.input.store.ok_or_else(|| Error::invalid("the input has no metadata"))?;
     let mut metadata = store.metadata().clone();
     metadata.extend(text(call, "pre").map(|name| ("tokenizer.ggml.pre", name)));
-    metadata.extend(call.args.get("max_length").map(|length| ("tokenizer.model_max_length", length.clone())));
+    metadata.extend(
+        call.args.get("max_length").map(|length| ("tokenizer.model_max_length", length.clone())),
+    );
     let mut built = Built::default();
     built.files = Vocab::from_metadata(&metadata).and_then(|vocab| vocab.to_files()).map_err(|error| {
         let ways = "leave the tokenizer out with `--set writes_tokenizer=false`; a pre-tokenizer that the file \
@@ -65,17 +66,26 @@ fn tokenizer_files(call: &Call<'_>) -> Result<Built> {
 }
 
 fn clip_merges(call: &Call<'_>) -> Result<Built> {
-    let file = call.input.file.as_deref().ok_or_else(|| Error::invalid("the merges should be a file"))?;
+    let file =
+        call.input.file.as_deref().ok_or_else(|| Error::invalid("the merges should be a file"))?;
     Vocab::read_clip_merges(file, call.limits).map(from_vocab)
 }
 
 fn add_special_tokens(call: &Call<'_>) -> Result<Built> {
-    let listed =
-        call.args.get("tokens").and_then(Value::as_array).into_iter().flat_map(|tokens| tokens.iter());
+    let listed = call
+        .args
+        .get("tokens")
+        .and_then(Value::as_array)
+        .into_iter()
+        .flat_map(|tokens| tokens.iter());
     let tokens: Vec<String> = listed.map(|token| token.to_string()).collect();
     let tokens: Vec<&str> = tokens.iter().map(String::as_str).collect();
-    let extended =
-        tensorferry_vocab::add_special_tokens(folder(call)?, &tokens, text(call, "pad"), call.limits)?;
+    let extended = tensorferry_vocab::add_special_tokens(
+        folder(call)?,
+        &tokens,
+        text(call, "pad"),
+        call.limits,
+    )?;
     let mut built = Built::default();
     built.values.insert("size", extended.size as u64);
     built.files = extended.files;

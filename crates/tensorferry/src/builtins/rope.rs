@@ -20,8 +20,11 @@ impl Settings {
     fn divisors(&self, theta: f64, count: usize) -> impl Iterator<Item = f64> {
         (0..count).map(move |index| {
             let turns = self.context / (TAU * theta.powf(index as f64 / count as f64));
-            let kept =
-                if turns > self.high { 1.0 } else { ((turns - self.low) / (self.high - self.low)).max(0.0) };
+            let kept = if turns > self.high {
+                1.0
+            } else {
+                ((turns - self.low) / (self.high - self.low)).max(0.0)
+            };
             1.0 / (kept + (1.0 - kept) / self.factor)
         })
     }
@@ -29,7 +32,8 @@ impl Settings {
 
 fn number(call: &Call<'_>, key: &str) -> Result<f64> {
     let positive = call.args.get(key).and_then(Value::as_f64).filter(|number| *number > 0.0);
-    positive.ok_or_else(|| Error::invalid(format!("Llama 3's rope scaling needs a positive `{key}`")))
+    positive
+        .ok_or_else(|| Error::invalid(format!("Llama 3's rope scaling needs a positive `{key}`")))
 }
 
 pub(super) fn factors(call: &Call<'_>) -> Result<Built> {
@@ -42,14 +46,20 @@ pub(super) fn factors(call: &Call<'_>) -> Result<Built> {
     let count = number(call, "dims")? as usize / 2;
     call.limits.check(Limit::Expression, count as u64)?;
     let mut built = Built::default();
-    built.values.insert("factors", settings.divisors(number(call, "theta")?, count).collect::<Vec<f64>>());
+    built
+        .values
+        .insert("factors", settings.divisors(number(call, "theta")?, count).collect::<Vec<f64>>());
     Ok(built)
 }
 
 /// Finds settings that give the factors. Only their ratios matter, so `low_freq_factor` is taken as 1.
 pub(super) fn settings(call: &Call<'_>) -> Result<Built> {
-    let given =
-        call.args.get("factors").and_then(Value::as_array).into_iter().flat_map(|factors| factors.iter());
+    let given = call
+        .args
+        .get("factors")
+        .and_then(Value::as_array)
+        .into_iter()
+        .flat_map(|factors| factors.iter());
     let given: Vec<f64> = given.filter_map(|factor| factor.as_f64()).collect();
     let (theta, factor) = (number(call, "theta")?, given.iter().copied().fold(1.0, f64::max));
     let contexts = [8192.0].into_iter().chain((3..24).map(|power| f64::from(1 << power)));

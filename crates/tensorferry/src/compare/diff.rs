@@ -89,8 +89,11 @@ pub fn diff(a: &Model, b: &Model, options: &DiffOptions) -> Result<Diff> {
         in_a.iter().filter_map(|(name, x)| Some((*name, x.clone(), b.get(name)?))).collect();
     let measures = measure_all(&pairs, tolerance)?;
     let (total_l2, average_l2, elements_compared) = totals(&pairs, &measures);
-    let mut tensors: Vec<TensorDiff> =
-        pairs.iter().zip(&measures).map(|(pair, measure)| describe(pair, *measure, exact)).collect();
+    let mut tensors: Vec<TensorDiff> = pairs
+        .iter()
+        .zip(&measures)
+        .map(|(pair, measure)| describe(pair, *measure, exact))
+        .collect();
 
     let only = |side: &[Named<'_>], other: &Model| -> Vec<String> {
         side.iter()
@@ -99,8 +102,12 @@ pub fn diff(a: &Model, b: &Model, options: &DiffOptions) -> Result<Diff> {
             .collect()
     };
     let (only_in_a, only_in_b) = (only(&in_a, b), only(&in_b, a));
-    let differing =
-        pairs.iter().zip(measures).zip(&tensors).filter(|(_, tensor)| !tensor.same).map(|(pair, _)| pair);
+    let differing = pairs
+        .iter()
+        .zip(measures)
+        .zip(&tensors)
+        .filter(|(_, tensor)| !tensor.same)
+        .map(|(pair, _)| pair);
     let mut notices = [&a.checkpoint().notices[..], &b.checkpoint().notices].concat();
     let findings = explain(&in_a, &in_b, &differing.collect::<Vec<_>>(), &only_in_b, &mut notices)?;
     let badness = |tensor: &TensorDiff| {
@@ -112,8 +119,8 @@ pub fn diff(a: &Model, b: &Model, options: &DiffOptions) -> Result<Diff> {
     let metadata = keys::metadata(a.metadata(), b.metadata());
     let vocabulary = keys::vocabularies(a, b, &mut notices);
     let one_format = a.format() == b.format();
-    let keys_differ =
-        !vocabulary.is_empty() || metadata.iter().any(|key| one_format || key.a.is_some() && key.b.is_some());
+    let keys_differ = !vocabulary.is_empty()
+        || metadata.iter().any(|key| one_format || key.a.is_some() && key.b.is_some());
     let same = only_in_a.is_empty()
         && only_in_b.is_empty()
         && tensors.iter().all(|tensor| tensor.same)
@@ -135,9 +142,9 @@ pub fn diff(a: &Model, b: &Model, options: &DiffOptions) -> Result<Diff> {
 
 /// The total and the average L2 distance over the tensors that both have.
 pub(crate) fn distance(a: &TensorMap, b: &TensorMap) -> Result<(f64, f64)> {
-    let shared = a
-        .iter()
-        .filter_map(|(name, x)| Some((name, x.clone(), b.get(name).filter(|y| y.check_readable().is_ok())?)));
+    let shared = a.iter().filter_map(|(name, x)| {
+        Some((name, x.clone(), b.get(name).filter(|y| y.check_readable().is_ok())?))
+    });
     let pairs: Vec<Pair<'_>> = shared.collect();
     let (total, average, _) = totals(&pairs, &measure_all(&pairs, Tolerance::default())?);
     Ok((total, average))
@@ -148,11 +155,14 @@ pub(super) type Pair<'a> = (&'a str, Tensor, Tensor);
 pub(super) fn readable(model: &Model) -> Result<Vec<Named<'_>>> {
     let entries = model.entries()?;
     let failed = |name: &str, error: Error| {
-        error.in_tensor(name).in_file(model.path()).with_help("convert the file with `--exclude` first")
+        error
+            .in_tensor(name)
+            .in_file(model.path())
+            .with_help("convert the file with `--exclude` first")
     };
-    entries
-        .iter()
-        .try_for_each(|(name, tensor)| tensor.check_readable().map_err(|error| failed(name, error)))?;
+    entries.iter().try_for_each(|(name, tensor)| {
+        tensor.check_readable().map_err(|error| failed(name, error))
+    })?;
     Ok(entries)
 }
 

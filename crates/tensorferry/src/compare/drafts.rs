@@ -52,7 +52,9 @@ pub(super) fn drafts(
         let together = seamed(a, b, &set).map(|draft| vec![(draft, &set[..])]);
         let apart = || set.chunks(1).filter_map(|one| Some((single(a, b, one[0])?, one))).collect();
         for (mut draft, links) in together.unwrap_or_else(apart) {
-            draft.keys.extend(cast(links[0]).map(|dtype| Key::Text("cast", dtype.name().to_owned())));
+            draft
+                .keys
+                .extend(cast(links[0]).map(|dtype| Key::Text("cast", dtype.name().to_owned())));
             if links.iter().any(|link| claimed.contains(&link.a)) {
                 draft.keys.push(Key::Flag("copy"));
             } else {
@@ -109,7 +111,8 @@ fn seamed(a: &[Named<'_>], b: &[Named<'_>], set: &[&Link]) -> Option<Draft> {
     let transposes = relation.movement == Movement::Permute(vec![1, 0]) && !first.unstacked;
     let alike = |link: &&Link| {
         link.fit.relation.movement == relation.movement
-            && piece(link).is_some_and(|piece| (piece.axis, piece.unstacked) == (first.axis, first.unstacked))
+            && piece(link)
+                .is_some_and(|piece| (piece.axis, piece.unstacked) == (first.axis, first.unstacked))
     };
     if !set.iter().all(alike) || relation.movement != Movement::None && !transposes {
         return None;
@@ -151,16 +154,24 @@ fn seamed(a: &[Named<'_>], b: &[Named<'_>], set: &[&Link]) -> Option<Draft> {
         keys.extend(sizes.iter().any(|size| *size != sizes[0]).then_some(Key::Sizes(sizes)));
     }
     let whole = vec![escape(whole_name)];
-    Some(if splits { Draft { from: whole, to: names, keys } } else { Draft { from: names, to: whole, keys } })
+    Some(if splits {
+        Draft { from: whole, to: names, keys }
+    } else {
+        Draft { from: names, to: whole, keys }
+    })
 }
 
 /// The pattern whose `{e}` is each name's index.
 fn stack_pattern(names: &[String]) -> Option<String> {
     let parts: Vec<&str> = names[0].split('.').collect();
-    let patterns =
-        (0..parts.len()).rev().map(|at| [&parts[..at], &["{e}"], &parts[at + 1..]].concat().join("."));
+    let patterns = (0..parts.len())
+        .rev()
+        .map(|at| [&parts[..at], &["{e}"], &parts[at + 1..]].concat().join("."));
     patterns.into_iter().find(|pattern| {
-        names.iter().enumerate().all(|(index, name)| pattern.replace("{e}", &index.to_string()) == *name)
+        names
+            .iter()
+            .enumerate()
+            .all(|(index, name)| pattern.replace("{e}", &index.to_string()) == *name)
     })
 }
 
@@ -173,10 +184,18 @@ fn steps(relation: &Relation) -> Vec<Key> {
             let axes = |order: &mut dyn Iterator<Item = usize>| {
                 order.map(|axis| ["a", "b", "c", "d"][axis]).collect::<Vec<_>>().join(" ")
             };
-            rearrange(format!("{} -> {}", axes(&mut (0..order.len())), axes(&mut order.iter().copied())))
+            rearrange(format!(
+                "{} -> {}",
+                axes(&mut (0..order.len())),
+                axes(&mut order.iter().copied())
+            ))
         }
-        Movement::Rope { heads, undo: false } => rearrange(format!("({heads} 2 d) ... -> ({heads} d 2) ...")),
-        Movement::Rope { heads, undo: true } => rearrange(format!("({heads} d 2) ... -> ({heads} 2 d) ...")),
+        Movement::Rope { heads, undo: false } => {
+            rearrange(format!("({heads} 2 d) ... -> ({heads} d 2) ..."))
+        }
+        Movement::Rope { heads, undo: true } => {
+            rearrange(format!("({heads} d 2) ... -> ({heads} 2 d) ..."))
+        }
         Movement::Thirds { heads, undo: false } => {
             rearrange(format!("({heads} qkv d) ... -> (qkv {heads} d) ..."))
         }
@@ -185,7 +204,9 @@ fn steps(relation: &Relation) -> Vec<Key> {
         }
         Movement::Reshape(target) => Some(Key::Text("reshape", format!("{target:?}"))),
     };
-    let real = |key, value: f64, neutral: f64| (value != neutral).then_some(Key::Real(key, value.to_bits()));
+    let real = |key, value: f64, neutral: f64| {
+        (value != neutral).then_some(Key::Real(key, value.to_bits()))
+    };
     [movement, real("scale", relation.scale, 1.0), real("offset", relation.offset, 0.0)]
         .into_iter()
         .flatten()

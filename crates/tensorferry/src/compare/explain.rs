@@ -39,7 +39,8 @@ pub(super) fn explain(
         match (Relation::guess(a, b, Extent::Whole)?, measure) {
             // Nothing is rounded in these cases, so the first measure stands.
             (Some((relation, _)), &Some(measure))
-                if relation == Relation::IDENTITY && (a.dtype() == b.dtype() || b.dtype().is_quantised()) =>
+                if relation == Relation::IDENTITY
+                    && (a.dtype() == b.dtype() || b.dtype().is_quantised()) =>
             {
                 Ok(Some(Fit { relation, measure }))
             }
@@ -47,7 +48,8 @@ pub(super) fn explain(
             (None, _) => Relation::IDENTITY.confirm(a, b),
         }
     })?;
-    let (mut findings, mut open) = (Vec::new(), only_in_b.iter().map(String::as_str).collect::<HashSet<_>>());
+    let (mut findings, mut open) =
+        (Vec::new(), only_in_b.iter().map(String::as_str).collect::<HashSet<_>>());
     for (((name, a, b), _), fit) in differing.iter().zip(fits) {
         match fit {
             Some(fit) => findings.push(finding(&(name, a.clone()), &(name, b.clone()), &fit)),
@@ -74,11 +76,14 @@ fn partly_explained(links: &[Link], a: &[Named<'_>], b: &[Named<'_>]) -> Vec<Not
     }
     let mut gaps: IndexMap<String, Vec<&str>> = IndexMap::new();
     for ((side, index), mut pieces) in pieces {
-        let ((name, whole), axis) = (if side == "A" { &a[index] } else { &b[index] }, pieces[0].axis);
+        let ((name, whole), axis) =
+            (if side == "A" { &a[index] } else { &b[index] }, pieces[0].axis);
         pieces.retain(|piece| piece.axis == axis);
         pieces.sort_by_key(|piece| piece.range.start);
         let (mut end, extent) = (0, whole.shape()[axis]);
-        for range in pieces.iter().map(|piece| piece.range.clone()).chain(std::iter::once(extent..extent)) {
+        for range in
+            pieces.iter().map(|piece| piece.range.clone()).chain(std::iter::once(extent..extent))
+        {
             if range.start > end {
                 let gap = format!("{:?} of axis {axis} in {side}'s", end..range.start);
                 gaps.entry(gap).or_default().push(name);
@@ -86,18 +91,21 @@ fn partly_explained(links: &[Link], a: &[Named<'_>], b: &[Named<'_>]) -> Vec<Not
             end = end.max(range.end);
         }
     }
-    let warning =
-        |(gap, names)| Notice::warning(format!("nothing accounts for {gap} {}", folded_list::<&str>(names)));
+    let warning = |(gap, names)| {
+        Notice::warning(format!("nothing accounts for {gap} {}", folded_list::<&str>(names)))
+    };
     gaps.into_iter().map(warning).collect()
 }
 
 /// How far B's layer numbers are from A's, if they differ. Misordered layers differ in nothing else.
 fn renumbering(a: &str, b: &str) -> Option<String> {
-    let [a, b] = [a, b].map(|name| numbers(name).filter_map(|n| n.parse().ok()).collect::<Vec<u32>>());
+    let [a, b] =
+        [a, b].map(|name| numbers(name).filter_map(|n| n.parse().ok()).collect::<Vec<u32>>());
     // Where one name has more numbers than the other, only the first are sure to mean the same.
     let comparable = if a.len() == b.len() { a.len() } else { 1 };
     let shifts = a.into_iter().zip(b).take(comparable).map(|(a, b)| i64::from(b) - i64::from(a));
-    let shifts: Vec<String> = shifts.filter(|shift| *shift != 0).map(|shift| format!("{shift:+}")).collect();
+    let shifts: Vec<String> =
+        shifts.filter(|shift| *shift != 0).map(|shift| format!("{shift:+}")).collect();
     (!shifts.is_empty()).then(|| format!("renumbered by {}", shifts.join(" and ")))
 }
 
@@ -117,7 +125,9 @@ fn finding((name_a, a): &Named<'_>, (name_b, b): &Named<'_>, fit: &Fit) -> Findi
     let Relation { extent, movement, scale, offset } = &fit.relation;
     let extent = match extent {
         Extent::Whole => (name_a != name_b).then(|| "renamed".to_owned()),
-        Extent::Split(piece) if piece.unstacked => Some(stacking("unstacked", piece, name_b, name_a)),
+        Extent::Split(piece) if piece.unstacked => {
+            Some(stacking("unstacked", piece, name_b, name_a))
+        }
         Extent::Fused(piece) if piece.unstacked => Some(stacking("stacked", piece, name_a, name_b)),
         Extent::Split(piece) => Some(format!("split, {:?} of axis {}", piece.range, piece.axis)),
         Extent::Fused(piece) => Some(format!("fused, at {:?} of axis {}", piece.range, piece.axis)),
@@ -133,16 +143,19 @@ fn finding((name_a, a): &Named<'_>, (name_b, b): &Named<'_>, fit: &Fit) -> Findi
         Movement::Thirds { heads, undo: true } => {
             Some(format!("q, k and v dealt out to each of {}", count(*heads, "head")))
         }
-        Movement::Rope { heads, undo } => {
-            Some(format!("rope-permuted{}, {}", if *undo { " back" } else { "" }, count(*heads, "head")))
-        }
+        Movement::Rope { heads, undo } => Some(format!(
+            "rope-permuted{}, {}",
+            if *undo { " back" } else { "" },
+            count(*heads, "head")
+        )),
     };
     let verb = match (a.dtype().is_quantised(), b.dtype().is_quantised()) {
         (_, true) => "quantised",
         (true, false) => "dequantised",
         _ => "cast",
     };
-    let unexplained = fit.measure.relative_error() > rounding_error(a.dtype()).max(rounding_error(b.dtype()));
+    let unexplained =
+        fit.measure.relative_error() > rounding_error(a.dtype()).max(rounding_error(b.dtype()));
     let mut causes = vec![
         extent,
         renumbering(name_a, name_b),
@@ -165,7 +178,9 @@ fn finding((name_a, a): &Named<'_>, (name_b, b): &Named<'_>, fit: &Fit) -> Findi
 /// The most relative error that storing ordinary weights in `dtype` leaves: about twice the usual.
 fn rounding_error(dtype: DType) -> f64 {
     match dtype {
-        DType::Block(_) => 5.0 / (8.0 * dtype.block_bytes() as f64 / dtype.block_len() as f64).exp2(),
+        DType::Block(_) => {
+            5.0 / (8.0 * dtype.block_bytes() as f64 / dtype.block_len() as f64).exp2()
+        }
         DType::F16 => 1e-3,
         DType::BF16 => 4e-3,
         DType::F32 => 1e-7,

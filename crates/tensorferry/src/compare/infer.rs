@@ -33,9 +33,12 @@ pub fn infer(a: &Model, b: &Model) -> Result<Inference> {
     let (in_a, in_b) = (readable(a)?, readable(b)?);
     let links = matcher::link(&in_a, &in_b)?;
     if links.is_empty() {
-        return Err(Error::invalid(format!("none of its tensors has the values of one in {}", a.path()))
-            .in_file(b.path())
-            .with_help("give the same weights in two layouts, such as a model and its official port"));
+        return Err(Error::invalid(format!(
+            "none of its tensors has the values of one in {}",
+            a.path()
+        ))
+        .in_file(b.path())
+        .with_help("give the same weights in two layouts, such as a model and its official port"));
     }
 
     let changes = |link: &Link| in_a[link.a].1.dtype() != in_b[link.b].1.dtype();
@@ -49,8 +52,9 @@ pub fn infer(a: &Model, b: &Model) -> Result<Inference> {
     };
     let (drafts, dropped) = drafts(&in_a, &in_b, &links, cast);
     let rules = rules::generalise(drafts, &in_a);
-    let mut builder =
-        default.iter().fold(Recipe::builder(), |builder, name| builder.set("dtype", format!("'{name}'")));
+    let mut builder = default
+        .iter()
+        .fold(Recipe::builder(), |builder, name| builder.set("dtype", format!("'{name}'")));
     builder = rules.into_iter().fold(with_metadata(builder, a, b), RecipeBuilder::rule);
 
     if links.iter().any(|link| matches!(link.fit.relation.movement, Movement::Thirds { .. })) {
@@ -59,7 +63,9 @@ pub fn infer(a: &Model, b: &Model) -> Result<Inference> {
     }
 
     let run = |builder: &RecipeBuilder| {
-        builder.build()?.apply(&Inputs::new(a.as_input()).limits(a.limits().clone()), &crate::builtins())
+        builder
+            .build()?
+            .apply(&Inputs::new(a.as_input()).limits(a.limits().clone()), &crate::builtins())
     };
     let mut remarks = Vec::new();
     if let Some(tokens) = b
@@ -69,20 +75,29 @@ pub fn infer(a: &Model, b: &Model) -> Result<Inference> {
         .filter(|_| a.metadata().get("tokenizer.ggml.tokens").is_none())
     {
         // A fine-tune may have grown its vocabulary, so the size is its own embedding's.
-        let embedding =
-            links.iter().find(|link| in_b[link.b].0 == "token_embd.weight").map(|link| &in_a[link.a]);
+        let embedding = links
+            .iter()
+            .find(|link| in_b[link.b].0 == "token_embd.weight")
+            .map(|link| &in_a[link.a]);
         let size = match embedding {
-            Some((name, tensor)) if tensor.shape().first() == Some(&tokens.len()) && !name.contains('\'') => {
+            Some((name, tensor))
+                if tensor.shape().first() == Some(&tokens.len()) && !name.contains('\'') =>
+            {
                 format!("shape('{name}')[0]").into()
             }
             _ => tokens.len().into(),
         };
-        let call = Setting::table([("call", "tokenizer".into()), ("args", Setting::table([("size", size)]))]);
+        let call = Setting::table([
+            ("call", "tokenizer".into()),
+            ("args", Setting::table([("size", size)])),
+        ]);
         let extended = builder.clone().set("builtins", Setting::table([("tokenizer", call)]));
         match run(&extended) {
             Ok(_) => builder = extended,
-            Err(error) => remarks
-                .push(format!("It writes no tokenizer: {}.", error.message().lines().next().unwrap_or(""))),
+            Err(error) => remarks.push(format!(
+                "It writes no tokenizer: {}.",
+                error.message().lines().next().unwrap_or("")
+            )),
         }
     }
     let (inexact, unexplained) = check(&run(&builder)?.outputs[0].tensors, &in_b)?;
@@ -97,9 +112,9 @@ pub fn infer(a: &Model, b: &Model) -> Result<Inference> {
     }
 
     let exact = in_b.len() - inexact.len() - unexplained.len();
-    builder = builder
-        .comment(format!("Inferred from {} and {}.", a.path(), b.path()))
-        .comment(format!("Checked: it reproduces {exact} of {} exactly.", count(in_b.len(), "tensor")));
+    builder = builder.comment(format!("Inferred from {} and {}.", a.path(), b.path())).comment(
+        format!("Checked: it reproduces {exact} of {} exactly.", count(in_b.len(), "tensor")),
+    );
     builder = remarks.into_iter().fold(builder, RecipeBuilder::comment);
     let guessed = links.iter().filter(|link| link.by_name).map(|link| in_b[link.b].0.to_owned());
     for (title, names) in [
@@ -108,8 +123,9 @@ pub fn infer(a: &Model, b: &Model) -> Result<Inference> {
         ("Used by no rule, and so dropped:", dropped),
         ("Matched by name, because several tensors have these values:", guessed.collect()),
     ] {
-        let rows =
-            fold(names.iter().map(|name| (name, ()))).into_iter().map(|(name, ..)| format!("  {name}"));
+        let rows = fold(names.iter().map(|name| (name, ())))
+            .into_iter()
+            .map(|(name, ..)| format!("  {name}"));
         builder = (!names.is_empty())
             .then(|| title.to_owned())
             .into_iter()
@@ -153,19 +169,21 @@ fn same_config(a: &Model, b: &Model) -> Option<Setting> {
     let written: Vec<f32> =
         hyperparameters(a, b).filter_map(|(_, value)| Some(value.as_f64()? as f32)).collect();
     let is_word = |word: &str| {
-        word.starts_with(char::is_alphabetic) && word.chars().all(|c| c.is_ascii_alphanumeric() || c == '_')
+        word.starts_with(char::is_alphabetic)
+            && word.chars().all(|c| c.is_ascii_alphanumeric() || c == '_')
     };
     let mut settings = keys::settings(a);
     settings.retain(|path, value| {
         path.split('.').all(is_word)
             && !path.ends_with("_token_id")
-            && value.as_f64().is_some_and(|number| number > 0.0 && written.contains(&(number as f32)))
+            && value
+                .as_f64()
+                .is_some_and(|number| number > 0.0 && written.contains(&(number as f32)))
     });
     let paths: Vec<String> = settings.keys().map(|path| format!("config.{path}")).collect();
     let values: Vec<String> = settings.values().map(ToString::to_string).collect();
     let condition = format!("not config or [{}] == [{}]", paths.join(", "), values.join(", "));
-    let message =
-        "the config differs from the one that this recipe was inferred with, so check its [metadata]";
+    let message = "the config differs from the one that this recipe was inferred with, so check its [metadata]";
     (!paths.is_empty()).then(|| warning_unless(condition.into(), message.to_owned()))
 }
 
@@ -174,7 +192,9 @@ fn with_metadata(mut builder: RecipeBuilder, a: &Model, b: &Model) -> RecipeBuil
         let setting = match value {
             Value::Bool(flag) => Some(Setting::from(*flag)),
             Value::String(text) => (!text.contains('\'')).then(|| format!("'{text}'").into()),
-            Value::F32(_) | Value::F64(_) => value.to_string().parse::<f64>().ok().map(Setting::from),
+            Value::F32(_) | Value::F64(_) => {
+                value.to_string().parse::<f64>().ok().map(Setting::from)
+            }
             _ => value.as_integer::<i64>().map(Setting::from),
         };
         if let Some(setting) = setting {
@@ -191,7 +211,8 @@ fn check(made: &TensorMap, wanted: &[Named<'_>]) -> Result<(Vec<String>, Vec<Str
         let comparable = made.dtype() == wanted.dtype() && made.shape() == wanted.shape();
         Ok(Some(
             comparable
-                && Measure::of(&made, wanted, Tolerance::default())?.is_some_and(|measure| !measure.exceeds),
+                && Measure::of(&made, wanted, Tolerance::default())?
+                    .is_some_and(|measure| !measure.exceeds),
         ))
     })?;
     let names = |state: Option<bool>| {

@@ -27,7 +27,9 @@ pub struct KeyDiff {
 pub(super) fn metadata(a: &Metadata, b: &Metadata) -> Vec<KeyDiff> {
     let keys = a.iter().chain(b.iter().filter(|(key, _)| a.get(key).is_none())).map(|(key, _)| key);
     // `format` only tells transformers that a safetensors file is for torch.
-    keys.filter(|key| *key != "format").filter_map(|key| compare(key, a.get(key), b.get(key))).collect()
+    keys.filter(|key| *key != "format")
+        .filter_map(|key| compare(key, a.get(key), b.get(key)))
+        .collect()
 }
 
 /// A warning of the settings that both folders' configs have, with other values. One config has many
@@ -36,7 +38,9 @@ pub(super) fn configs(a: &Model, b: &Model) -> Option<Notice> {
     const INCIDENTAL: [&str; 4] = ["transformers_version", "_name_or_path", "torch_dtype", "dtype"];
     let (a, b) = (settings(a), settings(b));
     let differing = a.iter().filter_map(|(path, x)| {
-        let y = b.get(path).filter(|_| !INCIDENTAL.iter().any(|key| path.rsplit('.').next() == Some(key)))?;
+        let y = b
+            .get(path)
+            .filter(|_| !INCIDENTAL.iter().any(|key| path.rsplit('.').next() == Some(key)))?;
         // GGUF holds a config's numbers as f32.
         let same = x == y || x.as_f64().zip(y.as_f64()).is_some_and(|(x, y)| x as f32 == y as f32);
         let shown = |json: &Json| excerpt(&json.to_string().into(), 0);
@@ -58,13 +62,19 @@ pub(super) fn settings(model: &Model) -> IndexMap<String, Json> {
         }
     }
     let mut flat = IndexMap::new();
-    model.config().ok().flatten().into_iter().for_each(|config| flatten(String::new(), config, &mut flat));
+    model
+        .config()
+        .ok()
+        .flatten()
+        .into_iter()
+        .for_each(|config| flatten(String::new(), config, &mut flat));
     flat
 }
 
 /// Compares the tokens, merges, special tokens and chat template where one side has them in a folder's files.
 pub(super) fn vocabularies(a: &Model, b: &Model, notices: &mut Vec<Notice>) -> Vec<KeyDiff> {
-    let sized = [a, b].into_iter().find_map(|model| Some(model.metadata().get(TOKENS)?.as_array()?.len()));
+    let sized =
+        [a, b].into_iter().find_map(|model| Some(model.metadata().get(TOKENS)?.as_array()?.len()));
     let has_files = |model: &Model| {
         let names = model.own_folder().and_then(|folder| folder.list("").ok()).unwrap_or_default();
         names.iter().any(|name| {
@@ -91,7 +101,10 @@ pub(super) fn vocabularies(a: &Model, b: &Model, notices: &mut Vec<Notice>) -> V
             Vocab::read(folder, &options)
         });
         let failed = |error: &crate::Error| {
-            notices.push(Notice::note(format!("the vocabularies are not compared: {}", error.message())))
+            notices.push(Notice::note(format!(
+                "the vocabularies are not compared: {}",
+                error.message()
+            )))
         };
         vocab.inspect_err(failed).ok().map(Vocab::into_metadata)
     };
@@ -103,7 +116,8 @@ pub(super) fn vocabularies(a: &Model, b: &Model, notices: &mut Vec<Notice>) -> V
             || key.ends_with(".chat_template")
     };
     // Merges that only one side has are another way of storing the same tokenizer.
-    let counts = |key: &KeyDiff| !key.key.ends_with(".merges") || key.a.is_some() && key.b.is_some();
+    let counts =
+        |key: &KeyDiff| !key.key.ends_with(".merges") || key.a.is_some() && key.b.is_some();
     metadata(&a, &b).into_iter().filter(|key| compared(&key.key) && counts(key)).collect()
 }
 
@@ -147,7 +161,9 @@ fn describe_both(a: &Value, b: &Value) -> Option<(String, String)> {
 fn excerpt(value: &Value, start: usize) -> String {
     const LONGEST: usize = 60;
     let text = value.to_string();
-    let (before, after) =
-        (if start > 0 { "…" } else { "" }, if text.chars().count() > start + LONGEST { "…" } else { "" });
+    let (before, after) = (
+        if start > 0 { "…" } else { "" },
+        if text.chars().count() > start + LONGEST { "…" } else { "" },
+    );
     format!("{before}{}{after}", text.chars().skip(start).take(LONGEST).collect::<String>())
 }

@@ -104,7 +104,11 @@ fn common_prefix(x: &str, y: &str) -> usize {
     x.split('.').zip(y.split('.')).take_while(|(x, y)| x == y).count()
 }
 
-fn best_by<T>(items: impl IntoIterator<Item = T>, most: usize, score: impl Fn(&T) -> f64) -> Vec<T> {
+fn best_by<T>(
+    items: impl IntoIterator<Item = T>,
+    most: usize,
+    score: impl Fn(&T) -> f64,
+) -> Vec<T> {
     let mut scored: Vec<(f64, T)> = items.into_iter().map(|item| (score(&item), item)).collect();
     scored.sort_by(|x, y| y.0.total_cmp(&x.0));
     scored.into_iter().take(most).map(|(_, item)| item).collect()
@@ -112,8 +116,9 @@ fn best_by<T>(items: impl IntoIterator<Item = T>, most: usize, score: impl Fn(&T
 
 /// The distance between fingerprints. It hardly depends on an offset.
 fn distance(x: &Summary, y: &Summary) -> f64 {
-    let features =
-        |print: &Summary| [4.0 * print.deviation(), print.max - print.mean(), print.mean() - print.min];
+    let features = |print: &Summary| {
+        [4.0 * print.deviation(), print.max - print.mean(), print.mean() - print.min]
+    };
     let spread: f64 = features(x).iter().zip(features(y)).map(|(x, y)| (x - y).abs()).sum();
     let scale = y.deviation().max(f64::MIN_POSITIVE);
     spread / scale + ((x.mean() - y.mean()).abs() / scale).min(0.05)
@@ -121,8 +126,10 @@ fn distance(x: &Summary, y: &Summary) -> f64 {
 
 impl Matcher<'_> {
     fn same_size(&self, b: usize) -> &[usize] {
-        let class = self.by_size.get(&self.b.tensor(b).element_count()).map_or(&[][..], Vec::as_slice);
-        let at = class.partition_point(|&a| self.a.prints[a].deviation() < self.b.prints[b].deviation());
+        let class =
+            self.by_size.get(&self.b.tensor(b).element_count()).map_or(&[][..], Vec::as_slice);
+        let at =
+            class.partition_point(|&a| self.a.prints[a].deviation() < self.b.prints[b].deviation());
         &class[at.saturating_sub(WINDOW)..class.len().min(at + 8 * WINDOW)]
     }
 
@@ -134,8 +141,9 @@ impl Matcher<'_> {
     /// The whole tensor of A that fits best. It is marked `by_name` if another has the same fingerprint.
     fn by_values(&self, b: usize) -> Result<Option<Link>> {
         let class = self.same_size(b);
-        let mut candidates =
-            best_by(class.iter().copied(), TRIED, |&a| -distance(&self.a.prints[a], &self.b.prints[b]));
+        let mut candidates = best_by(class.iter().copied(), TRIED, |&a| {
+            -distance(&self.a.prints[a], &self.b.prints[b])
+        });
         let mut guesses = Vec::new();
         let mut tried = 0;
         while let Some(&a) = candidates.get(tried) {
@@ -155,9 +163,9 @@ impl Matcher<'_> {
         }
         for (a, relation, _) in best_by(guesses, 3, |(.., mismatch)| -mismatch) {
             if let Some(fit) = relation.confirm(self.a.tensor(a), self.b.tensor(b))? {
-                let by_name = class
-                    .iter()
-                    .any(|&other| other != a && distance(&self.a.prints[other], &self.a.prints[a]) < 1e-9);
+                let by_name = class.iter().any(|&other| {
+                    other != a && distance(&self.a.prints[other], &self.a.prints[a]) < 1e-9
+                });
                 return Ok(Some(Link { a, b, fit, by_name }));
             }
         }
@@ -171,8 +179,9 @@ impl Matcher<'_> {
                 self.links.iter().map(|link| (link.a, link.b)).unzip();
             let open_a = (0..self.a.tensors.len())
                 .filter(|a| !linked_a.contains(a) && !self.a.prints[*a].is_constant());
-            let open_b = (0..self.b.tensors.len())
-                .filter(|b| !linked_b.contains(b) && !tied.contains(b) && !self.b.prints[*b].is_constant());
+            let open_b = (0..self.b.tensors.len()).filter(|b| {
+                !linked_b.contains(b) && !tied.contains(b) && !self.b.prints[*b].is_constant()
+            });
             let (open_a, open_b): (Vec<usize>, Vec<usize>) = (open_a.collect(), open_b.collect());
             let ((small, parts), (large, wholes)) = if split {
                 ((&self.b, &open_b), (&self.a, &open_a))
@@ -188,22 +197,27 @@ impl Matcher<'_> {
             let mut history: HashMap<String, (usize, usize)> = HashMap::new();
             let mut found = Vec::new();
             for &part in parts {
-                let kind: Vec<&str> = small.name(part).split('.').filter(|word| !is_number(word)).collect();
+                let kind: Vec<&str> =
+                    small.name(part).split('.').filter(|word| !is_number(word)).collect();
                 let (failures, last) = history.entry(kind.join(".")).or_default();
                 if *failures >= 2 {
                     continue;
                 }
-                let places =
-                    |whole: usize| Piece::candidates(large.tensor(whole).shape(), small.tensor(part).shape());
-                let nearby =
-                    by_layer.get(&numbers(small.name(part)).next()).into_iter().flatten().take(WINDOW);
+                let places = |whole: usize| {
+                    Piece::candidates(large.tensor(whole).shape(), small.tensor(part).shape())
+                };
+                let nearby = by_layer
+                    .get(&numbers(small.name(part)).next())
+                    .into_iter()
+                    .flatten()
+                    .take(WINDOW);
                 let pool: indexmap::IndexSet<usize> =
                     nearby.chain(wholes.iter().take(WINDOW)).copied().collect();
                 let holders = pool.into_iter().filter(|&whole| !places(whole).is_empty());
                 let before = found.len();
-                'search: for whole in
-                    best_by(holders, SEARCHED, |&whole| likeness(large.name(whole), small.name(part)))
-                {
+                'search: for whole in best_by(holders, SEARCHED, |&whole| {
+                    likeness(large.name(whole), small.name(part))
+                }) {
                     let places = places(whole);
                     for at in (0..places.len()).map(|step| (*last + step) % places.len()) {
                         let piece = places[at].clone();
@@ -230,7 +244,9 @@ impl Matcher<'_> {
         let a_by_name: HashMap<&str, usize> =
             self.a.tensors.iter().enumerate().map(|(a, (name, _))| (*name, a)).collect();
         let mut settled: BTreeMap<&str, Vec<Link>> = BTreeMap::new();
-        self.links.iter().for_each(|link| settled.entry(self.b.name(link.b)).or_default().push(link.clone()));
+        self.links
+            .iter()
+            .for_each(|link| settled.entry(self.b.name(link.b)).or_default().push(link.clone()));
         let mut used: HashSet<usize> = self.links.iter().map(|link| link.a).collect();
         // Weights first, since a bias follows its weight.
         let mut open: Vec<usize> =
@@ -246,9 +262,13 @@ impl Matcher<'_> {
                 None => Vec::new(),
             };
             if links.is_empty() {
-                let neighbours =
-                    settled.range(..name).next_back().into_iter().chain(settled.range(name..).next());
-                let nearest = neighbours.max_by_key(|(neighbour, _)| common_prefix(neighbour, name));
+                let neighbours = settled
+                    .range(..name)
+                    .next_back()
+                    .into_iter()
+                    .chain(settled.range(name..).next());
+                let nearest =
+                    neighbours.max_by_key(|(neighbour, _)| common_prefix(neighbour, name));
                 let anchor = nearest.map_or("", |(_, links)| self.a.name(links[0].a));
                 links.extend(self.near(b, anchor, &used)?);
             }
@@ -273,7 +293,8 @@ impl Matcher<'_> {
         for sibling in siblings {
             let stem = self.a.name(sibling.a).rsplit_once('.').map_or("", |(stem, _)| stem);
             let Some(&a) = a_by_name.get(&*format!("{stem}.{last}")) else { return Ok(Vec::new()) };
-            let mut relation = Relation { extent: sibling.fit.relation.extent.clone(), ..Relation::IDENTITY };
+            let mut relation =
+                Relation { extent: sibling.fit.relation.extent.clone(), ..Relation::IDENTITY };
             if let Extent::Split(piece) | Extent::Fused(piece) = &mut relation.extent {
                 piece.axis = 0;
             }
@@ -294,13 +315,15 @@ impl Matcher<'_> {
         let alike = |a: &usize| match self.a.prints[*a] {
             other if print.is_constant() => {
                 other.is_constant()
-                    && ((other.min - print.min).abs() <= 0.01 * print.min.abs() || other.finite == 0)
+                    && ((other.min - print.min).abs() <= 0.01 * print.min.abs()
+                        || other.finite == 0)
             }
             other => distance(&other, print) < 0.5,
         };
         let equal: Vec<usize> = self.same_size(b).iter().copied().filter(alike).collect();
         let score = |&a: &usize| {
-            let (other, same_shape) = (self.a.name(a), self.a.tensor(a).shape() == self.b.tensor(b).shape());
+            let (other, same_shape) =
+                (self.a.name(a), self.a.tensor(a).shape() == self.b.tensor(b).shape());
             let same_end = other.rsplit('.').next() == name.rsplit('.').next();
             likeness(other, name)
                 + 0.3 * common_prefix(other, anchor) as f64

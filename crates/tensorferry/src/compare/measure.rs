@@ -55,7 +55,9 @@ impl Measure {
     pub(super) fn add(&mut self, a: &mut [f64], b: &mut [f64], tolerance: Tolerance) {
         self.pairs += a.len() as u64;
         if !numbers::all_finite(a) || !numbers::all_finite(b) {
-            for (x, y) in a.iter_mut().zip(&mut *b).filter(|(x, y)| !x.is_finite() || !y.is_finite()) {
+            for (x, y) in
+                a.iter_mut().zip(&mut *b).filter(|(x, y)| !x.is_finite() || !y.is_finite())
+            {
                 self.unmatched += u64::from(x != y && !(x.is_nan() && y.is_nan()));
                 (*x, *y) = (0.0, 0.0);
             }
@@ -111,7 +113,8 @@ fn sums(a: &[f64], b: &[f64], tolerance: Tolerance) -> [f64; 6] {
         tolerance: Tolerance,
     ) -> [Lanes; 6] {
         let error = zip(x, y, |x, y| (x - y).abs());
-        let over = zip(error, y, |error, y| error - (tolerance.absolute + tolerance.relative * y.abs()));
+        let over =
+            zip(error, y, |error, y| error - (tolerance.absolute + tolerance.relative * y.abs()));
         let square = |sum: f64, x: f64| sum + x * x;
         let sum = zip(sum, y, |sum, y| sum + y);
         [
@@ -137,7 +140,8 @@ fn sums(a: &[f64], b: &[f64], tolerance: Tolerance) -> [f64; 6] {
 
 /// The tiles of whichever side is transposed, as the other reads well either way.
 fn tiles(a: &Tensor, b: &Tensor) -> impl Iterator<Item = Region> + use<> {
-    let height = |tensor: &Tensor| tensor.regions(TILE).next().and_then(|tile| Some(tile.first()?.len()));
+    let height =
+        |tensor: &Tensor| tensor.regions(TILE).next().and_then(|tile| Some(tile.first()?.len()));
     if height(a) > height(b) { a } else { b }.regions(TILE)
 }
 

@@ -38,7 +38,8 @@ impl Movement {
             let mut orders = vec![Vec::new()];
             for extent in to {
                 let longer = |order: &Vec<usize>| {
-                    let free = (0..from.len()).filter(|axis| from[*axis] == *extent && !order.contains(axis));
+                    let free = (0..from.len())
+                        .filter(|axis| from[*axis] == *extent && !order.contains(axis));
                     free.map(|axis| [order, &[axis][..]].concat()).collect::<Vec<_>>()
                 };
                 orders = orders.iter().flat_map(longer).collect();
@@ -47,9 +48,13 @@ impl Movement {
         }
         if let (true, Some(&rows)) = (from == to, from.first()) {
             let heads = (1..=(rows / 4).min(1024)).filter(|heads| rows.is_multiple_of(2 * heads));
-            found.extend(heads.flat_map(|heads| [false, true].map(|undo| Self::Rope { heads, undo })));
+            found.extend(
+                heads.flat_map(|heads| [false, true].map(|undo| Self::Rope { heads, undo })),
+            );
             let heads = (2..=(rows / 12).min(256)).filter(|heads| rows.is_multiple_of(3 * heads));
-            found.extend(heads.flat_map(|heads| [false, true].map(|undo| Self::Thirds { heads, undo })));
+            found.extend(
+                heads.flat_map(|heads| [false, true].map(|undo| Self::Thirds { heads, undo })),
+            );
         }
         found
     }
@@ -90,8 +95,9 @@ impl Piece {
         const MOST: usize = 512;
         let mut found = Vec::new();
         let transposed: Vec<usize> = part.iter().rev().copied().collect();
-        for shape in
-            [part, &transposed].into_iter().take(if part.len() == 2 && part != transposed { 2 } else { 1 })
+        for shape in [part, &transposed]
+            .into_iter()
+            .take(if part.len() == 2 && part != transposed { 2 } else { 1 })
         {
             if whole.get(1..) == Some(shape) {
                 found.extend((0..whole[0].min(MOST)).map(|index| Self {
@@ -105,10 +111,15 @@ impl Piece {
             if let ([axis], true) = (&differing[..], whole.len() == shape.len()) {
                 let (axis, total, len) = (*axis, whole[*axis], shape[*axis]);
                 let fitting = total.checked_div(len).unwrap_or(0).min(MOST);
-                let from_the_end =
-                    (1..=fitting).map(|k| total - k * len).filter(|start| !start.is_multiple_of(len));
+                let from_the_end = (1..=fitting)
+                    .map(|k| total - k * len)
+                    .filter(|start| !start.is_multiple_of(len));
                 let starts = (0..fitting).map(|k| k * len).chain(from_the_end);
-                found.extend(starts.map(|start| Self { axis, range: start..start + len, unstacked: false }));
+                found.extend(starts.map(|start| Self {
+                    axis,
+                    range: start..start + len,
+                    unstacked: false,
+                }));
             }
         }
         found
@@ -188,7 +199,8 @@ impl Relation {
         let whole = extent == Extent::Whole;
         let plain = Self { extent, ..Self::IDENTITY };
         let Ok((from, to)) = plain.sides(a, b) else { return Ok(None) };
-        let Some(wanted) = sample(&to)?.filter(|_| from.element_count() == to.element_count()) else {
+        let Some(wanted) = sample(&to)?.filter(|_| from.element_count() == to.element_count())
+        else {
             return Ok(None);
         };
         let mut best: Option<(Self, f64)> = None;
@@ -209,10 +221,13 @@ impl Relation {
                 measure.add(&mut moved, &mut wanted.clone(), Tolerance::default());
                 let mismatch = measure.mismatch();
                 // A less simple relation has to be clearly better, and arithmetic has to fit closely.
-                let bound = if (scale, offset) == (1.0, 0.0) { allowed(measure.pairs) } else { 0.15 };
+                let bound =
+                    if (scale, offset) == (1.0, 0.0) { allowed(measure.pairs) } else { 0.15 };
                 if mismatch < best.as_ref().map_or(bound, |(_, so_far)| bound.min(so_far / 3.0)) {
-                    best =
-                        Some((Self { movement: movement.clone(), scale, offset, ..plain.clone() }, mismatch));
+                    best = Some((
+                        Self { movement: movement.clone(), scale, offset, ..plain.clone() },
+                        mismatch,
+                    ));
                 }
             }
             if best.as_ref().is_some_and(|(_, mismatch)| *mismatch == 0.0) {
@@ -260,15 +275,24 @@ fn sample(tensor: &Tensor) -> Result<Option<Vec<f64>>> {
 fn affine_guesses(x: &[f64], y: &[f64]) -> Vec<(f64, f64)> {
     let mean = |values: &[f64]| values.iter().sum::<f64>() / values.len() as f64;
     let (mean_x, mean_y) = (mean(x), mean(y));
-    let covariance =
-        |y: &[f64], mean_y: f64| x.iter().zip(y).map(|(x, y)| (x - mean_x) * (y - mean_y)).sum::<f64>();
+    let covariance = |y: &[f64], mean_y: f64| {
+        x.iter().zip(y).map(|(x, y)| (x - mean_x) * (y - mean_y)).sum::<f64>()
+    };
     let slope = covariance(y, mean_y) / covariance(x, mean_x);
     let round = |value: f64, digits: usize| format!("{value:.digits$e}").parse().unwrap_or(value);
     let guesses = [2, 7].map(|digits| {
         let scale = round(slope, digits);
-        [(1.0, round(mean_y - mean_x, digits)), (scale, 0.0), (scale, round(mean_y - scale * mean_x, digits))]
+        [
+            (1.0, round(mean_y - mean_x, digits)),
+            (scale, 0.0),
+            (scale, round(mean_y - scale * mean_x, digits)),
+        ]
     });
-    guesses.concat().into_iter().filter(|(scale, offset)| scale.is_normal() && offset.is_finite()).collect()
+    guesses
+        .concat()
+        .into_iter()
+        .filter(|(scale, offset)| scale.is_normal() && offset.is_finite())
+        .collect()
 }
 
 #[cfg(test)]

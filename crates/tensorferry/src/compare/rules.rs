@@ -15,7 +15,10 @@ impl Draft {
 
     fn map_names(&self, edit: impl Fn(&str) -> String) -> Self {
         let edit = |names: &[String]| {
-            names.iter().map(|name| if name.is_empty() { String::new() } else { edit(name) }).collect()
+            names
+                .iter()
+                .map(|name| if name.is_empty() { String::new() } else { edit(name) })
+                .collect()
         };
         Self { from: edit(&self.from), to: edit(&self.to), keys: self.keys.clone() }
     }
@@ -65,8 +68,10 @@ impl Draft {
                 .map(|name| name.get(prefix.map_or(0, String::len)..).unwrap_or("").to_owned())
                 .collect()
         };
-        let (from, to) =
-            (slots(&self.from, group.as_ref().map(|g| &g.0)), slots(&self.to, group.as_ref().map(|g| &g.1)));
+        let (from, to) = (
+            slots(&self.from, group.as_ref().map(|g| &g.0)),
+            slots(&self.to, group.as_ref().map(|g| &g.1)),
+        );
         let list = |names: Vec<String>| {
             names
                 .into_iter()
@@ -74,7 +79,9 @@ impl Draft {
                 .collect::<Vec<_>>()
         };
         let mut rule = match (&from[..], &to[..]) {
-            ([from], _) if to.is_empty() || to == std::slice::from_ref(from) => RuleBuilder::new(from),
+            ([from], _) if to.is_empty() || to == std::slice::from_ref(from) => {
+                RuleBuilder::new(from)
+            }
             ([from], [to]) => RuleBuilder::new(from).to(to),
             ([from], _) => RuleBuilder::new(from).set("to", list(to)),
             _ => RuleBuilder::new(&to[0]).set("from", list(from)),
@@ -90,7 +97,11 @@ impl Draft {
             Key::Sizes(sizes) => rule.set("sizes", sizes),
             Key::Slice(axis, start, end) => rule.set(
                 "slice",
-                Setting::table([("axis", axis.into()), ("start", start.into()), ("end", end.into())]),
+                Setting::table([
+                    ("axis", axis.into()),
+                    ("start", start.into()),
+                    ("end", end.into()),
+                ]),
             ),
         })
     }
@@ -126,12 +137,14 @@ pub(super) fn generalise(mut drafts: Vec<Draft>, a: &[Named<'_>]) -> Vec<RuleBui
     for most in [2, 1] {
         let mut families: IndexMap<Draft, Vec<Draft>> = IndexMap::new();
         for draft in drafts {
-            let key = if draft.from[0].contains("{i}") { draft.clone() } else { draft.generalised(most) };
+            let key =
+                if draft.from[0].contains("{i}") { draft.clone() } else { draft.generalised(most) };
             families.entry(key).or_default().push(draft);
         }
         let fold = |(folded, members): (Draft, Vec<Draft>)| {
             // A second capture has to earn its place by taking more than one value.
-            let varied = || members.iter().any(|member| member.generalised(1) != members[0].generalised(1));
+            let varied =
+                || members.iter().any(|member| member.generalised(1) != members[0].generalised(1));
             if members.len() > 1
                 && (most == 1 || varied())
                 && taken(&folded) == members.iter().map(taken).sum::<usize>()
@@ -151,7 +164,8 @@ pub(super) fn generalise(mut drafts: Vec<Draft>, a: &[Named<'_>]) -> Vec<RuleBui
             .all(|name| name.ends_with(end))
             .then(|| draft.map_names(|name| name[..name.len() - end.len()].to_owned() + "."))
     };
-    let stems = |end: &str| drafts.iter().filter_map(|draft| stem(draft, end)).collect::<HashSet<_>>();
+    let stems =
+        |end: &str| drafts.iter().filter_map(|draft| stem(draft, end)).collect::<HashSet<_>>();
     let paired = &stems(".weight") & &stems(".bias");
     let rule = |draft: &Draft| match [".weight", ".bias"]
         .map(|end| stem(draft, end).filter(|stem| paired.contains(stem)))

@@ -34,7 +34,9 @@ pub(super) fn automatic(
     let from_gguf = model.format() == Some(Format::Gguf);
     let (reverse, kind) = match architecture {
         Some(architecture)
-            if from_gguf && !format.is_ggml_family() && (destination.is_folder || options.reverse) =>
+            if from_gguf
+                && !format.is_ggml_family()
+                && (destination.is_folder || options.reverse) =>
         {
             (true, architecture.to_string())
         }
@@ -42,10 +44,20 @@ pub(super) fn automatic(
             if options.with.iter().any(|(name, _)| name == "config") {
                 (false, "in the given config".to_owned())
             } else if let Some(config) = model.config()? {
-                (false, config["model_type"].as_str().unwrap_or("that config.json does not name").to_owned())
+                (
+                    false,
+                    config["model_type"]
+                        .as_str()
+                        .unwrap_or("that config.json does not name")
+                        .to_owned(),
+                )
             } else {
-                let beside =
-                    model.folder.as_ref().map(|folder| folder.open("config.json")).transpose()?.flatten();
+                let beside = model
+                    .folder
+                    .as_ref()
+                    .map(|folder| folder.open("config.json"))
+                    .transpose()?
+                    .flatten();
                 notices.extend(beside.map(|_| {
                     Notice::note(
                         "the tensors keep their names; for a model that llama.cpp runs, give its folder",
@@ -60,7 +72,9 @@ pub(super) fn automatic(
     let mut known = Vec::new();
     for name in Recipe::built_in_names() {
         let recipe = Recipe::built_in(name)?;
-        let Some(recipe) = (if reverse { recipe.reverse().ok() } else { Some(recipe) }) else { continue };
+        let Some(recipe) = (if reverse { recipe.reverse().ok() } else { Some(recipe) }) else {
+            continue;
+        };
         if recipe.detects(inputs)? {
             return Ok(Some(recipe));
         }
@@ -93,10 +107,17 @@ pub(super) fn format(
 }
 
 /// Fails if `format` cannot be what the options ask for.
-pub(super) fn check_format(format: Format, dtype: Option<&str>, options: &ConvertOptions) -> Result<()> {
-    if let Some(mix) = dtype.filter(|name| name.parse::<Mix>().is_ok() && !format.is_ggml_family()) {
-        return Err(Error::unsupported(format!("{format} has no {mix}; only GGUF and GGML are quantised"))
-            .with_help("end the output in .gguf or pass `--to gguf`, or else choose `--dtype f16`"));
+pub(super) fn check_format(
+    format: Format,
+    dtype: Option<&str>,
+    options: &ConvertOptions,
+) -> Result<()> {
+    if let Some(mix) = dtype.filter(|name| name.parse::<Mix>().is_ok() && !format.is_ggml_family())
+    {
+        return Err(Error::unsupported(format!(
+            "{format} has no {mix}; only GGUF and GGML are quantised"
+        ))
+        .with_help("end the output in .gguf or pass `--to gguf`, or else choose `--dtype f16`"));
     }
     if options.wrap.is_some() && !format.nests() {
         return Err(Error::invalid(format!(
@@ -107,7 +128,11 @@ pub(super) fn check_format(format: Format, dtype: Option<&str>, options: &Conver
 }
 
 /// A warning if the recipe writes another format than the file's name promises.
-pub(super) fn misleading_name(path: &Path, format: Format, options: &ConvertOptions) -> Option<Notice> {
+pub(super) fn misleading_name(
+    path: &Path,
+    format: Format,
+    options: &ConvertOptions,
+) -> Option<Notice> {
     let promised = Format::from_extension(path)
         .filter(|_| path.extension().is_some_and(|extension| extension != "bin"))?;
     (promised != format && options.format.is_none()).then(|| {

@@ -26,8 +26,12 @@ const CARRIED: [&str; 12] = [
     ".yaml",
     ".yml",
 ];
-const DTYPE_NAMES: [(DType, &str); 4] =
-    [(DType::F16, "float16"), (DType::BF16, "bfloat16"), (DType::F32, "float32"), (DType::F64, "float64")];
+const DTYPE_NAMES: [(DType, &str); 4] = [
+    (DType::F16, "float16"),
+    (DType::BF16, "bfloat16"),
+    (DType::F32, "float32"),
+    (DType::F64, "float64"),
+];
 
 /// The files for an output folder, by their relative paths. `made` win over those `carried` from a folder.
 pub(super) fn gather(
@@ -64,22 +68,32 @@ fn is_companion(name: &str) -> bool {
             || ["LICENSE", "NOTICE", "tokenizer"].iter().any(|start| name.starts_with(start)))
 }
 
-fn paths_to_carry(folder: &dyn Folder, limits: &Limits, notices: &mut Vec<Notice>) -> Result<Vec<String>> {
+fn paths_to_carry(
+    folder: &dyn Folder,
+    limits: &Limits,
+    notices: &mut Vec<Notice>,
+) -> Result<Vec<String>> {
     // Other weights are spoken of when the folder is opened.
     let others = folder
         .list("")?
         .into_iter()
         .filter(|name| (!is_weights(name) || is_training_state(name)) && !name.starts_with('.'));
-    let (mut paths, mut left): (Vec<String>, Vec<String>) = others.partition(|name| is_companion(name));
+    let (mut paths, mut left): (Vec<String>, Vec<String>) =
+        others.partition(|name| is_companion(name));
 
     // A sentence-transformers model lists its further layers, each of which is a sub-folder.
     let modules: Option<Json> =
         folder.open("modules.json")?.map(|file| json::read(&*file, limits)).transpose()?;
-    let modules =
-        modules.iter().filter_map(Json::as_array).flatten().filter_map(|module| module["path"].as_str());
+    let modules = modules
+        .iter()
+        .filter_map(Json::as_array)
+        .flatten()
+        .filter_map(|module| module["path"].as_str());
     // `.` is the folder itself, whose weights stay behind; a sub-folder may be spelled in many ways.
-    let plain = |path: &str| path.split('/').filter(|part| *part != ".").collect::<Vec<_>>().join("/");
-    let carried: IndexSet<String> = modules.chain(["additional_chat_templates"]).map(plain).collect();
+    let plain =
+        |path: &str| path.split('/').filter(|part| *part != ".").collect::<Vec<_>>().join("/");
+    let carried: IndexSet<String> =
+        modules.chain(["additional_chat_templates"]).map(plain).collect();
     for under in carried.iter().filter(|path| !path.is_empty()) {
         paths.extend(folder.list(under)?.into_iter().map(|name| format!("{under}/{name}")));
     }
@@ -98,12 +112,19 @@ fn paths_to_carry(folder: &dyn Folder, limits: &Limits, notices: &mut Vec<Notice
 pub(super) fn leftovers(output: &Path, written: &[(String, Layout)]) -> Result<Option<Notice>> {
     let mut old = LocalFolder::new(output).list("")?;
     let is_loaded = |name: &str| {
-        ["config", "token", "vocab", "merges", "template", "spiece"].iter().any(|word| name.contains(word))
+        ["config", "token", "vocab", "merges", "template", "spiece"]
+            .iter()
+            .any(|word| name.contains(word))
     };
-    old.retain(|name| is_companion(name) && is_loaded(name) && !written.iter().any(|(new, _)| new == name));
+    old.retain(|name| {
+        is_companion(name) && is_loaded(name) && !written.iter().any(|(new, _)| new == name)
+    });
     let mixes = !old.is_empty() && !written.is_empty();
     Ok(mixes.then(|| {
-        Notice::warning(format!("the output folder keeps files that may be another model's: {}", list(old)))
+        Notice::warning(format!(
+            "the output folder keeps files that may be another model's: {}",
+            list(old)
+        ))
     }))
 }
 
@@ -111,7 +132,8 @@ pub(super) fn leftovers(output: &Path, written: &[(String, Layout)]) -> Result<O
 fn with_dtype(config: &str, name: &str) -> String {
     let mut pieces: Vec<&str> = config.split('"').collect();
     for at in 2..pieces.len() {
-        let is_dtype = ["torch_dtype", "dtype"].contains(&pieces[at - 2]) && pieces[at - 1].trim() == ":";
+        let is_dtype =
+            ["torch_dtype", "dtype"].contains(&pieces[at - 2]) && pieces[at - 1].trim() == ":";
         if is_dtype && DTYPE_NAMES.iter().any(|(_, known)| *known == pieces[at]) {
             pieces[at] = name;
         }
@@ -133,7 +155,8 @@ mod tests {
         for name in ["modules.json", "model.safetensors", "pool/config.json"] {
             std::fs::write(root.path().join(name), modules).unwrap();
         }
-        let paths = paths_to_carry(&LocalFolder::new(root.path()), &Limits::default(), &mut Vec::new());
+        let paths =
+            paths_to_carry(&LocalFolder::new(root.path()), &Limits::default(), &mut Vec::new());
         assert_eq!(paths.unwrap(), ["modules.json", "pool/config.json"]);
     }
 }

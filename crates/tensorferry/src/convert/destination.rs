@@ -48,7 +48,10 @@ impl Destination {
         let mut files = lay_out(weights, &name).map_err(|error| error.in_file(whole.display()))?;
         notices.extend(files.iter().flat_map(|(_, layout)| layout.notices()).cloned());
 
-        if self.is_folder || files.len() > 1 || whole.with_file_name(format!("{name}.index.json")).exists() {
+        if self.is_folder
+            || files.len() > 1
+            || whole.with_file_name(format!("{name}.index.json")).exists()
+        {
             let mut existing = LocalFolder::containing(&whole).list("")?;
             existing.retain(|old| !files.iter().any(|(new, _)| new == old));
             // An index goes before its shards, so that what is left never looks whole.
@@ -59,7 +62,9 @@ impl Destination {
                 .for_each(|old| set.supersede(whole.with_file_name(old)));
             let rivals = [Format::Safetensors, Format::Torch].map(Format::name_in_folder);
             existing.retain(|old| {
-                whole_name(old) != name && rivals.contains(&&*whole_name(old)) && rivals.contains(&&*name)
+                whole_name(old) != name
+                    && rivals.contains(&&*whole_name(old))
+                    && rivals.contains(&&*name)
             });
             if !existing.is_empty() {
                 notices.push(Notice::warning(format!(
@@ -93,14 +98,18 @@ fn lay_out(weights: &Weights<'_>, name: &str) -> Result<Vec<(String, Layout)>> {
         Format::Gguf => {
             let parts = tensorferry_gguf::layout_split(tensors, max_bytes)?;
             let count = parts.len();
-            Ok(parts.into_iter().enumerate().map(|(index, part)| (part_name(index, count), part)).collect())
+            Ok(parts
+                .into_iter()
+                .enumerate()
+                .map(|(index, part)| (part_name(index, count), part))
+                .collect())
         }
-        Format::Ggml => {
-            Err(Error::unsupported("a GGML file cannot be split").with_help("leave out `--max-shard-size`"))
-        }
+        Format::Ggml => Err(Error::unsupported("a GGML file cannot be split")
+            .with_help("leave out `--max-shard-size`")),
         _ => {
             let parts = shards::split(tensors, max_bytes)?;
-            let names: Vec<String> = (0..parts.len()).map(|index| part_name(index, parts.len())).collect();
+            let names: Vec<String> =
+                (0..parts.len()).map(|index| part_name(index, parts.len())).collect();
             let mut files = Vec::new();
             if parts.len() > 1 && wrap.is_some() {
                 return Err(Error::unsupported("shards cannot be under a wrapper key")

@@ -17,13 +17,15 @@ pub(super) fn open_further(
 ) -> Result<Further> {
     let mut further = Further::new();
     for (name, path) in &options.with {
-        let declared =
-            recipe.and_then(|recipe| recipe.inputs().find(|spec| spec.name == *name)).map(|spec| spec.kind);
+        let declared = recipe
+            .and_then(|recipe| recipe.inputs().find(|spec| spec.name == *name))
+            .map(|spec| spec.kind);
         // An input that the recipe does not declare is left for it to refuse.
-        let (mut input, checkpoint) = match declared.or((name == "config").then_some(InputKind::Json)) {
-            Some(kind) => model.opener.open_input(path, kind)?,
-            None => (Input::new(name), None),
-        };
+        let (mut input, checkpoint) =
+            match declared.or((name == "config").then_some(InputKind::Json)) {
+                Some(kind) => model.opener.open_input(path, kind)?,
+                None => (Input::new(name), None),
+            };
         if let Some(checkpoint) = &checkpoint {
             input.root.clone_from(&checkpoint.root);
             notices.extend(checkpoint.notices.iter().cloned().map(|mut notice| {
@@ -38,9 +40,14 @@ pub(super) fn open_further(
     Ok(further)
 }
 
-pub(super) fn gather<'a>(main: Input<'a>, further: &'a Further, options: &ConvertOptions) -> Inputs<'a> {
-    let mut inputs =
-        Inputs::new(main).allow_incomplete(options.allow_incomplete).allow_overflow(options.allow_overflow);
+pub(super) fn gather<'a>(
+    main: Input<'a>,
+    further: &'a Further,
+    options: &ConvertOptions,
+) -> Inputs<'a> {
+    let mut inputs = Inputs::new(main)
+        .allow_incomplete(options.allow_incomplete)
+        .allow_overflow(options.allow_overflow);
     for (name, (input, checkpoint)) in further {
         let mut input: Input<'a> = input.clone();
         input.store = checkpoint.as_ref().map(|checkpoint| checkpoint as &dyn TensorStore);

@@ -46,29 +46,30 @@ impl MetadataEdit {
         notices: &mut Vec<Notice>,
     ) -> Result<()> {
         let key = &self.key;
-        let value = match &self.change {
-            Change::Set(value) => value.clone(),
-            Change::SetFromText(text) => match metadata.get(key) {
-                Some(old) => parse(key, old.type_name(), text)?,
-                None if typed => guess(key, text, notices),
-                None => text.as_str().into(),
-            },
-            Change::Remove => {
-                let matches =
-                    |name: &str| key.strip_suffix('*').map_or(name == key, |start| name.starts_with(start));
-                let before = metadata.len();
-                *metadata = metadata
-                    .iter()
-                    .filter(|(name, _)| !matches(name))
-                    .map(|(name, value)| (name, value.clone()))
-                    .collect();
-                notices.extend(
-                    (metadata.len() == before)
-                        .then(|| Notice::warning(format!("there is no metadata key `{key}` to drop"))),
-                );
-                return Ok(());
-            }
-        };
+        let value =
+            match &self.change {
+                Change::Set(value) => value.clone(),
+                Change::SetFromText(text) => match metadata.get(key) {
+                    Some(old) => parse(key, old.type_name(), text)?,
+                    None if typed => guess(key, text, notices),
+                    None => text.as_str().into(),
+                },
+                Change::Remove => {
+                    let matches = |name: &str| {
+                        key.strip_suffix('*').map_or(name == key, |start| name.starts_with(start))
+                    };
+                    let before = metadata.len();
+                    *metadata = metadata
+                        .iter()
+                        .filter(|(name, _)| !matches(name))
+                        .map(|(name, value)| (name, value.clone()))
+                        .collect();
+                    notices.extend((metadata.len() == before).then(|| {
+                        Notice::warning(format!("there is no metadata key `{key}` to drop"))
+                    }));
+                    return Ok(());
+                }
+            };
         metadata.insert(key, value);
         Ok(())
     }
@@ -116,7 +117,10 @@ fn parse(key: &str, kind: &str, text: &str) -> Result<Value> {
     let items: Vec<String> = match (array, item) {
         (true, _) => {
             let listed: Vec<Json> = serde_json::from_str(text).map_err(|_| wrong())?;
-            listed.iter().map(|json| json.as_str().map_or_else(|| json.to_string(), str::to_owned)).collect()
+            listed
+                .iter()
+                .map(|json| json.as_str().map_or_else(|| json.to_string(), str::to_owned))
+                .collect()
         }
         (false, "string" | "str") => vec![text.to_owned()],
         _ => vec![text.trim().to_ascii_lowercase()],
@@ -153,9 +157,10 @@ fn guess(key: &str, text: &str, notices: &mut Vec<Notice>) -> Value {
     let descriptive = key
         .strip_prefix("general.")
         .is_some_and(|name| !["file_type", "alignment", "quantization_version"].contains(&name));
-    let plausible =
-        !descriptive && (text.contains(|c: char| c.is_ascii_digit()) || text == "true" || text == "false");
-    let real = ["freq_base", "epsilon", "factor", "softcapping"].iter().any(|word| key.contains(word));
+    let plausible = !descriptive
+        && (text.contains(|c: char| c.is_ascii_digit()) || text == "true" || text == "false");
+    let real =
+        ["freq_base", "epsilon", "factor", "softcapping"].iter().any(|word| key.contains(word));
     let kinds: &[&str] = if real { &["f32"] } else { &["bool", "u32", "i32", "u64", "f32"] };
     let guessed = kinds.iter().filter(|_| plausible).find_map(|kind| parse(key, kind, text).ok());
     let Some(value) = guessed else { return text.into() };

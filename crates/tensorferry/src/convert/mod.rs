@@ -24,7 +24,9 @@ use self::inputs::Further;
 use crate::builtins::mix;
 use crate::numbers::parallel_map;
 use crate::open::folder::library_stem;
-use crate::{Error, ErrorKind, Format, Model, Notice, Recipe, Result, TensorMap, TensorStore, Writer};
+use crate::{
+    Error, ErrorKind, Format, Model, Notice, Recipe, Result, TensorMap, TensorStore, Writer,
+};
 
 /// Converts a file, a folder or an address. An `output` that ends in `/` is a folder. Like the command, and
 /// unlike [`save`], it replaces nothing unless the options' [`Writer`] may overwrite.
@@ -63,8 +65,10 @@ impl Conversion {
     pub fn plan(model: &Model, output: impl AsRef<Path>, options: &ConvertOptions) -> Result<Self> {
         let destination = Destination::new(output.as_ref())?;
         let mut notices = model.checkpoint().notices.clone();
-        let (source, filtered) =
-            options.filter.apply(model, model.limits()).map_err(|error| error.in_file(model.path()))?;
+        let (source, filtered) = options
+            .filter
+            .apply(model, model.limits())
+            .map_err(|error| error.in_file(model.path()))?;
         notices.extend(filtered);
 
         let given = choose::given(options)?;
@@ -77,7 +81,12 @@ impl Conversion {
         };
         let plan = match &recipe {
             Some(recipe) => recipe.apply(&inputs, &options.builtins)?,
-            None => without_recipe(&source, &inputs, choose::format(options, None, &destination)?, options)?,
+            None => without_recipe(
+                &source,
+                &inputs,
+                choose::format(options, None, &destination)?,
+                options,
+            )?,
         };
         notices.extend(plan.notices);
         if plan.outputs.len() > 1 && !destination.is_folder {
@@ -104,8 +113,13 @@ impl Conversion {
             comparison: None,
             checksums: Vec::new(),
         };
-        let context =
-            Context { model, source: &source, further: &further, destination: &destination, options };
+        let context = Context {
+            model,
+            source: &source,
+            further: &further,
+            destination: &destination,
+            options,
+        };
         for output in plan.outputs {
             conversion.add(output, &context)?;
         }
@@ -145,7 +159,8 @@ impl Conversion {
         let notices = &mut self.report.notices;
         let format = choose::format(options, output.format.as_deref(), destination)?;
         notices.extend(
-            choose::misleading_name(&destination.path, format, options).filter(|_| !destination.is_folder),
+            choose::misleading_name(&destination.path, format, options)
+                .filter(|_| !destination.is_folder),
         );
         for (name, tensor) in output.tensors.iter() {
             tensor.check_readable().map_err(|error| error.in_tensor(name).in_file(model.path()))?;
@@ -161,20 +176,28 @@ impl Conversion {
         }
 
         let main_dtype = audit::main_dtype(&output.tensors);
-        let made_by_recipe =
-            self.report.recipe.is_some() && output.tensors.metadata().get("general.file_type").is_none();
+        let made_by_recipe = self.report.recipe.is_some()
+            && output.tensors.metadata().get("general.file_type").is_none();
         if mix::is_for_llama_cpp(&output.tensors)
             && (output.dtype.is_some() || made_by_recipe && format == Format::Gguf)
         {
-            metadata::set_file_type(output.tensors.metadata_mut(), output.dtype.as_deref(), main_dtype);
+            metadata::set_file_type(
+                output.tensors.metadata_mut(),
+                output.dtype.as_deref(),
+                main_dtype,
+            );
         }
         for edit in &options.metadata {
             edit.apply(output.tensors.metadata_mut(), format.is_ggml_family(), notices)?;
         }
         notices.extend(audit::untied(&output.tensors, format));
-        notices.extend(output.dtype.as_deref().and_then(|dtype| audit::unquantised(&output.tensors, dtype)));
+        notices.extend(
+            output.dtype.as_deref().and_then(|dtype| audit::unquantised(&output.tensors, dtype)),
+        );
         if output.dtype.is_some() {
-            notices.extend(audit::unscaled_fp8(context.source).or_else(|| audit::packed_by_another(model)));
+            notices.extend(
+                audit::unscaled_fp8(context.source).or_else(|| audit::packed_by_another(model)),
+            );
         }
 
         let file = match output.file {
@@ -194,7 +217,8 @@ impl Conversion {
         let path = destination.add(&weights, &mut self.files, notices)?;
         if destination.is_folder {
             let carried = output.carry.as_deref().and_then(|input| context.folder(input));
-            let dtype = main_dtype.filter(|_| output.dtype.is_some() || self.report.recipe.is_some());
+            let dtype =
+                main_dtype.filter(|_| output.dtype.is_some() || self.report.recipe.is_some());
             let files = companions::gather(carried, output.files, dtype, model.limits(), notices)?;
             notices.extend(companions::leftovers(&destination.path, &files)?);
             for (name, layout) in files {
@@ -209,15 +233,16 @@ impl Conversion {
             )));
         }
 
-        let tensors =
-            output.tensors.iter().zip(output.origins).map(|((name, tensor), origin)| PlannedTensor {
+        let tensors = output.tensors.iter().zip(output.origins).map(|((name, tensor), origin)| {
+            PlannedTensor {
                 name: name.to_owned(),
                 dtype: tensor.dtype(),
                 shape: tensor.shape().to_vec(),
                 bytes: tensor.byte_len(),
                 sources: origin.sources,
                 steps: origin.steps,
-            });
+            }
+        });
         self.report.outputs.push(PlannedOutput {
             path: path.display().to_string(),
             format,

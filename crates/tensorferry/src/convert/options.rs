@@ -83,7 +83,9 @@ impl RecipeChoice {
         let bare = path.to_str().filter(|name| !name.contains(['/', '\\', '.']));
         match bare {
             Some("none") => Ok(Self::None),
-            Some(name) if Recipe::built_in_names().any(|known| known == name) || !path.is_file() => {
+            Some(name)
+                if Recipe::built_in_names().any(|known| known == name) || !path.is_file() =>
+            {
                 let file = path.with_extension("toml");
                 Recipe::built_in(name).map(Self::from).map_err(|error| match file.is_file() {
                     true => error.with_help(format!("for the file, write `{}`", file.display())),

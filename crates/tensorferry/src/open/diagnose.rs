@@ -53,7 +53,8 @@ pub(super) fn no_weights(folder: &dyn Folder) -> Error {
         return Error::not_found("the folder has no weights of its own")
             .with_help(format!("name one of the folders in it: {}", list(parts)));
     }
-    let none = || Error::not_found("the folder has no weights").with_help("name the checkpoint's file");
+    let none =
+        || Error::not_found("the folder has no weights").with_help("name the checkpoint's file");
     names("").iter().find_map(|name| by_name(name)).unwrap_or_else(none)
 }
 
@@ -77,7 +78,9 @@ pub(super) fn is_index(source: &dyn Source, name: &str) -> Result<bool> {
 }
 
 pub(super) fn explain(source: &dyn Source) -> Error {
-    head(source).map_or_else(|error| error, |head| identify(&head, source.size())).in_file(source.name())
+    head(source)
+        .map_or_else(|error| error, |head| identify(&head, source.size()))
+        .in_file(source.name())
 }
 
 fn identify(head: &[u8], len: u64) -> Error {
@@ -88,12 +91,15 @@ fn identify(head: &[u8], len: u64) -> Error {
     if text.starts_with("version https://git-lfs") {
         let stated = text.lines().find_map(|line| line.strip_prefix("size ")?.trim().parse().ok());
         let file = stated.map_or("file".to_owned(), |bytes| format!("{} file", size(bytes)));
-        return Error::malformed(format!("it is a Git LFS pointer, not the {file} that it stands for"))
-            .with_help("run `git lfs pull`");
+        return Error::malformed(format!(
+            "it is a Git LFS pointer, not the {file} that it stands for"
+        ))
+        .with_help("run `git lfs pull`");
     }
     if ["<!doctype", "<html", "<?xml", "<head", "<body"].iter().any(|tag| text.starts_with(tag)) {
-        return Error::malformed("it is a web page (HTML), not weights")
-            .with_help("the download gave a login or error page; log in, or use the link to the raw file");
+        return Error::malformed("it is a web page (HTML), not weights").with_help(
+            "the download gave a login or error page; log in, or use the link to the raw file",
+        );
     }
     if let Some((_, what, help)) = KNOWN.iter().find(|(magic, ..)| head.starts_with(magic)) {
         return Error::unsupported(format!("it is {what}")).with_help(*help);

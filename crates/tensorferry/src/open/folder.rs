@@ -30,7 +30,8 @@ const ENDINGS: [&[&str]; 6] = [
 /// The names that diffusers and PEFT give the weights.
 const LIBRARY_STEMS: [&str; 2] = ["diffusion_pytorch_model", "adapter_model"];
 /// What a trainer leaves beside the weights.
-const TRAINING_STATE: [&str; 5] = ["training_args", "optimizer", "scheduler", "rng_state", "scaler"];
+const TRAINING_STATE: [&str; 5] =
+    ["training_args", "optimizer", "scheduler", "rng_state", "scaler"];
 
 /// Whether a file of this name holds tensors, or is the index of such files.
 pub(crate) fn is_weights(name: &str) -> bool {
@@ -66,7 +67,9 @@ fn named_in(index: &str, folder: &dyn Folder, options: &ReadOptions) -> Result<H
 /// The name without the word by which diffusers marks a variant, such as `fp16`, if it has one.
 fn without_variant(name: &str) -> Option<String> {
     match name.split('.').collect::<Vec<_>>()[..] {
-        [stem, _, extension] if LIBRARY_STEMS.contains(&stem) => Some(format!("{stem}.{extension}")),
+        [stem, _, extension] if LIBRARY_STEMS.contains(&stem) => {
+            Some(format!("{stem}.{extension}"))
+        }
         _ => None,
     }
 }
@@ -100,13 +103,18 @@ pub(super) fn read(folder: &dyn Folder, options: &ReadOptions) -> Result<Option<
     found.retain(|name| without_variant(name).is_none_or(|plain| !names.contains(&plain)));
     let whole = whole_name(found[0]);
     if found.iter().any(|name| whole_name(name) != whole) {
-        return Err(Error::invalid(format!("the folder has several checkpoints: {}", list(&found)))
-            .in_file(folder.name())
-            .with_help("name the one that you mean"));
+        return Err(Error::invalid(format!(
+            "the folder has several checkpoints: {}",
+            list(&found)
+        ))
+        .in_file(folder.name())
+        .with_help("name the one that you mean"));
     }
 
-    let read = |name: &str| Ok::<_, Error>(read_file(folder.require(name)?, folder, name, options)?.0);
-    let mut checkpoint = match shards::parse_part_name(found[0]).filter(|_| !found.contains(&whole.as_str()))
+    let read =
+        |name: &str| Ok::<_, Error>(read_file(folder.require(name)?, folder, name, options)?.0);
+    let mut checkpoint = match shards::parse_part_name(found[0])
+        .filter(|_| !found.contains(&whole.as_str()))
     {
         Some((_, _, parts)) if !whole.ends_with(".gguf") => {
             // Shards without an index: their names say how many there are.
@@ -117,8 +125,10 @@ pub(super) fn read(folder: &dyn Folder, options: &ReadOptions) -> Result<Option<
         None => read(if found.len() == 1 { found[0] } else { &whole })?,
     };
     let is_index = found[0].ends_with(".index.json");
-    let mut others: Vec<&String> =
-        names.iter().filter(|name| whole_name(name) != whole || is_index && **name == whole).collect();
+    let mut others: Vec<&String> = names
+        .iter()
+        .filter(|name| whole_name(name) != whole || is_index && **name == whole)
+        .collect();
     if is_index && !others.is_empty() {
         let shards = named_in(found[0], folder, options)?;
         others.retain(|name| !shards.contains(*name));
@@ -129,9 +139,9 @@ pub(super) fn read(folder: &dyn Folder, options: &ReadOptions) -> Result<Option<
         )));
         others.retain(|name| **name != whole);
     }
-    checkpoint
-        .notices
-        .extend(stale.map(|index| Notice::note(format!("passed over {index}, whose shards are gone"))));
+    checkpoint.notices.extend(
+        stale.map(|index| Notice::note(format!("passed over {index}, whose shards are gone"))),
+    );
     if !others.is_empty() {
         checkpoint.notices.push(Notice::note(format!(
             "read only {}; the folder also has {}",

@@ -50,8 +50,8 @@ impl Remote {
         }
         let source = Arc::new(FileSource::open(path)?);
         let file = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
-        let name =
-            model_name(&file).unwrap_or_else(|| folder_name(&Path::new(".").join(path).with_file_name("")));
+        let name = model_name(&file)
+            .unwrap_or_else(|| folder_name(&Path::new(".").join(path).with_file_name("")));
         Ok(Location {
             shown,
             name,
@@ -70,10 +70,16 @@ impl Remote {
     #[cfg(feature = "hub")]
     fn locate_on_hub(&self, shown: String) -> Result<Location> {
         let address: tensorferry_hub::Address = shown.parse()?;
-        let hub = self.hub.get_or_init(|| tensorferry_hub::Hub::from_env().cancel_on(self.cancel.clone()));
+        let hub = self
+            .hub
+            .get_or_init(|| tensorferry_hub::Hub::from_env().cancel_on(self.cancel.clone()));
         let repo: Arc<dyn Folder> = Arc::new(hub.repo(&address)?);
-        let name =
-            shown.split('/').nth(3).and_then(|name| name.split('@').next()).unwrap_or("model").to_owned();
+        let name = shown
+            .split('/')
+            .nth(3)
+            .and_then(|name| name.split('@').next())
+            .unwrap_or("model")
+            .to_owned();
         let under = |prefix: &str| match prefix {
             "" => repo.clone(),
             _ => Arc::new(SubFolder {
@@ -87,7 +93,8 @@ impl Remote {
             return Ok(Location { shown, name, folder: under(path), file: None });
         }
         let (prefix, file) = path.rsplit_once('/').unwrap_or(("", path));
-        let missing = || crate::Error::not_found("the repository has no such file or folder").in_file(&shown);
+        let missing =
+            || crate::Error::not_found("the repository has no such file or folder").in_file(&shown);
         let source = repo.open(path)?.ok_or_else(missing)?;
         Ok(Location {
             shown,
@@ -100,12 +107,14 @@ impl Remote {
 
 /// The name that a file gives its model; an index gives none.
 fn model_name(file: &str) -> Option<String> {
-    (!file.ends_with(".index.json")).then(|| file.rsplit_once('.').map_or(file, |(stem, _)| stem).to_owned())
+    (!file.ends_with(".index.json"))
+        .then(|| file.rsplit_once('.').map_or(file, |(stem, _)| stem).to_owned())
 }
 
 fn folder_name(path: &Path) -> String {
-    let absolute = if path.file_name().is_some() { std::path::absolute(path) } else { path.canonicalize() }
-        .unwrap_or_default();
+    let absolute =
+        if path.file_name().is_some() { std::path::absolute(path) } else { path.canonicalize() }
+            .unwrap_or_default();
     let names: Vec<_> = absolute.iter().rev().take(3).map(|name| name.to_string_lossy()).collect();
     match &names[..] {
         // A Hugging Face cache keeps a model in `models--org--name/snapshots/commit`.

@@ -12,7 +12,9 @@ use tensorferry_remap::{Input, InputKind};
 use tensorferry_store::{Folder, ReadOptions, Source, json, shards};
 
 use self::location::{Location, Remote};
-use crate::{Checkpoint, Error, Format, Limits, Metadata, Notice, Result, Tensor, TensorMap, TensorStore};
+use crate::{
+    Checkpoint, Error, Format, Limits, Metadata, Notice, Result, Tensor, TensorMap, TensorStore,
+};
 
 /// Opens a checkpoint in any format, a model's folder, or an index. Only headers are read.
 pub fn open(path: impl AsRef<Path>) -> Result<Model> {
@@ -58,10 +60,12 @@ impl Opener {
     pub fn open(&self, path: impl AsRef<Path>) -> Result<Model> {
         let location = self.remote.locate(path.as_ref())?;
         let found = self.read(&location)?;
-        let (checkpoint, is_folder) =
-            found.ok_or_else(|| diagnose::no_weights(&*location.folder).in_file(&location.shown))?;
-        let opener =
-            Self { options: ReadOptions::default().with_limits(self.options.limits.clone()), ..self.clone() };
+        let (checkpoint, is_folder) = found
+            .ok_or_else(|| diagnose::no_weights(&*location.folder).in_file(&location.shown))?;
+        let opener = Self {
+            options: ReadOptions::default().with_limits(self.options.limits.clone()),
+            ..self.clone()
+        };
         Ok(Model {
             path: location.shown,
             name: location.name,
@@ -82,8 +86,10 @@ impl Opener {
         if let Some((_, index, count @ 2..)) =
             shards::parse_part_name(name).filter(|_| checkpoint.format != Format::Gguf.name())
         {
-            let message =
-                format!("{name} is only part {} of {count}; give its folder for the whole model", index + 1);
+            let message = format!(
+                "{name} is only part {} of {count}; give its folder for the whole model",
+                index + 1
+            );
             checkpoint.notices.push(Notice::warning(message));
         }
         Ok(Some((checkpoint, is_index)))
@@ -98,10 +104,17 @@ impl Opener {
         let location = self.remote.locate(path)?;
         let input = Input::new(&location.name).with_folder(location.folder.clone());
         match (kind, &location.file) {
-            (InputKind::Model, _) => Ok((input, self.read(&location)?.map(|(checkpoint, _)| checkpoint))),
+            (InputKind::Model, _) => {
+                Ok((input, self.read(&location)?.map(|(checkpoint, _)| checkpoint)))
+            }
             (_, Some((_, file))) => Ok((input.with_file(file.clone()), None)),
-            (InputKind::Json, None) => Ok((input.with_file(location.folder.require("config.json")?), None)),
-            _ => Err(Error::invalid("it is a folder, where a file is needed").in_file(&location.shown)),
+            (InputKind::Json, None) => {
+                Ok((input.with_file(location.folder.require("config.json")?), None))
+            }
+            _ => {
+                Err(Error::invalid("it is a folder, where a file is needed")
+                    .in_file(&location.shown))
+            }
         }
     }
 }
@@ -116,16 +129,20 @@ fn read_file(
     let or_by_name =
         |error: Error| diagnose::by_name(name).map_or(error, |known| known.in_file(source.name()));
     if let Some(format) = Format::detect(&source)? {
-        return Ok((format.read(source.clone(), Some((folder, name)), options).map_err(or_by_name)?, false));
+        return Ok((
+            format.read(source.clone(), Some((folder, name)), options).map_err(or_by_name)?,
+            false,
+        ));
     }
     if !diagnose::is_index(&*source, name)? {
         return Err(or_by_name(diagnose::explain(&*source)));
     }
-    let checkpoint =
-        shards::read_index(&*source, folder, &options.limits, |shard| match Format::detect(&shard)? {
+    let checkpoint = shards::read_index(&*source, folder, &options.limits, |shard| {
+        match Format::detect(&shard)? {
             Some(format) => format.read(shard, None, options),
             None => Err(diagnose::explain(&*shard)),
-        })?;
+        }
+    })?;
     Ok((checkpoint, true))
 }
 
@@ -145,7 +162,8 @@ pub struct Model {
 impl Model {
     /// A model from any store, such as one of your own. No data is copied.
     pub fn from_store(name: impl Into<String>, store: &dyn TensorStore) -> Result<Self> {
-        let (name, checkpoint) = (name.into(), Checkpoint::new("memory", "", TensorMap::from_store(store)?));
+        let (name, checkpoint) =
+            (name.into(), Checkpoint::new("memory", "", TensorMap::from_store(store)?));
         Ok(Self {
             path: name.clone(),
             name,
@@ -186,7 +204,8 @@ impl Model {
 
     /// The `config.json` of its own folder.
     pub(crate) fn config(&self) -> Result<Option<serde_json::Value>> {
-        let file = self.own_folder().map(|folder| folder.open("config.json")).transpose()?.flatten();
+        let file =
+            self.own_folder().map(|folder| folder.open("config.json")).transpose()?.flatten();
         file.map(|file| json::read(&*file, self.limits())).transpose()
     }
 

@@ -44,7 +44,8 @@ fn what_counts_as_a_difference() {
     assert!(!diff(&one(&[1f32]), &one(&[f32::NAN]), Some(9.0)).same);
     assert!(!diff(&one(&[i64::MAX]), &one(&[i64::MAX - 1]), None).same);
     assert!(
-        !diff(&one(&[1f32]), &one(&[1f64]), None).same && diff(&one(&[1f32]), &one(&[1f64]), Some(0.0)).same
+        !diff(&one(&[1f32]), &one(&[1f64]), None).same
+            && diff(&one(&[1f32]), &one(&[1f64]), Some(0.0)).same
     );
     assert!(
         !diff(&one(&[1f32]), &one(&[1.5f32]), Some(0.4)).same
@@ -66,8 +67,16 @@ fn each_usual_cause_is_named() {
         ("w = { rearrange = '(3 2 d) c -> (3 d 2) c' }", "", "rope-permuted, 3 heads"),
         ("w = { split = 0, sizes = [16, 8], to = ['q', 'k'] }", "", "split, 0..16 of axis 0"),
         ("both = { from = ['w', 'other'], concat = 1 }", "", "fused, at 0..32 of axis 1"),
-        ("w = { rearrange = '(2 3 d) c -> (3 2 d) c' }", "", "q, k and v gathered from each of 2 heads"),
-        ("w = { rearrange = '(3 2 d) c -> (2 3 d) c' }", "", "q, k and v dealt out to each of 2 heads"),
+        (
+            "w = { rearrange = '(2 3 d) c -> (3 2 d) c' }",
+            "",
+            "q, k and v gathered from each of 2 heads",
+        ),
+        (
+            "w = { rearrange = '(3 2 d) c -> (2 3 d) c' }",
+            "",
+            "q, k and v dealt out to each of 2 heads",
+        ),
         ("w = { offset = 1 }", "", "offset by 1"),
         ("w = { scale = 0.125 }", "", "scaled by 0.125"),
         ("w = { cast = 'bf16' }", "", "cast f32 to bf16"),
@@ -77,18 +86,23 @@ fn each_usual_cause_is_named() {
             "rope-permuted, 2 heads; quantised f32 to q4_0",
         ),
     ] {
-        let recipe =
-            format!("format = 1\n{dtype}\n[tensors]\n{rules}\n'*' = {{ fallback = true, optional = true }}")
-                .parse()
-                .unwrap();
-        assert_eq!(diff(&source, &apply(&recipe, &source), None).findings[0].causes.join("; "), expected);
+        let recipe = format!(
+            "format = 1\n{dtype}\n[tensors]\n{rules}\n'*' = {{ fallback = true, optional = true }}"
+        )
+        .parse()
+        .unwrap();
+        assert_eq!(
+            diff(&source, &apply(&recipe, &source), None).findings[0].causes.join("; "),
+            expected
+        );
     }
 }
 
 #[test]
 fn layers_and_experts_out_of_order_do_not_pass_for_a_rename() {
     let source = model(3, "layers.#.w 16 16");
-    let [first, second, third] = [0, 1, 2].map(|layer| source.tensor(&format!("layers.{layer}.w")).unwrap());
+    let [first, second, third] =
+        [0, 1, 2].map(|layer| source.tensor(&format!("layers.{layer}.w")).unwrap());
     let causes = |port: &TensorMap| -> Vec<String> {
         diff(&source, port, None).findings.iter().map(|finding| finding.causes.join("; ")).collect()
     };
@@ -98,10 +112,14 @@ fn layers_and_experts_out_of_order_do_not_pass_for_a_rename() {
     for (layer, tensor) in swapped.iter().enumerate() {
         port.insert(format!("blk.{layer}.w"), tensor.clone()).unwrap();
     }
-    assert_eq!(causes(&port), ["renamed", "renamed; renumbered by -1", "renamed; renumbered by +1"]);
+    assert_eq!(
+        causes(&port),
+        ["renamed", "renamed; renumbered by -1", "renamed; renumbered by +1"]
+    );
 
     let mut port = TensorMap::new();
-    port.insert("all", Tensor::concat(&swapped, 0).unwrap().reshape(&[3, 16, 16]).unwrap()).unwrap();
+    port.insert("all", Tensor::concat(&swapped, 0).unwrap().reshape(&[3, 16, 16]).unwrap())
+        .unwrap();
     assert_eq!(causes(&port), ["stacked", "stacked, at index 2", "stacked, at index 1"]);
 }
 
@@ -112,7 +130,10 @@ fn the_part_of_a_tensor_that_nothing_explains_is_named() {
     whole.insert("qk", joined.unwrap()).unwrap();
     for (a, b, side) in [(&half, &whole, "B"), (&whole, &half, "A")] {
         let notices = diff(a, b, None).notices;
-        assert_eq!(notices[0].message, format!("nothing accounts for 16..32 of axis 0 in {side}'s qk"));
+        assert_eq!(
+            notices[0].message,
+            format!("nothing accounts for 16..32 of axis 0 in {side}'s qk")
+        );
     }
 }
 
@@ -121,7 +142,8 @@ fn two_contexts() -> Scratch {
     let scratch = Scratch::new();
     ["base", "longer"].iter().for_each(|folder| scratch.copy("samples/tiny-llama", folder));
     let mut config = scratch.json("base/config.json");
-    (config["max_position_embeddings"], config["transformers_version"]) = (32768.into(), "9".into());
+    (config["max_position_embeddings"], config["transformers_version"]) =
+        (32768.into(), "9".into());
     scratch.write("longer/config.json", config.to_string());
     scratch
 }
@@ -129,18 +151,24 @@ fn two_contexts() -> Scratch {
 #[test]
 fn configs_that_differ_get_a_warning() {
     let scratch = two_contexts();
-    let found = tensorferry::diff(&scratch.open("base"), &scratch.open("longer"), &DiffOptions::default());
+    let found =
+        tensorferry::diff(&scratch.open("base"), &scratch.open("longer"), &DiffOptions::default());
     let notices = found.unwrap().notices;
-    assert_eq!(notices[0].message, "the configs differ in max_position_embeddings (2048 against 32768)");
+    assert_eq!(
+        notices[0].message,
+        "the configs differ in max_position_embeddings (2048 against 32768)"
+    );
 }
 
 #[test]
 fn an_inferred_recipe_warns_of_a_config_that_its_metadata_may_not_fit() {
     let scratch = two_contexts();
     scratch.convert("base", "port.gguf", |_| {}).unwrap();
-    let recipe = tensorferry::infer(&scratch.open("base"), &scratch.open("port.gguf")).unwrap().recipe;
+    let recipe =
+        tensorferry::infer(&scratch.open("base"), &scratch.open("port.gguf")).unwrap().recipe;
     for (folder, warns) in [("base", false), ("longer", true)] {
-        let report = scratch.convert(folder, "out.gguf", |options| options.recipe = recipe.clone().into());
+        let report =
+            scratch.convert(folder, "out.gguf", |options| options.recipe = recipe.clone().into());
         assert_eq!(says(&report.unwrap(), "check its [metadata]"), warns);
     }
 }
@@ -171,9 +199,13 @@ fn a_folders_vocabulary_is_compared_with_a_ggufs() {
         })
         .unwrap();
     let found =
-        tensorferry::diff(&scratch.open("hf"), &scratch.open("m.gguf"), &DiffOptions::default()).unwrap();
-    let keys: Vec<_> =
-        found.vocabulary.iter().map(|key| (&*key.key, key.a.as_deref(), key.b.as_deref())).collect();
+        tensorferry::diff(&scratch.open("hf"), &scratch.open("m.gguf"), &DiffOptions::default())
+            .unwrap();
+    let keys: Vec<_> = found
+        .vocabulary
+        .iter()
+        .map(|key| (&*key.key, key.a.as_deref(), key.b.as_deref()))
+        .collect();
     assert_eq!(keys, [("tokenizer.ggml.eos_token_id", Some("1"), Some("5"))]);
 }
 
@@ -182,20 +214,26 @@ fn recovers(recipe: &Recipe, base: &TensorMap, fine_tune: &TensorMap) {
     let inferred = tensorferry::infer(&in_memory(base), &in_memory(&apply(recipe, base))).unwrap();
     let text = inferred.recipe.text();
     assert!(inferred.inexact.is_empty() && inferred.unexplained.is_empty(), "{text}");
-    assert!(diff(&apply(recipe, fine_tune), &apply(&inferred.recipe, fine_tune), None).same, "{text}");
+    assert!(
+        diff(&apply(recipe, fine_tune), &apply(&inferred.recipe, fine_tune), None).same,
+        "{text}"
+    );
 }
 
 fn tuned(store: &TensorMap) -> TensorMap {
     let mut tuned = store.clone();
-    tuned.iter_mut().for_each(|(name, tensor)| *tensor = random(&format!("tuned {name}"), tensor.shape()));
+    tuned
+        .iter_mut()
+        .for_each(|(name, tensor)| *tensor = random(&format!("tuned {name}"), tensor.shape()));
     tuned
 }
 
 /// The tensors of one kind in each layer, and a rule for them.
 fn kind(choice: usize, name: &str) -> (String, RuleBuilder) {
     let (rule, to) = (RuleBuilder::new(format!("{name}.w")), format!("new_{name}"));
-    let lines =
-        |parts: &[&str]| parts.iter().map(|part| format!("net.#.{name}.{part} 24 8,")).collect::<String>();
+    let lines = |parts: &[&str]| {
+        parts.iter().map(|part| format!("net.#.{name}.{part} 24 8,")).collect::<String>()
+    };
     let rule = match choice {
         0 => rule.to(to),
         1 => rule.to(to).transpose(),
@@ -288,8 +326,10 @@ fn what_cannot_be_explained_is_said_and_not_guessed() {
 #[test]
 fn damage_is_not_blamed_on_a_cast_or_a_quantisation() {
     let source = model(1, "w 32 32");
-    let rows =
-        [Tensor::zeros(DType::F32, &[1, 32]).unwrap(), source.tensor("w").unwrap().slice(0, 1..32).unwrap()];
+    let rows = [
+        Tensor::zeros(DType::F32, &[1, 32]).unwrap(),
+        source.tensor("w").unwrap().slice(0, 1..32).unwrap(),
+    ];
     for dtype in [DType::BF16, tensorferry::quant::Q8_0] {
         let mut damaged = TensorMap::new();
         damaged.insert("w", Tensor::concat(&rows, 0).unwrap().cast(dtype).unwrap()).unwrap();

@@ -16,7 +16,8 @@ fn a_folder_carries_its_files_and_the_config_keeps_a_true_dtype() {
     ["tokenizer.model", "1_Pooling/config.json", "training_args.bin", "cover.png"]
         .iter()
         .for_each(|name| scratch.write(&format!("in/{name}"), "x"));
-    let report = scratch.convert("in", "out/", |options| options.dtype = Some("bf16".into())).unwrap();
+    let report =
+        scratch.convert("in", "out/", |options| options.dtype = Some("bf16".into())).unwrap();
     assert_eq!(
         scratch.list("out"),
         ["1_Pooling", "config.json", "model.safetensors", "modules.json", "tokenizer.model"]
@@ -36,14 +37,19 @@ fn resharding_in_place_leaves_no_stale_file_and_touches_no_other() {
     scratch.write("m/adapter.safetensors", "not ours");
     let reshard = |size: Option<u64>| {
         scratch.convert("m", "m/", |options| options.max_shard_size = size).unwrap();
-        assert!(source.names().all(|name| values(&scratch.open("m"), name) == values(&source, name)));
+        assert!(
+            source.names().all(|name| values(&scratch.open("m"), name) == values(&source, name))
+        );
         scratch.list("m").join(" ").replace(".safetensors", "")
     };
     assert_eq!(
         reshard(Some(16)),
         "adapter model-00001-of-00004 model-00002-of-00004 model-00003-of-00004 model-00004-of-00004 model.index.json"
     );
-    assert_eq!(reshard(Some(32)), "adapter model-00001-of-00002 model-00002-of-00002 model.index.json");
+    assert_eq!(
+        reshard(Some(32)),
+        "adapter model-00001-of-00002 model-00002-of-00002 model.index.json"
+    );
     let unforced = scratch.convert("m", "m/", |options| options.writer = Writer::new());
     assert_eq!(unforced.unwrap_err().kind(), ErrorKind::Exists);
     assert_eq!(reshard(None), "adapter model");
@@ -62,13 +68,22 @@ fn shards_of_each_format_are_read_as_one_and_a_missing_one_is_an_error() {
             .unwrap();
         for path in [&folder, &report.outputs[0].path] {
             assert!(
-                source.names().all(|name| values(&scratch.open(path), name) == values(&source, name)),
+                source
+                    .names()
+                    .all(|name| values(&scratch.open(path), name) == values(&source, name)),
                 "{path}"
             );
         }
-        std::fs::remove_file(&report.files.iter().find(|file| file.path.contains("00002-of")).unwrap().path)
-            .unwrap();
-        assert!(tensorferry::open(scratch.path(&folder)).unwrap_err().to_string().contains("00002-of-00003"));
+        std::fs::remove_file(
+            &report.files.iter().find(|file| file.path.contains("00002-of")).unwrap().path,
+        )
+        .unwrap();
+        assert!(
+            tensorferry::open(scratch.path(&folder))
+                .unwrap_err()
+                .to_string()
+                .contains("00002-of-00003")
+        );
     }
 }
 
@@ -100,7 +115,9 @@ fn a_folder_with_several_checkpoints_is_not_guessed_at() {
     ["m/best.pt", "m/optimizer.pt"].iter().for_each(|name| scratch.save(&model(1, "a 1"), name));
     assert_eq!(scratch.open("m").names().count(), 1);
     scratch.save(&model(1, "a 1"), "m/last.pt");
-    assert!(tensorferry::open(scratch.path("m")).unwrap_err().message().contains("best.pt, last.pt"));
+    assert!(
+        tensorferry::open(scratch.path("m")).unwrap_err().message().contains("best.pt, last.pt")
+    );
 }
 
 #[cfg(unix)]
@@ -110,7 +127,11 @@ fn the_symlinks_of_a_hugging_face_cache_work() {
     scratch.copy("samples/tiny-llama", "models--org--tiny/blobs");
     std::fs::create_dir_all(scratch.path(snapshot)).unwrap();
     for name in scratch.list("models--org--tiny/blobs") {
-        std::os::unix::fs::symlink(format!("../../blobs/{name}"), scratch.path(snapshot).join(name)).unwrap();
+        std::os::unix::fs::symlink(
+            format!("../../blobs/{name}"),
+            scratch.path(snapshot).join(name),
+        )
+        .unwrap();
     }
     scratch.convert(snapshot, "m.gguf", |_| {}).unwrap();
     assert_eq!(scratch.open("m.gguf").metadata().get("general.name"), Some(&"tiny".into()));
@@ -136,7 +157,9 @@ fn whatever_a_folder_leaves_behind_or_keeps_is_named() {
 fn a_file_supersedes_the_index_and_shards_of_its_name() {
     let scratch = Scratch::new();
     scratch.save(&model(2, "l.# 4"), "in.pt");
-    scratch.convert("in.pt", "s/model.safetensors", |options| options.max_shard_size = Some(16)).unwrap();
+    scratch
+        .convert("in.pt", "s/model.safetensors", |options| options.max_shard_size = Some(16))
+        .unwrap();
     scratch.convert("in.pt", "s/model.safetensors", |_| {}).unwrap();
     assert_eq!(scratch.list("s"), ["model.safetensors"]);
 }
@@ -160,9 +183,12 @@ fn an_index_beside_a_whole_file_gets_a_warning_until_its_shards_are_gone() {
         let model = scratch.open("m");
         (model.names().count(), model.checkpoint().notices[0].message.clone())
     };
-    assert!(matches!(opened(), (2, notice) if notice.contains("transformers would load model.safetensors")));
+    assert!(
+        matches!(opened(), (2, notice) if notice.contains("transformers would load model.safetensors"))
+    );
     for part in [1, 2] {
-        std::fs::remove_file(scratch.path(&format!("m/model-0000{part}-of-00002.safetensors"))).unwrap();
+        std::fs::remove_file(scratch.path(&format!("m/model-0000{part}-of-00002.safetensors")))
+            .unwrap();
     }
     assert!(matches!(opened(), (1, notice) if notice.contains("whose shards are gone")));
 }
@@ -173,7 +199,10 @@ fn a_variant_gives_way_to_the_plain_weights_and_its_index_stays_behind() {
     scratch.save(&model(1, "plain 1"), "unet/diffusion_pytorch_model.safetensors");
     scratch.save(&model(1, "half 1"), "unet/diffusion_pytorch_model.fp16.safetensors");
     scratch.write("unet/diffusion_pytorch_model.safetensors.index.bf16.json", "{}");
-    assert!(says(&scratch.convert("unet", "out/", |_| {}).unwrap(), "also has diffusion_pytorch_model.fp16"));
+    assert!(says(
+        &scratch.convert("unet", "out/", |_| {}).unwrap(),
+        "also has diffusion_pytorch_model.fp16"
+    ));
     assert_eq!(scratch.list("out"), ["diffusion_pytorch_model.safetensors"]);
     assert!(scratch.open("out").names().eq(["plain"]));
 }
@@ -199,7 +228,8 @@ fn a_healthy_checkpoint_of_another_kind_is_not_called_damaged() {
 fn casting_a_model_that_another_library_quantised_gets_a_warning() {
     let scratch = Scratch::new();
     scratch.save(&model(1, "w 4, w.absmax 1"), "nf4/model.safetensors");
-    scratch.write("nf4/config.json", r#"{"quantization_config": {"quant_method": "bitsandbytes"}}"#);
+    scratch
+        .write("nf4/config.json", r#"{"quantization_config": {"quant_method": "bitsandbytes"}}"#);
     for (dtype, warns) in [(None, false), (Some("f16".to_owned()), true)] {
         let report = scratch.convert("nf4", "out/", |options| options.dtype = dtype).unwrap();
         assert_eq!(says(&report, "packed data"), warns);

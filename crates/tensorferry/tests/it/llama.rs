@@ -26,10 +26,15 @@ fn there_and_back_gives_the_same_tensors_and_vocabulary() {
 
     scratch.convert("m.gguf", "back/", |_| {}).unwrap();
     assert!(
-        tensorferry::diff(&scratch.open("hf"), &scratch.open("back"), &DiffOptions::default()).unwrap().same
+        tensorferry::diff(&scratch.open("hf"), &scratch.open("back"), &DiffOptions::default())
+            .unwrap()
+            .same
     );
     let config = scratch.json("back/config.json");
-    assert_eq!((&config["num_key_value_heads"], &config["torch_dtype"]), (&json!(2), &json!("bfloat16")));
+    assert_eq!(
+        (&config["num_key_value_heads"], &config["torch_dtype"]),
+        (&json!(2), &json!("bfloat16"))
+    );
 }
 
 #[test]
@@ -50,11 +55,15 @@ fn torch_weights_with_a_tied_head_give_the_same_file() {
 #[test]
 fn llama_3_rope_settings_become_factors_and_are_recovered() {
     let rope = json!({"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 8192});
-    let scratch = llama(json!({"rope_parameters": null, "rope_theta": 500000.0, "rope_scaling": rope}));
+    let scratch =
+        llama(json!({"rope_parameters": null, "rope_theta": 500000.0, "rope_scaling": rope}));
     scratch.convert("hf", "m.gguf", |_| {}).unwrap();
     let factors = values(&scratch.open("m.gguf"), "rope_freqs.weight");
     assert!(
-        factors.iter().zip([1.0, 1.0, 2.6945, 8.0]).all(|(found, wanted)| (found - wanted).abs() < 1e-3),
+        factors
+            .iter()
+            .zip([1.0, 1.0, 2.6945, 8.0])
+            .all(|(found, wanted)| (found - wanted).abs() < 1e-3),
         "{factors:?}"
     );
     scratch.convert("m.gguf", "back/", |_| {}).unwrap();
@@ -69,7 +78,8 @@ fn a_gguf_is_requantised_by_llama_cpps_rules() {
         scratch.convert("m.gguf", "out.gguf", |options| options.dtype = Some(name.into())).unwrap();
         let out = scratch.open("out.gguf");
         assert_eq!(
-            ["blk.0.ffn_up.weight", "output_norm.weight"].map(|name| out.tensor(name).unwrap().dtype()),
+            ["blk.0.ffn_up.weight", "output_norm.weight"]
+                .map(|name| out.tensor(name).unwrap().dtype()),
             [matrix, DType::F32]
         );
         assert_eq!(out.metadata().get("general.file_type"), Some(&Value::U32(file_type)));
@@ -86,7 +96,10 @@ fn a_model_that_would_run_wrongly_is_refused_with_the_reason() {
         (json!({"hidden_act": "relu"}), "the config has relu"),
         (json!({"is_causal": false}), "attends in both directions"),
         (json!({"hidden_size": null}), "hidden_size` is missing"),
-        (json!({"model_type": "mamba"}), "`mamba` to GGUF; the known ones are bert, distilbert, gemma"),
+        (
+            json!({"model_type": "mamba"}),
+            "`mamba` to GGUF; the known ones are bert, distilbert, gemma",
+        ),
     ] {
         let scratch = llama(changes);
         let error = scratch.convert("hf", "m.gguf", |_| {}).unwrap_err();
@@ -109,11 +122,13 @@ fn recipe_none_keeps_the_names() {
 #[test]
 fn whole_numbers_written_as_floats_give_the_same_file() {
     let [plain, floats] =
-        [json!({}), json!({"vocab_size": 272.0, "num_hidden_layers": 2.0, "head_dim": 8.0})].map(|changes| {
-            let scratch = llama(changes);
-            scratch.convert("hf", "m.gguf", |_| {}).unwrap();
-            std::fs::read(scratch.path("m.gguf")).unwrap()
-        });
+        [json!({}), json!({"vocab_size": 272.0, "num_hidden_layers": 2.0, "head_dim": 8.0})].map(
+            |changes| {
+                let scratch = llama(changes);
+                scratch.convert("hf", "m.gguf", |_| {}).unwrap();
+                std::fs::read(scratch.path("m.gguf")).unwrap()
+            },
+        );
     assert_eq!(plain, floats);
 }
 
@@ -131,7 +146,11 @@ fn what_llama_cpp_would_apply_comes_back_in_the_config() {
     for (edits, key, value) in [
         (&["llama.rope.scale_linear:f32=4"][..], "rope_scaling", &linear),
         (&["llama.rope.scaling.factor:f32=4"], "rope_scaling", &linear),
-        (&["llama.rope.scaling.factor:f32=4", "llama.rope.scaling.type=none"], "rope_scaling", &json!(null)),
+        (
+            &["llama.rope.scaling.factor:f32=4", "llama.rope.scaling.type=none"],
+            "rope_scaling",
+            &json!(null),
+        ),
         (
             &["tokenizer.ggml.eot_token_id:u32=5", "tokenizer.ggml.eom_token_id:u32=6"],
             "eos_token_id",
@@ -142,7 +161,9 @@ fn what_llama_cpp_would_apply_comes_back_in_the_config() {
         scratch.convert("m.gguf", "back/", |_| {}).unwrap();
         assert_eq!(&scratch.json("back/config.json")[key], value, "{edits:?}");
     }
-    let error = gguf_with(&["llama.rope.dimension_count=4"]).convert("m.gguf", "back/", |_| {}).unwrap_err();
+    let error = gguf_with(&["llama.rope.dimension_count=4"])
+        .convert("m.gguf", "back/", |_| {})
+        .unwrap_err();
     assert!(error.message().contains("rotates 4 values of each head"), "{error}");
 }
 
@@ -166,7 +187,10 @@ fn gemma_warns_of_a_head_that_may_not_be_its_embeddings() {
     let mut weights = TensorMap::from_store(&scratch.open("hf")).unwrap();
     weights.insert("lm_head.weight", random("head", &[272, 32])).unwrap();
     scratch.save(&weights, "hf/model.safetensors");
-    assert!(says(&scratch.convert("hf", "m.gguf", |_| {}).unwrap(), "`lm_head.weight` must be a copy"));
+    assert!(says(
+        &scratch.convert("hf", "m.gguf", |_| {}).unwrap(),
+        "`lm_head.weight` must be a copy"
+    ));
 }
 
 #[test]
@@ -178,11 +202,18 @@ fn sentence_transformers_layers_that_llama_cpp_lacks_get_a_warning() {
             json!({"pooling_mode_cls_token": true, "pooling_mode_mean_tokens": true}),
             Some("pooling"),
         ),
-        ("modules.json", json!([{"path": "1_Dense", "type": "pylate.models.Dense.Dense"}]), Some("Dense")),
+        (
+            "modules.json",
+            json!([{"path": "1_Dense", "type": "pylate.models.Dense.Dense"}]),
+            Some("Dense"),
+        ),
     ] {
         let scratch = llama(json!({}));
         scratch.write(&format!("hf/{file}"), content.to_string());
         let report = scratch.convert("hf", "m.gguf", |_| {}).unwrap();
-        assert!(warning.map_or(report.notices.is_empty(), |words| says(&report, words)), "{content}");
+        assert!(
+            warning.map_or(report.notices.is_empty(), |words| says(&report, words)),
+            "{content}"
+        );
     }
 }

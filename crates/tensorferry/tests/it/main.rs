@@ -33,7 +33,8 @@ fn model(layers: usize, lines: &str) -> TensorMap {
     let mut model = TensorMap::new();
     for line in lines.split([',', '\n']).map(str::trim).filter(|line| !line.is_empty()) {
         let (name, shape) = line.split_once(' ').unwrap_or((line, ""));
-        let shape: Vec<usize> = shape.split_whitespace().map(|extent| extent.parse().unwrap()).collect();
+        let shape: Vec<usize> =
+            shape.split_whitespace().map(|extent| extent.parse().unwrap()).collect();
         for layer in 0..if name.contains('#') { layers } else { 1 } {
             let name = name.replace('#', &layer.to_string());
             model.insert(&name, random(&name, &shape)).unwrap();
@@ -101,7 +102,12 @@ impl Scratch {
     }
 
     /// Converts, overwriting, with the options that `edit` leaves.
-    fn convert(&self, input: &str, output: &str, edit: impl FnOnce(&mut ConvertOptions)) -> Result<Report> {
+    fn convert(
+        &self,
+        input: &str,
+        output: &str,
+        edit: impl FnOnce(&mut ConvertOptions),
+    ) -> Result<Report> {
         let mut options = ConvertOptions::default();
         options.writer = Writer::new().overwrite(true);
         edit(&mut options);
@@ -116,7 +122,8 @@ impl Scratch {
     ) -> impl FnOnce(&mut ConvertOptions) + 'a {
         move |options| {
             options.recipe = RecipeChoice::from_name(name).unwrap();
-            options.with = with.iter().map(|(input, path)| ((*input).to_owned(), self.path(path))).collect();
+            options.with =
+                with.iter().map(|(input, path)| ((*input).to_owned(), self.path(path))).collect();
         }
     }
 }

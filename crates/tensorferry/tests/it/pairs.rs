@@ -2,11 +2,14 @@
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
-use tensorferry::{DType, ErrorKind, Format, MetadataEdit, Tensor, TensorMap, TensorStore, Value, quant};
+use tensorferry::{
+    DType, ErrorKind, Format, MetadataEdit, Tensor, TensorMap, TensorStore, Value, quant,
+};
 
 use crate::{Scratch, model, random, says, values};
 
-const FORMATS: [Format; 5] = [Format::Safetensors, Format::Torch, Format::Paddle, Format::Gguf, Format::Ggml];
+const FORMATS: [Format; 5] =
+    [Format::Safetensors, Format::Torch, Format::Paddle, Format::Gguf, Format::Ggml];
 const LLAMA_HEADER: [&str; 7] = [
     "llama.vocab_size:u32=0",
     "llama.embedding_length:u32=8",
@@ -39,11 +42,14 @@ fn through(tensors: Vec<Tensor>, formats: &[Format]) {
         .try_for_each(|(index, tensor)| original.insert(format!("t.{index}"), tensor))
         .unwrap();
     scratch.save(&original, "start.pt");
-    for (first, second) in formats.iter().flat_map(|first| formats.iter().map(move |second| (first, second)))
+    for (first, second) in
+        formats.iter().flat_map(|first| formats.iter().map(move |second| (first, second)))
     {
         for (input, output, format) in [("start.pt", "first", first), ("first", "second", second)] {
-            let header =
-                LLAMA_HEADER.iter().filter(|_| *format == Format::Ggml).map(|edit| edit.parse().unwrap());
+            let header = LLAMA_HEADER
+                .iter()
+                .filter(|_| *format == Format::Ggml)
+                .map(|edit| edit.parse().unwrap());
             scratch
                 .convert(input, output, |options| {
                     (options.format, options.metadata) = (Some(*format), header.collect())
@@ -51,15 +57,25 @@ fn through(tensors: Vec<Tensor>, formats: &[Format]) {
                 .unwrap();
         }
         let result = scratch.open("second");
-        assert_eq!((result.checkpoint().format, result.names().count()), (second.name(), original.len()));
+        assert_eq!(
+            (result.checkpoint().format, result.names().count()),
+            (second.name(), original.len())
+        );
         for (name, tensor) in original.iter() {
-            let describe =
-                |tensor: &Tensor| (tensor.dtype(), tensor.shape().to_vec(), tensor.to_bytes().unwrap());
-            assert_eq!(describe(&result.tensor(name).unwrap()), describe(tensor), "{first} to {second}");
+            let describe = |tensor: &Tensor| {
+                (tensor.dtype(), tensor.shape().to_vec(), tensor.to_bytes().unwrap())
+            };
+            assert_eq!(
+                describe(&result.tensor(name).unwrap()),
+                describe(tensor),
+                "{first} to {second}"
+            );
         }
         // Replacing a file would wait for the disk.
         drop(result);
-        ["first", "second"].iter().for_each(|name| std::fs::remove_file(scratch.path(name)).unwrap());
+        ["first", "second"]
+            .iter()
+            .for_each(|name| std::fs::remove_file(scratch.path(name)).unwrap());
     }
 }
 
@@ -84,7 +100,8 @@ fn without_a_recipe_quantisation_applies_to_the_matrices_whose_rows_divide() {
     let (scratch, mut source) = (Scratch::new(), model(1, "even 2 32, odd 2 33, vector 32"));
     source.insert("ids", Tensor::full(1i32, &[2, 32]).unwrap()).unwrap();
     scratch.save(&source, "in.pt");
-    let report = scratch.convert("in.pt", "q.gguf", |options| options.dtype = Some("Q8_0".into())).unwrap();
+    let report =
+        scratch.convert("in.pt", "q.gguf", |options| options.dtype = Some("Q8_0".into())).unwrap();
     assert_eq!(
         report.outputs[0].tensors.iter().map(|tensor| tensor.dtype).collect::<Vec<_>>(),
         [quant::Q8_0, DType::F32, DType::F32, DType::I32]
@@ -93,7 +110,9 @@ fn without_a_recipe_quantisation_applies_to_the_matrices_whose_rows_divide() {
 
     let error = scratch.convert("q.gguf", "out.safetensors", |_| {}).unwrap_err();
     assert!(error.tensor() == Some("even") && error.help().unwrap().contains("--dtype"));
-    scratch.convert("q.gguf", "out.safetensors", |options| options.dtype = Some("f32".into())).unwrap();
+    scratch
+        .convert("q.gguf", "out.safetensors", |options| options.dtype = Some("f32".into()))
+        .unwrap();
     assert!(
         values(&scratch.open("out.safetensors"), "even")
             .iter()
@@ -109,8 +128,9 @@ fn overflow_and_nan_name_the_tensor_and_leave_no_file() {
     source.insert("broken", Tensor::full(f32::NAN, &[1, 32]).unwrap()).unwrap();
     scratch.save(&source, "in.pt");
     for (dtype, name) in [("f16", "large"), ("q4_0", "broken")] {
-        let error =
-            scratch.convert("in.pt", "out.gguf", |options| options.dtype = Some(dtype.into())).unwrap_err();
+        let error = scratch
+            .convert("in.pt", "out.gguf", |options| options.dtype = Some(dtype.into()))
+            .unwrap_err();
         assert_eq!(
             (error.kind(), error.tensor(), scratch.list("").len()),
             (ErrorKind::OutOfRange, Some(name), 1)
@@ -126,7 +146,8 @@ fn overflow_and_nan_name_the_tensor_and_leave_no_file() {
 
 #[test]
 fn tied_tensors_stay_tied_in_torch_and_are_reported_elsewhere() {
-    let (scratch, mut source, shared) = (Scratch::new(), TensorMap::new(), random("shared", &[2, 2]));
+    let (scratch, mut source, shared) =
+        (Scratch::new(), TensorMap::new(), random("shared", &[2, 2]));
     ["embed", "head"].iter().try_for_each(|name| source.insert(*name, shared.clone())).unwrap();
     scratch.save(&source, "in.pt");
     scratch
@@ -137,18 +158,26 @@ fn tied_tensors_stay_tied_in_torch_and_are_reported_elsewhere() {
     let out = scratch.open("out.pt");
     assert_eq!(out.tensor("embed").unwrap().identity(), out.tensor("head").unwrap().identity());
     assert_eq!(out.checkpoint().root.as_deref(), Some("model"));
-    assert!(says(&scratch.convert("out.pt", "out.safetensors", |_| {}).unwrap(), "a copy of 1 tensor: head"));
+    assert!(says(
+        &scratch.convert("out.pt", "out.safetensors", |_| {}).unwrap(),
+        "a copy of 1 tensor: head"
+    ));
 }
 
 #[test]
 fn metadata_edits_keep_or_state_types_and_work_in_place() {
     let (scratch, mut source) = (Scratch::new(), model(1, "w 2"));
-    source.metadata_mut().extend([("eos", Value::U16(1)), ("old.a", true.into()), ("old.b", true.into())]);
+    source.metadata_mut().extend([
+        ("eos", Value::U16(1)),
+        ("old.a", true.into()),
+        ("old.b", true.into()),
+    ]);
     scratch.save(&source, "m.gguf");
     scratch.write("é template.jinja", "\u{feff}{{ x }}");
     let from_file = format!("chat=@{}", scratch.path("é template.jinja").display());
-    let edits = ["eos=7", "ids:[i32]=[1, -2]", "eps=1e-5", "general.version=2", "handle=@@me", &from_file]
-        .map(|edit| edit.parse().unwrap());
+    let edits =
+        ["eos=7", "ids:[i32]=[1, -2]", "eps=1e-5", "general.version=2", "handle=@@me", &from_file]
+            .map(|edit| edit.parse().unwrap());
     scratch
         .convert("m.gguf", "m.gguf", |options| {
             options.metadata = [&edits[..], &[MetadataEdit::remove("old.*")]].concat()
@@ -166,7 +195,8 @@ fn metadata_edits_keep_or_state_types_and_work_in_place() {
     assert_eq!(values(&scratch.open("m.gguf"), "w"), values(&source, "w"));
     assert!(
         scratch
-            .convert("m.gguf", "m.gguf", |options| options.metadata = vec!["eos=70000".parse().unwrap()])
+            .convert("m.gguf", "m.gguf", |options| options.metadata =
+                vec!["eos=70000".parse().unwrap()])
             .is_err()
     );
 }

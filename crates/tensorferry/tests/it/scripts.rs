@@ -15,9 +15,15 @@ fn blip2_transposes_by_name_fuses_the_bias_and_follows_the_template() {
     scratch.convert("f32.pt", "source.pt", |options| options.dtype = Some("f16".into())).unwrap();
     scratch.save(&model(1, PADDLE), "template.pdparams");
     let report = scratch
-        .convert("source.pt", "out.pdparams", scratch.recipe("blip2", &[("template", "template.pdparams")]))
+        .convert(
+            "source.pt",
+            "out.pdparams",
+            scratch.recipe("blip2", &[("template", "template.pdparams")]),
+        )
         .unwrap();
-    assert!(says(&report, "does not have: unwanted") && says(&report, "may be absent: opt_model.opt.w"));
+    assert!(
+        says(&report, "does not have: unwanted") && says(&report, "may be absent: opt_model.opt.w")
+    );
 
     let out = scratch.open("out.pdparams");
     assert!(out.names().eq(model(1, PADDLE).names().take(5)));
@@ -31,7 +37,8 @@ fn blip2_transposes_by_name_fuses_the_bias_and_follows_the_template() {
     );
     assert_eq!(
         values(&out, "b.0.attn.qkv.bias"),
-        [values(&source, "b.0.attn.q_bias"), vec![0.0; 2], values(&source, "b.0.attn.v_bias")].concat()
+        [values(&source, "b.0.attn.q_bias"), vec![0.0; 2], values(&source, "b.0.attn.v_bias")]
+            .concat()
     );
 }
 
@@ -40,7 +47,9 @@ fn blip2_back_splits_the_bias_warns_of_its_middle_and_keeps_the_wrapper() {
     let (scratch, source) = (Scratch::new(), model(1, PADDLE));
     scratch.save(&source, "source.pdparams");
     scratch.save(&model(1, TORCH), "bare.pt");
-    scratch.convert("bare.pt", "template.pt", |options| options.wrap = Some("model".into())).unwrap();
+    scratch
+        .convert("bare.pt", "template.pt", |options| options.wrap = Some("model".into()))
+        .unwrap();
     let backwards = |options: &mut _| {
         scratch.recipe("blip2", &[("template", "template.pt")])(options);
         options.reverse = true;
@@ -66,10 +75,12 @@ fn eva(vocab: usize) -> (Scratch, TensorMap) {
     let scratch = Scratch::new();
     scratch.save(&tensors, "folder/EVA02.pt");
     scratch.write("merges.txt", "#version: 0.2\ni n\nin g</w>\n");
-    let vision =
-        json!({"image_size": 4, "layers": 1, "width": 4, "head_width": 2, "patch_size": 2, "mlp_ratio": 2.5});
+    let vision = json!({"image_size": 4, "layers": 1, "width": 4, "head_width": 2, "patch_size": 2, "mlp_ratio": 2.5});
     let text = json!({"context_length": 3, "vocab_size": vocab, "width": 2, "heads": 1, "layers": 1, "xattn": true, "fusedLN": false});
-    scratch.write("c.json", json!({"embed_dim": 2, "vision_cfg": vision, "text_cfg": text}).to_string());
+    scratch.write(
+        "c.json",
+        json!({"embed_dim": 2, "vision_cfg": vision, "text_cfg": text}).to_string(),
+    );
     (scratch, tensors)
 }
 
@@ -80,7 +91,11 @@ fn eva_finds_the_folders_checkpoint_and_writes_its_header_and_f16() {
     let (scratch, source) = eva(516);
     for _also_beside_its_own_output in 0..2 {
         scratch
-            .convert("folder", "folder/ggml-model-f16.bin", scratch.recipe("eva02-clip", EVA_INPUTS))
+            .convert(
+                "folder",
+                "folder/ggml-model-f16.bin",
+                scratch.recipe("eva02-clip", EVA_INPUTS),
+            )
             .unwrap();
     }
     let header = [0x6767_6d66, 1, 2, 4, 1, 4, 2, 2, 3, 516, 2, 1, 1, 1, 0, 2.5f32.to_bits()]
@@ -89,12 +104,14 @@ fn eva_finds_the_folders_checkpoint_and_writes_its_header_and_f16() {
     assert!(std::fs::read(scratch.path("folder/ggml-model-f16.bin")).unwrap().starts_with(&header));
     let out = scratch.open("folder/ggml-model-f16.bin");
     assert!(out.names().eq(source.names().filter(|name| *name != "visual.rope.freqs")));
-    assert!(out.entries().unwrap().iter().all(|(name, tensor)| tensor.dtype() == DType::F16 && values(&out, name) == values(&source, name)));
+    assert!(out.entries().unwrap().iter().all(|(name, tensor)| tensor.dtype() == DType::F16
+        && values(&out, name) == values(&source, name)));
 }
 
 #[test]
 fn eva_checks_the_vocabulary_against_the_config() {
     let (scratch, _) = eva(517);
-    let error = scratch.convert("folder", "out.bin", scratch.recipe("eva02-clip", EVA_INPUTS)).unwrap_err();
+    let error =
+        scratch.convert("folder", "out.bin", scratch.recipe("eva02-clip", EVA_INPUTS)).unwrap_err();
     assert_eq!(error.message(), "the merges give 516 tokens, but the config's vocab_size is 517");
 }

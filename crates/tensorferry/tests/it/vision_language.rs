@@ -9,7 +9,10 @@ use crate::{Scratch, model, says, values};
 fn with_biases(prefix: &str, modules: &str) -> String {
     let both = |module: &str| {
         let (name, shape) = module.split_once(' ').unwrap();
-        format!("{prefix}{name}.weight {shape}, {prefix}{name}.bias {},", shape.split(' ').next().unwrap())
+        format!(
+            "{prefix}{name}.weight {shape}, {prefix}{name}.bias {},",
+            shape.split(' ').next().unwrap()
+        )
     };
     modules.split(", ").map(both).collect()
 }
@@ -55,16 +58,24 @@ fn internvl_alone_splits_qkv_keeps_the_qk_norms_and_says_what_it_lacks() {
         "only the weights"
     ));
     assert_eq!(scratch.list("out"), ["model.safetensors"]);
-    let out =
-        |name: &str| values(&scratch.open("out"), &format!("vision_tower.encoder.layer.1.attention.{name}"));
-    assert_eq!(out("k_proj.weight"), values(&source, "vision_model.encoder.layers.1.attn.qkv.weight")[4..8]);
-    assert_eq!(out("k_norm.weight"), values(&source, "vision_model.encoder.layers.1.attn.k_norm.weight"));
+    let out = |name: &str| {
+        values(&scratch.open("out"), &format!("vision_tower.encoder.layer.1.attention.{name}"))
+    };
+    assert_eq!(
+        out("k_proj.weight"),
+        values(&source, "vision_model.encoder.layers.1.attn.qkv.weight")[4..8]
+    );
+    assert_eq!(
+        out("k_norm.weight"),
+        values(&source, "vision_model.encoder.layers.1.attn.k_norm.weight")
+    );
 }
 
 #[test]
 fn internvl_takes_the_dtype_and_files_of_a_reference_and_is_held_to_its_weights() {
     let (scratch, _) = internvl();
-    let convert = || scratch.convert("custom", "out/", scratch.recipe("internvl", &[("reference", "hf")]));
+    let convert =
+        || scratch.convert("custom", "out/", scratch.recipe("internvl", &[("reference", "hf")]));
     assert!(convert().unwrap().distance.is_none());
     assert_eq!(scratch.list("out"), ["config.json", "model.safetensors", "processor_config.json"]);
     let mut reference = TensorMap::from_store(&scratch.open("out")).unwrap();
@@ -73,7 +84,10 @@ fn internvl_takes_the_dtype_and_files_of_a_reference_and_is_held_to_its_weights(
 
     scratch.save(&reference, "hf/model.safetensors");
     assert!(
-        convert().unwrap_err().message().ends_with("not in the template:\n  language_model.lm_head.weight")
+        convert()
+            .unwrap_err()
+            .message()
+            .ends_with("not in the template:\n  language_model.lm_head.weight")
     );
     reference.insert("language_model.lm_head.weight", head.affine(1.0, 0.5).unwrap()).unwrap();
     scratch.save(&reference, "hf/model.safetensors");
@@ -85,7 +99,9 @@ fn otter_alone_mends_the_wrapper_the_prefix_high_layers_and_words_with_ff() {
     let scratch = Scratch::new();
     let old = "perceiver.layers.10.0.to_q.weight 2 2, perceiver.layers.11.1.0.weight, lang_encoder.x.ff.1.weight, lang_encoder.x.ff_gate, lang_encoder.offset.buffer, lang_encoder.gated_cross_attn_layers.3.ff_gate";
     scratch.save(&model(1, &format!("module.{}", old.replace(", ", ", module."))), "bare.pt");
-    scratch.convert("bare.pt", "in.pt", |options| options.wrap = Some("model_state_dict".into())).unwrap();
+    scratch
+        .convert("bare.pt", "in.pt", |options| options.wrap = Some("model_state_dict".into()))
+        .unwrap();
     scratch.convert("in.pt", "out.pt", scratch.recipe("otter", &[])).unwrap();
     let new = "perceiver.layers.10.to_q.weight, perceiver.layers.11.feed_forward.0.weight, lang_encoder.x.feed_forward.1.weight, lang_encoder.x.ff_gate, lang_encoder.offset.buffer";
     assert!(scratch.open("out.pt").names().eq(new.split(", ")));
@@ -94,14 +110,17 @@ fn otter_alone_mends_the_wrapper_the_prefix_high_layers_and_words_with_ff() {
 /// Puts a SentencePiece tokenizer in the folder, and returns its size.
 fn sentencepiece(scratch: &Scratch, folder: &str) -> usize {
     let pieces =
-        std::fs::read(crate::repository("crates/vocab/tests/fixtures/llama/tokenizer.model")).unwrap();
+        std::fs::read(crate::repository("crates/vocab/tests/fixtures/llama/tokenizer.model"))
+            .unwrap();
     // A further protobuf field, `normalizer_spec { add_dummy_prefix: false }`, as Gemma's has.
-    scratch.write(&format!("{folder}/tokenizer.model"), [&pieces[..], b"\x1a\x02\x18\x00"].concat());
+    scratch
+        .write(&format!("{folder}/tokenizer.model"), [&pieces[..], b"\x1a\x02\x18\x00"].concat());
     let folder = tensorferry::store::LocalFolder::new(scratch.path(folder));
     tensorferry_vocab::Vocab::read(&folder, &Default::default()).unwrap().len()
 }
 
-const OTTER_INPUTS: [(&str, &str); 3] = [("config", "c.json"), ("llama", "llama"), ("clip", "clip")];
+const OTTER_INPUTS: [(&str, &str); 3] =
+    [("config", "c.json"), ("llama", "llama"), ("clip", "clip")];
 
 /// The checkpoint `in.pt` with its bases, and the LLaMA base's vocabulary size.
 fn otter() -> (Scratch, usize) {
@@ -109,7 +128,10 @@ fn otter() -> (Scratch, usize) {
     let vocab = sentencepiece(&scratch, "llama");
     let llama = model(
         1,
-        &format!("{} lm_head.weight {vocab} 4", decoder("model.", vocab, &["input", "post_attention"])),
+        &format!(
+            "{} lm_head.weight {vocab} 4",
+            decoder("model.", vocab, &["input", "post_attention"])
+        ),
     );
     scratch.save(&llama, "llama/model.safetensors");
     let clip =
@@ -146,9 +168,13 @@ fn otter_refuses_parts_that_do_not_belong_together() {
         ("clip/config.json", json!({"hidden_size": 3}), "should be [_, 3]"),
     ] {
         let (scratch, _) = otter();
-        scratch.write("llama/config.json", json!({"hidden_size": 4, "num_hidden_layers": 1}).to_string());
+        scratch.write(
+            "llama/config.json",
+            json!({"hidden_size": 4, "num_hidden_layers": 1}).to_string(),
+        );
         scratch.write(file, content.to_string());
-        let error = scratch.convert("in.pt", "out/", scratch.recipe("otter", &OTTER_INPUTS)).unwrap_err();
+        let error =
+            scratch.convert("in.pt", "out/", scratch.recipe("otter", &OTTER_INPUTS)).unwrap_err();
         assert!(error.message().contains(reason), "{error}");
     }
 }
@@ -162,9 +188,12 @@ fn otter_is_laid_over_its_bases_with_grown_embeddings_and_a_saved_tokenizer() {
     let (checkpoint, llama) = (scratch.open("in.pt"), scratch.open("llama"));
     let (out, embedding) = (scratch.open("out"), "lang_encoder.model.embed_tokens.weight");
     assert_eq!(values(&out, embedding), values(&checkpoint, embedding));
-    let (old, grown) = (values(&llama, "lm_head.weight"), values(&out, "lang_encoder.lm_head.weight"));
+    let (old, grown) =
+        (values(&llama, "lm_head.weight"), values(&out, "lang_encoder.lm_head.weight"));
     assert_eq!(grown[..old.len()], old);
-    assert!((grown[old.len() + 12] - old.iter().step_by(4).sum::<f32>() / vocab as f32).abs() < 1e-6);
+    assert!(
+        (grown[old.len() + 12] - old.iter().step_by(4).sum::<f32>() / vocab as f32).abs() < 1e-6
+    );
     assert!(
         [
             "lang_encoder.model.layers.0.decoder_layer.mlp.up_proj.weight",
@@ -203,12 +232,15 @@ fn paligemma_gives_two_files_from_bf16_for_either_text_model() {
         scratch.convert("f32.pt", "pali/", |options| options.dtype = Some("bf16".into())).unwrap();
         let sizes = |width, ffn| json!({"hidden_size": width, "intermediate_size": ffn, "num_attention_heads": 1, "num_hidden_layers": 2});
         let mut config = json!({"model_type": "paligemma", "projection_dim": 4, "text_config": sizes(4, 4), "vision_config": sizes(2, 3)});
-        for (key, value) in
-            [("model_type", json!(architecture)), ("head_dim", json!(4)), ("num_key_value_heads", json!(1))]
-        {
+        for (key, value) in [
+            ("model_type", json!(architecture)),
+            ("head_dim", json!(4)),
+            ("num_key_value_heads", json!(1)),
+        ] {
             config["text_config"][key] = value;
         }
-        (config["vision_config"]["image_size"], config["vision_config"]["patch_size"]) = (json!(4), json!(2));
+        (config["vision_config"]["image_size"], config["vision_config"]["patch_size"]) =
+            (json!(4), json!(2));
         scratch.write("pali/config.json", config.to_string());
         scratch.convert("pali", "out/", scratch.recipe("paligemma", &[])).unwrap();
 
@@ -218,14 +250,19 @@ fn paligemma_gives_two_files_from_bf16_for_either_text_model() {
             scratch.open("out/pali-mmproj-f16.gguf"),
         );
         assert_eq!(text.metadata().get("general.architecture"), Some(&architecture.into()));
-        assert_eq!(text.metadata().get("tokenizer.ggml.add_space_prefix"), Some(&Value::Bool(false)));
+        assert_eq!(
+            text.metadata().get("tokenizer.ggml.add_space_prefix"),
+            Some(&Value::Bool(false))
+        );
         assert_eq!(
             values(&text, "output_norm.weight")[0],
             values(&source, "language_model.model.norm.weight")[0] + 1.0
         );
         let last = values(&source, &format!("{tower}encoder.layers.1.mlp.fc1.weight"));
         assert!(
-            [1, 2].iter().all(|block| values(&vision, &format!("v.blk.{block}.ffn_down.weight")) == last)
+            [1, 2]
+                .iter()
+                .all(|block| values(&vision, &format!("v.blk.{block}.ffn_down.weight")) == last)
         );
     }
 }
@@ -244,8 +281,9 @@ fn internvl_is_held_to_the_config_of_a_reference_without_weights() {
         })
         .to_string(),
     );
-    let error =
-        scratch.convert("custom", "out/", scratch.recipe("internvl", &[("reference", "hf")])).unwrap_err();
+    let error = scratch
+        .convert("custom", "out/", scratch.recipe("internvl", &[("reference", "hf")]))
+        .unwrap_err();
     assert!(
         [
             "{0..1}.post_attention_layernorm.weight",

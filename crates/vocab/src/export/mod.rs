@@ -68,11 +68,13 @@ impl<'a> Export<'a> {
         let algorithm = if model == Kind::Bpe.model() {
             let name = string(keys::PRE).unwrap_or("default");
             Algorithm::ByteLevel(Pre::named(name).ok_or_else(|| {
-                Error::unsupported(format!("it is unknown how the pre-tokenizer `{name}` splits text"))
-                    .with_help(format!(
-                        "take the tokenizer's files from the original model, or set `{}` to its name",
-                        keys::PRE
-                    ))
+                Error::unsupported(format!(
+                    "it is unknown how the pre-tokenizer `{name}` splits text"
+                ))
+                .with_help(format!(
+                    "take the tokenizer's files from the original model, or set `{}` to its name",
+                    keys::PRE
+                ))
             })?)
         } else if model == Kind::SentencePiece.model() {
             Algorithm::SentencePiece
@@ -90,12 +92,14 @@ impl<'a> Export<'a> {
         let all = strings(metadata, keys::TOKENS)?;
         let number = |value: Value| value.as_integer().and_then(Type::from_number);
         let types = match metadata.get(keys::TYPES) {
-            Some(_) => {
-                per_token(metadata, keys::TYPES, all.len(), |value| number(value).or(Some(Type::Normal)))?
-            }
+            Some(_) => per_token(metadata, keys::TYPES, all.len(), |value| {
+                number(value).or(Some(Type::Normal))
+            })?,
             None => vec![Type::Normal; all.len()],
         };
-        let len = (0..all.len()).rfind(|&id| !tokens::is_padding(&all[id], id)).map_or(0, |last| last + 1);
+        let len = (0..all.len())
+            .rfind(|&id| !tokens::is_padding(&all[id], id))
+            .map_or(0, |last| last + 1);
         let tokens: Cow<'_, [String]> = match algorithm {
             Algorithm::WordPiece => {
                 all[..len].iter().zip(&types).map(|(text, &ty)| as_wordpiece(text, ty)).collect()
@@ -104,7 +108,10 @@ impl<'a> Export<'a> {
         };
         let mut seen = HashSet::with_capacity(len);
         if let Some(token) = tokens.iter().find(|&token| !seen.insert(token)) {
-            return Err(Error::malformed(format!("`{}` has the token `{token}` twice", keys::TOKENS)));
+            return Err(Error::malformed(format!(
+                "`{}` has the token `{token}` twice",
+                keys::TOKENS
+            )));
         }
         Ok(Self { metadata, tokens, types, algorithm })
     }
@@ -152,7 +159,15 @@ impl<'a> Export<'a> {
     fn tokenizer(&self) -> Result<File<'_>> {
         let ([normalizer, pre_tokenizer, decoder], model) = (self.stages()?, self.model()?);
         let (added_tokens, post_processor) = (self.added_tokens(), self.post_processor());
-        Ok(File { version: "1.0", added_tokens, normalizer, pre_tokenizer, post_processor, decoder, model })
+        Ok(File {
+            version: "1.0",
+            added_tokens,
+            normalizer,
+            pre_tokenizer,
+            post_processor,
+            decoder,
+            model,
+        })
     }
 
     fn added_tokens(&self) -> Vec<Json> {
@@ -161,8 +176,9 @@ impl<'a> Export<'a> {
             (is_added && !text.is_empty() && !tokens::is_padding(text, id)).then(|| {
                 let mut token = added_token(text, ty != Type::UserDefined);
                 token["id"] = id.into();
-                token["normalized"] =
-                    (ty == Type::UserDefined && matches!(self.algorithm, Algorithm::WordPiece)).into();
+                token["normalized"] = (ty == Type::UserDefined
+                    && matches!(self.algorithm, Algorithm::WordPiece))
+                .into();
                 token
             })
         };
@@ -206,14 +222,19 @@ impl<'a> Export<'a> {
         }
         let template = |(key, value): (&'a str, &'a Value)| {
             let name = key.strip_prefix(keys::CHAT_TEMPLATE)?;
-            Some((if name.is_empty() { "default" } else { name.strip_prefix('.')? }, value.as_str()?))
+            Some((
+                if name.is_empty() { "default" } else { name.strip_prefix('.')? },
+                value.as_str()?,
+            ))
         };
         match self.metadata.iter().filter_map(template).collect::<Vec<_>>()[..] {
             [] => {}
             [("default", text)] => config["chat_template"] = text.into(),
             ref named => {
-                config["chat_template"] =
-                    named.iter().map(|(name, text)| json!({"name": name, "template": text})).collect();
+                config["chat_template"] = named
+                    .iter()
+                    .map(|(name, text)| json!({"name": name, "template": text}))
+                    .collect();
             }
         }
         config
@@ -249,10 +270,13 @@ fn per_token<T>(
     number: impl Fn(Value) -> Option<T>,
 ) -> Result<Vec<T>> {
     let value = metadata.get(key).ok_or_else(|| keys::missing(key))?;
-    let numbers: Option<Vec<T>> = value.as_array().and_then(|items| items.iter().map(number).collect());
+    let numbers: Option<Vec<T>> =
+        value.as_array().and_then(|items| items.iter().map(number).collect());
     match numbers.ok_or_else(|| keys::wrong_type(key, value, "a list of numbers"))? {
         numbers if numbers.len() == len => Ok(numbers),
-        numbers => Err(Error::malformed(format!("`{key}` has {} items for {len} tokens", numbers.len()))),
+        numbers => {
+            Err(Error::malformed(format!("`{key}` has {} items for {len} tokens", numbers.len())))
+        }
     }
 }
 

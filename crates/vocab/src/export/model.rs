@@ -76,8 +76,9 @@ impl<'a> Export<'a> {
 
     /// `tokenizers` scores an unknown character by the lowest score, so only real pieces may keep theirs.
     fn scored_tokens(&self) -> Result<Vec<(&str, f64)>> {
-        let kept =
-            |(score, ty): (f64, &Type)| if matches!(ty, Type::Normal | Type::Byte) { score } else { 0.0 };
+        let kept = |(score, ty): (f64, &Type)| {
+            if matches!(ty, Type::Normal | Type::Byte) { score } else { 0.0 }
+        };
         let scores = self.scores()?.into_iter().zip(&self.types).map(kept);
         Ok(self.tokens.iter().map(String::as_str).zip(scores).collect())
     }
@@ -88,8 +89,9 @@ impl<'a> Export<'a> {
 
     fn listed_merges(&self) -> Result<Vec<(&'a str, &'a str)>> {
         let split = |merge: &'a String| {
-            tokens::split_merge(merge)
-                .ok_or_else(|| Error::malformed(format!("`{merge}` in `{}` is not two tokens", keys::MERGES)))
+            tokens::split_merge(merge).ok_or_else(|| {
+                Error::malformed(format!("`{merge}` in `{}` is not two tokens", keys::MERGES))
+            })
         };
         strings(self.metadata, keys::MERGES)?.iter().map(split).collect()
     }

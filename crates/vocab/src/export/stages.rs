@@ -25,15 +25,17 @@ impl Export<'_> {
         let special = |token: Option<(usize, &str)>, type_id: u8| {
             token.map(|(_, text)| json!({"SpecialToken": {"id": text, "type_id": type_id}}))
         };
-        let text = |name: &str, type_id: u8| Some(json!({"Sequence": {"id": name, "type_id": type_id}}));
+        let text =
+            |name: &str, type_id: u8| Some(json!({"Sequence": {"id": name, "type_id": type_id}}));
         // An EOS parts a pair, with a separator after it or none. Without one, each text has its BOS.
         let separator =
             self.special(keys::SEPARATOR).filter(|_| self.flag(keys::ADD_SEPARATOR) == Some(true));
         let between = if eos.is_some() { separator } else { bos };
         let first = [special(bos, 0), text("A", 0), special(eos, 0)];
         let second = [special(between, 1), text("B", 1), special(eos, 1)];
-        let entry =
-            |(id, text): (usize, &str)| (text.to_owned(), json!({"id": text, "ids": [id], "tokens": [text]}));
+        let entry = |(id, text): (usize, &str)| {
+            (text.to_owned(), json!({"id": text, "ids": [id], "tokens": [text]}))
+        };
         json!({
             "type": "TemplateProcessing",
             "single": Json::from_iter(first.iter().flatten().cloned()),
@@ -44,11 +46,16 @@ impl Export<'_> {
 
     fn byte_level_stages(&self, pre: &Pre) -> [Json; 3] {
         let normalizer = self.flag(keys::NFC).unwrap_or(pre.nfc).then(|| json!({"type": "NFC"}));
-        [normalizer.into(), json!({"type": "Sequence", "pretokenizers": pre.steps()}), pre::byte_level(true)]
+        [
+            normalizer.into(),
+            json!({"type": "Sequence", "pretokenizers": pre.steps()}),
+            pre::byte_level(true),
+        ]
     }
 
     fn sentencepiece_stages(&self) -> [Json; 3] {
-        let replace = |from, to| json!({"type": "Replace", "pattern": {"String": from}, "content": to});
+        let replace =
+            |from, to| json!({"type": "Replace", "pattern": {"String": from}, "content": to});
         let mut normalizers = vec![replace(" ", SPACE)];
         let mut decoders =
             vec![replace(SPACE, " "), json!({"type": "ByteFallback"}), json!({"type": "Fuse"})];
@@ -75,10 +82,10 @@ impl Export<'_> {
             Some(other) => return Err(keys::wrong_type(keys::CHARSMAP, other, "[u8]")),
             None => None,
         };
-        let normalizer = charsmap.map(|map| json!({"type": "Precompiled", "precompiled_charsmap": map}));
+        let normalizer =
+            charsmap.map(|map| json!({"type": "Precompiled", "precompiled_charsmap": map}));
         let scheme = if self.space_prefix() { "always" } else { "never" };
-        let metaspace =
-            json!({"type": "Metaspace", "replacement": SPACE, "prepend_scheme": scheme, "split": true});
+        let metaspace = json!({"type": "Metaspace", "replacement": SPACE, "prepend_scheme": scheme, "split": true});
         let collapses = self.flag(keys::REMOVE_EXTRA_WHITESPACES) == Some(true);
         let words = collapses.then(|| json!({"type": "WhitespaceSplit"}));
         let steps = Json::from_iter(words.into_iter().chain([metaspace.clone()]));

@@ -117,9 +117,13 @@ impl Pre {
     /// The one that splits as `steps` do; one that agrees on `ignore_merges` too, if there is one.
     pub(crate) fn identify(steps: &[&Value], ignore_merges: bool) -> Option<&'static Self> {
         let wanted = effects(steps)?;
-        let splits_alike =
-            |pre: &&Self| effects(&pre.steps().iter().collect::<Vec<_>>()).as_ref() == Some(&wanted);
-        table::KNOWN.iter().filter(splits_alike).min_by_key(|pre| pre.ignore_merges != ignore_merges)
+        let splits_alike = |pre: &&Self| {
+            effects(&pre.steps().iter().collect::<Vec<_>>()).as_ref() == Some(&wanted)
+        };
+        table::KNOWN
+            .iter()
+            .filter(splits_alike)
+            .min_by_key(|pre| pre.ignore_merges != ignore_merges)
     }
 
     pub(crate) fn name(&self) -> &'static str {

@@ -4,7 +4,8 @@ use super::Pre;
 use super::Step::{Bytes, Digit, Digits, Punctuation, Split, WordsAsBytes};
 
 /// What `ByteLevel` splits by when it has `use_regex`.
-pub(super) const GPT2: &str = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+";
+pub(super) const GPT2: &str =
+    r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+";
 
 /// A variation on tiktoken's `cl100k_base`.
 macro_rules! cl100k {
@@ -84,7 +85,10 @@ pub(super) const KNOWN: &[Pre] = &[
          a.x-4.0 jina-es jina-de jina-v1-en jina-v2-es jina-v2-de jina-v2-code",
         &[WordsAsBytes],
     ),
-    Pre::new("smollm starcoder refact command-r codeshell exaone minerva-7b mellum2", &[Digit, WordsAsBytes]),
+    Pre::new(
+        "smollm starcoder refact command-r codeshell exaone minerva-7b mellum2",
+        &[Digit, WordsAsBytes],
+    ),
     Pre::new(
         "llama-bpe llama3 llama-v3 falcon3 falcon-h1 midm-2.0 lfm2 jina-v5-nano",
         &[Split(LLAMA3), Bytes],
@@ -112,7 +116,14 @@ pub(super) const KNOWN: &[Pre] = &[
     ),
     Pre::new(
         "deepseek-coder",
-        &[Split(r"[\r\n]"), Split(r"\s?\p{L}+"), Split(r"\s?\p{P}+"), Split(DEEPSEEK_CJK), Digit, Bytes],
+        &[
+            Split(r"[\r\n]"),
+            Split(r"\s?\p{L}+"),
+            Split(r"\s?\p{P}+"),
+            Split(DEEPSEEK_CJK),
+            Digit,
+            Bytes,
+        ],
     ),
     Pre::new(
         "deepseek-llm",

@@ -13,7 +13,12 @@ use crate::{Kind, Result};
 const SCORE: f32 = -1000.0;
 
 /// Puts the added tokens in `base`, and returns those that the files list, sorted by id.
-pub(crate) fn apply(base: &mut Base, configs: &Configs, plain: bool, limits: &Limits) -> Result<Vec<Added>> {
+pub(crate) fn apply(
+    base: &mut Base,
+    configs: &Configs,
+    plain: bool,
+    limits: &Limits,
+) -> Result<Vec<Added>> {
     let own = base.tokens.len();
     let special = configs.all_special();
     let is_special: HashSet<&str> = special.iter().copied().collect();
@@ -34,7 +39,8 @@ pub(crate) fn apply(base: &mut Base, configs: &Configs, plain: bool, limits: &Li
         let controls = *special || is_special.contains(content.as_str()) || looks_special(content);
         let ty = if controls && !(plain && *id >= own) { Type::Control } else { Type::UserDefined };
         // Text has spaces where such a piece has marks, so only its score leads to it.
-        let score = if is_piece && !controls && content.contains(SPACE) { token.score } else { SCORE };
+        let score =
+            if is_piece && !controls && content.contains(SPACE) { token.score } else { SCORE };
         *token = Token { text: content.clone(), score, ty };
     }
 
@@ -54,7 +60,8 @@ pub(crate) fn apply(base: &mut Base, configs: &Configs, plain: bool, limits: &Li
 
 /// Where files disagree about an id or a token, `tokenizer.json` wins and `added_tokens.json` loses.
 fn listed(base: &Base, configs: &Configs) -> Vec<Added> {
-    let bare = |(content, &id): (&String, _)| Added { id, content: content.clone(), ..Added::default() };
+    let bare =
+        |(content, &id): (&String, _)| Added { id, content: content.clone(), ..Added::default() };
     let detailed = base.json.iter().flat_map(|json| &json.added_tokens).chain(&configs.decoder);
     let (mut by_id, mut ids) = (BTreeMap::<usize, Added>::new(), HashMap::new());
     for token in detailed.cloned().chain(configs.added_tokens.iter().map(bare)) {
@@ -77,8 +84,12 @@ fn sentinels(base: &Base, configs: &Configs, limits: &Limits) -> Result<Vec<Adde
     let default = if configs.class().starts_with("t5") { 100 } else { 0 };
     let count = configs.tokenizer["extra_ids"].as_u64().map_or(default, |count| count as usize);
     tokens::check_len(count, limits)?;
-    let sentinel =
-        |(n, id)| Added { id, content: format!("<extra_id_{n}>"), special: true, ..Added::default() };
+    let sentinel = |(n, id)| Added {
+        id,
+        content: format!("<extra_id_{n}>"),
+        special: true,
+        ..Added::default()
+    };
     Ok((0..count).rev().zip(base.tokens.len()..).map(sentinel).collect())
 }
 

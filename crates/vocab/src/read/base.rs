@@ -46,7 +46,8 @@ impl Base {
             let Some(wanted) = wanted.filter(|wanted| wanted.model() != base.kind.model()) else {
                 return Ok(base);
             };
-            let cause = format!("the tokenizer is {}, but {} is wanted", base.kind.name(), wanted.name());
+            let cause =
+                format!("the tokenizer is {}, but {} is wanted", base.kind.name(), wanted.name());
             let help = "check that the tokenizer's files belong to this model";
             mismatch.get_or_insert(Error::invalid(cause).in_file(base.file).with_help(help));
         }
@@ -72,8 +73,10 @@ fn from_json(folder: &dyn Folder, limits: &Limits) -> Result<Option<Base>> {
         if model.kind == base.kind && agrees(&model.tokens, &entries, &json) {
             return Ok(Some(Base { json: Some(json), ..model }));
         }
-        base.notices
-            .push(Notice::note(format!("{} differs from tokenizer.json and is not used", model.file)));
+        base.notices.push(Notice::note(format!(
+            "{} differs from tokenizer.json and is not used",
+            model.file
+        )));
     }
 
     base.tokens = entries.to_tokens(limits).map_err(in_file)?;
@@ -86,8 +89,10 @@ fn from_json(folder: &dyn Folder, limits: &Limits) -> Result<Option<Base>> {
         for token in base.tokens.iter_mut().filter(|token| is_byte(&token.text)) {
             token.ty = Type::Byte;
         }
-        let unknown =
-            json.model.unk_id.or_else(|| tokens::find(&base.tokens, json.model.unk_token.as_ref()?));
+        let unknown = json
+            .model
+            .unk_id
+            .or_else(|| tokens::find(&base.tokens, json.model.unk_token.as_ref()?));
         if let Some(token) = unknown.and_then(|id| base.tokens.get_mut(id)) {
             token.ty = Type::Unknown;
         }
@@ -98,8 +103,9 @@ fn from_json(folder: &dyn Folder, limits: &Limits) -> Result<Option<Base>> {
 /// Whether `pieces` and `entries` are the same vocabulary, apart from added tokens.
 fn agrees(pieces: &[Token], entries: &Entries, json: &TokenizerJson) -> bool {
     let added: HashSet<usize> = json.added_tokens.iter().map(|token| token.id).collect();
-    let same =
-        |(id, text)| pieces.get(id).is_some_and(|piece: &Token| piece.text == text) || added.contains(&id);
+    let same = |(id, text)| {
+        pieces.get(id).is_some_and(|piece: &Token| piece.text == text) || added.contains(&id)
+    };
     entries.iter().all(same) && (entries.iter().count()..pieces.len()).all(|id| added.contains(&id))
 }
 
@@ -123,7 +129,9 @@ fn score_by_merges(tokens: &mut [Token], merges: &Strings) {
 
 fn is_byte(text: &str) -> bool {
     let digits = text.strip_prefix("<0x").and_then(|rest| rest.strip_suffix('>'));
-    digits.is_some_and(|digits| digits.len() == 2 && digits.bytes().all(|digit| digit.is_ascii_hexdigit()))
+    digits.is_some_and(|digits| {
+        digits.len() == 2 && digits.bytes().all(|digit| digit.is_ascii_hexdigit())
+    })
 }
 
 fn from_sentencepiece(folder: &dyn Folder, limits: &Limits) -> Result<Option<Base>> {
@@ -142,7 +150,8 @@ fn from_sentencepiece(folder: &dyn Folder, limits: &Limits) -> Result<Option<Bas
 fn from_vocab_and_merges(folder: &dyn Folder, limits: &Limits) -> Result<Option<Base>> {
     let Some(source) = folder.open("vocab.json")? else { return Ok(None) };
     let tokens = json::read::<Entries>(&*source, limits)?.to_tokens(limits);
-    let mut base = Base::new(Kind::Bpe, &*source, tokens.map_err(|error| error.in_file(source.name()))?);
+    let mut base =
+        Base::new(Kind::Bpe, &*source, tokens.map_err(|error| error.in_file(source.name()))?);
 
     let source = folder.require("merges.txt")?;
     let known: HashSet<&str> = base.tokens.iter().map(|token| token.text.as_str()).collect();
@@ -150,12 +159,14 @@ fn from_vocab_and_merges(folder: &dyn Folder, limits: &Limits) -> Result<Option<
         if line.is_empty() || number == 1 && line.starts_with("#version") {
             continue;
         }
-        let merge =
-            tokens::split_merge(line).filter(|(left, right)| known.contains(&*[*left, right].concat()));
+        let merge = tokens::split_merge(line)
+            .filter(|(left, right)| known.contains(&*[*left, right].concat()));
         let (left, right) = merge.ok_or_else(|| {
-            Error::malformed(format!("line {number} is not a merge that makes a token of vocab.json"))
-                .in_file(source.name())
-                .with_help("fetch both files again")
+            Error::malformed(format!(
+                "line {number} is not a merge that makes a token of vocab.json"
+            ))
+            .in_file(source.name())
+            .with_help("fetch both files again")
         })?;
         base.merges.push(left);
         base.merges.push(right);
@@ -166,9 +177,11 @@ fn from_vocab_and_merges(folder: &dyn Folder, limits: &Limits) -> Result<Option<
 fn from_vocab_txt(folder: &dyn Folder, limits: &Limits) -> Result<Option<Base>> {
     let Some(source) = folder.open("vocab.txt")? else { return Ok(None) };
     let text = source.read_text(limits)?;
-    tokens::check_len(text.lines().count(), limits).map_err(|error| error.in_file(source.name()))?;
+    tokens::check_len(text.lines().count(), limits)
+        .map_err(|error| error.in_file(source.name()))?;
     // A token that is listed twice has its last id.
     let ids: HashMap<&str, usize> = text.lines().zip(0..).collect();
-    let token = |(id, line)| if ids[line] == id { Token::normal(line, 0.0) } else { Token::padding(id) };
+    let token =
+        |(id, line)| if ids[line] == id { Token::normal(line, 0.0) } else { Token::padding(id) };
     Ok(Some(Base::new(Kind::WordPiece, &*source, text.lines().enumerate().map(token).collect())))
 }

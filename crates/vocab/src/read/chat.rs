@@ -32,8 +32,10 @@ pub(crate) fn read(folder: &dyn Folder, configs: &Configs, limits: &Limits) -> R
     for (name, template) in templates {
         let name = name.replace(|c: char| !c.is_ascii_alphanumeric(), "_");
         if metadata.insert(format!("{}.{name}", keys::CHAT_TEMPLATE), template).is_some() {
-            return Err(Error::unsupported(format!("two chat templates would be `{name}` in GGUF"))
-                .with_help("give them names that differ in a letter or digit"));
+            return Err(Error::unsupported(format!(
+                "two chat templates would be `{name}` in GGUF"
+            ))
+            .with_help("give them names that differ in a letter or digit"));
         }
         names.push(name);
     }
@@ -59,7 +61,8 @@ fn from_files(folder: &dyn Folder, limits: &Limits) -> Result<BTreeMap<String, S
 }
 
 fn from_value(value: &Value) -> Option<BTreeMap<String, String>> {
-    let entry = |name: &str, template: &Value| Some((name.to_owned(), template.as_str()?.to_owned()));
+    let entry =
+        |name: &str, template: &Value| Some((name.to_owned(), template.as_str()?.to_owned()));
     match value {
         Value::Null => Some(BTreeMap::new()),
         Value::Array(list) => {

@@ -43,8 +43,10 @@ impl Configs {
         let entries = tokenizer["added_tokens_decoder"].as_object().into_iter().flatten();
         let decoder = entries.map(|(id, entry)| {
             decoder_entry(id, entry).ok_or_else(|| {
-                Error::malformed(format!("`{id}` in `added_tokens_decoder` is not an id with a token"))
-                    .in_file(format_args!("{}/{TOKENIZER_CONFIG}", folder.name()))
+                Error::malformed(format!(
+                    "`{id}` in `added_tokens_decoder` is not an id with a token"
+                ))
+                .in_file(format_args!("{}/{TOKENIZER_CONFIG}", folder.name()))
             })
         });
         Ok(Self {
@@ -63,7 +65,8 @@ impl Configs {
 
     /// The tokenizer's class in lower case, else the model's type. It decides what the files leave unsaid.
     pub(crate) fn class(&self) -> String {
-        let class = self.tokenizer["tokenizer_class"].as_str().or(self.model["model_type"].as_str());
+        let class =
+            self.tokenizer["tokenizer_class"].as_str().or(self.model["model_type"].as_str());
         class.unwrap_or_default().to_lowercase()
     }
 
@@ -79,7 +82,8 @@ impl Configs {
 
     /// The special tokens that have no role.
     pub(crate) fn further_special(&self) -> impl Iterator<Item = &str> {
-        let lists = [&self.tokenizer, &self.special_tokens].map(|file| FURTHER_SPECIAL.map(|key| &file[key]));
+        let lists = [&self.tokenizer, &self.special_tokens]
+            .map(|file| FURTHER_SPECIAL.map(|key| &file[key]));
         lists.into_iter().flatten().filter_map(Value::as_array).flatten().filter_map(content)
     }
 
@@ -92,9 +96,11 @@ impl Configs {
     /// The ids that the model's own configs give a role. `eos_token` can have several.
     pub(crate) fn ids(&self, role: &str) -> impl Iterator<Item = usize> {
         let key = format!("{role}_id");
-        let values = [&self.model, &self.model["text_config"], &self.generation].map(|file| &file[&key]);
-        let ids =
-            values.into_iter().flat_map(|ids| ids.as_array().map_or(std::slice::from_ref(ids), |ids| ids));
+        let values =
+            [&self.model, &self.model["text_config"], &self.generation].map(|file| &file[&key]);
+        let ids = values
+            .into_iter()
+            .flat_map(|ids| ids.as_array().map_or(std::slice::from_ref(ids), |ids| ids));
         ids.filter_map(token_id)
     }
 }

@@ -64,16 +64,22 @@ impl Reader<'_> {
             }
         }
 
-        self.metadata
-            .extend(self.configs.flag("clean_up_tokenization_spaces").map(|on| (keys::CLEAN_SPACES, on)));
+        self.metadata.extend(
+            self.configs.flag("clean_up_tokenization_spaces").map(|on| (keys::CLEAN_SPACES, on)),
+        );
         if self.options.pre.is_some() && kind != Kind::Bpe {
-            self.warn(format!("`pre` is ignored, because a {} tokenizer has no pre-tokenizer", kind.name()));
+            self.warn(format!(
+                "`pre` is ignored, because a {} tokenizer has no pre-tokenizer",
+                kind.name()
+            ));
         }
         // WordPiece and unigram models drop that whitespace anyway.
-        let stripping = text::list(added.iter().filter(|t| t.lstrip || t.rstrip).map(|token| &token.content));
+        let stripping =
+            text::list(added.iter().filter(|t| t.lstrip || t.rstrip).map(|token| &token.content));
         if !stripping.is_empty() && matches!(kind, Kind::Bpe | Kind::SentencePiece) {
-            let note =
-                format!("GGUF cannot say that these tokens take the whitespace beside them: {stripping}");
+            let note = format!(
+                "GGUF cannot say that these tokens take the whitespace beside them: {stripping}"
+            );
             self.base.notices.push(Notice::note(note));
         }
         Ok(())
@@ -104,11 +110,13 @@ impl Reader<'_> {
         tokens.truncate(size);
         tokens::pad(tokens, size, &self.options.limits)?;
         if !beyond.is_empty() {
-            self.warn(format!("added tokens beyond the embedding's {size} rows are left out: {names}"));
+            self.warn(format!(
+                "added tokens beyond the embedding's {size} rows are left out: {names}"
+            ));
         } else if size > len {
-            self.base
-                .notices
-                .push(Notice::note(format!("the {len} tokens are padded to the embedding's {size} rows")));
+            self.base.notices.push(Notice::note(format!(
+                "the {len} tokens are padded to the embedding's {size} rows"
+            )));
         }
         Ok(())
     }
@@ -131,14 +139,20 @@ impl Reader<'_> {
     fn finish(self) -> Vocab {
         let Self { base: Base { kind, tokens, merges, notices, .. }, mut metadata, .. } = self;
         // Each list is collected straight into its shared allocation, so that none is ever held twice.
-        metadata.insert(keys::TYPES, Array::I32(tokens.iter().map(|token| token.ty as i32).collect()));
+        metadata
+            .insert(keys::TYPES, Array::I32(tokens.iter().map(|token| token.ty as i32).collect()));
         if matches!(kind, Kind::SentencePiece | Kind::Unigram) {
-            metadata.insert(keys::SCORES, Array::F32(tokens.iter().map(|token| token.score).collect()));
+            metadata
+                .insert(keys::SCORES, Array::F32(tokens.iter().map(|token| token.score).collect()));
         }
-        metadata.insert(keys::TOKENS, Array::String(tokens.into_iter().map(|token| token.text).collect()));
+        metadata.insert(
+            keys::TOKENS,
+            Array::String(tokens.into_iter().map(|token| token.text).collect()),
+        );
         if kind == Kind::Bpe {
             // The one space in a merge is the one between its halves; any other is spelled as a byte.
-            let join = |(left, right): (&str, &str)| match left.contains(' ') || right.contains(' ') {
+            let join = |(left, right): (&str, &str)| match left.contains(' ') || right.contains(' ')
+            {
                 true => [left, right].map(|half| half.replace(' ', "Ġ")).join(" "),
                 false => [left, right].join(" "),
             };

@@ -45,7 +45,8 @@ pub(crate) fn parse(bytes: &[u8], limits: &Limits) -> Result<(Vec<Token>, Spec)>
 }
 
 fn parse_piece(message: &[u8], id: usize) -> Result<Token> {
-    let bad = |what| Error::malformed(format!("piece {id} {what}")).with_help("fetch the file again");
+    let bad =
+        |what| Error::malformed(format!("piece {id} {what}")).with_help("fetch the file again");
     let mut token = Token::normal("", 0.0);
     for field in Fields(message) {
         match field? {

@@ -47,8 +47,11 @@ fn between_pair(processor: &Value) -> Option<Vec<usize>> {
     if let Some(separator) = token_id(&processor["sep"][1]) {
         return Some(vec![separator; if processor["type"] == "RobertaProcessing" { 2 } else { 1 }]);
     }
-    let after_first =
-        processor["pair"].as_array()?.iter().skip_while(|piece| piece["Sequence"].is_null()).skip(1);
+    let after_first = processor["pair"]
+        .as_array()?
+        .iter()
+        .skip_while(|piece| piece["Sequence"].is_null())
+        .skip(1);
     let names = after_first.map_while(|piece| piece["SpecialToken"]["id"].as_str());
     Some(names.filter_map(|name| token_id(&processor["special_tokens"][name]["ids"][0])).collect())
 }
@@ -71,7 +74,11 @@ impl Reader<'_> {
         let token = &mut self.base.tokens[id];
         // Bare lists of tokens have no types. An ordinary token can have a role too, such as `!`.
         let is_bracketed = token.text.len() > 2 && token.text.starts_with(['<', '[']);
-        if is_bracketed && token.ty == Type::Normal && self.base.json.is_none() && self.base.spec.is_none() {
+        if is_bracketed
+            && token.ty == Type::Normal
+            && self.base.json.is_none()
+            && self.base.spec.is_none()
+        {
             token.ty = Type::Control;
         }
     }
@@ -90,7 +97,9 @@ impl Reader<'_> {
         };
         let named = self.configs.named(role).and_then(|text| tokens::find(tokens, text));
         let mut numbered = self.configs.ids(role).filter(|&id| id < tokens.len());
-        named.or_else(|| numbered.next()).or_else(|| self.customary_id(role).filter(|&id| id < tokens.len()))
+        named
+            .or_else(|| numbered.next())
+            .or_else(|| self.customary_id(role).filter(|&id| id < tokens.len()))
     }
 
     /// The token for a role that no config fills.
@@ -117,7 +126,8 @@ impl Reader<'_> {
 
     /// Says whether a text gets a BOS and an EOS, and makes them the tokens that it really gets.
     fn frame(&mut self) -> Result<()> {
-        let processors = self.base.json.as_ref().map(|json| json.post_processors()).unwrap_or_default();
+        let processors =
+            self.base.json.as_ref().map(|json| json.post_processors()).unwrap_or_default();
         let Frame { before, after } =
             if processors.is_empty() { self.frame_from_configs() } else { Frame::new(&processors) };
         if before.len() > 1 || after.len() > 1 {
@@ -125,8 +135,10 @@ impl Reader<'_> {
         }
         let (first, last) = (before.first().copied(), after.last().copied());
         if let Some(id) = first.max(last).filter(|&id| id >= self.base.tokens.len()) {
-            return Err(Error::invalid(format!("every text gets the token {id}, which the model lacks"))
-                .with_help("check that the tokenizer's files belong to this model"));
+            return Err(Error::invalid(format!(
+                "every text gets the token {id}, which the model lacks"
+            ))
+            .with_help("check that the tokenizer's files belong to this model"));
         }
         first.into_iter().for_each(|id| self.set_id(keys::BOS, id));
         if let Some(id) = last {
@@ -159,7 +171,8 @@ impl Reader<'_> {
         if self.metadata.get(keys::ADD_EOS) != Some(&true.into()) {
             return;
         }
-        let processors = self.base.json.as_ref().map(|json| json.post_processors()).unwrap_or_default();
+        let processors =
+            self.base.json.as_ref().map(|json| json.post_processors()).unwrap_or_default();
         let between = match processors.into_iter().find_map(between_pair) {
             Some(between) => between,
             None if self.base.kind == Kind::WordPiece => Vec::from_iter(self.id(keys::SEPARATOR)),
@@ -176,7 +189,8 @@ impl Reader<'_> {
     fn frame_from_configs(&self) -> Frame {
         let class = self.configs.class();
         let is_one_of = |names: &[&str]| names.iter().any(|name| class.starts_with(name));
-        let by_class = self.base.json.is_none() || is_one_of(&["llamatok", "gemmatok", "berttok", "t5tok"]);
+        let by_class =
+            self.base.json.is_none() || is_one_of(&["llamatok", "gemmatok", "berttok", "t5tok"]);
         let (bos, eos) = match self.base.kind {
             _ if !by_class => (false, false),
             Kind::Bpe => (is_one_of(&["roberta", "bart"]), is_one_of(&["roberta", "bart"])),
@@ -184,7 +198,9 @@ impl Reader<'_> {
             Kind::Unigram => (false, true),
             Kind::WordPiece => (true, true),
         };
-        let side = |flag, default, key| self.id(key).filter(|_| self.configs.flag(flag).unwrap_or(default));
+        let side = |flag, default, key| {
+            self.id(key).filter(|_| self.configs.flag(flag).unwrap_or(default))
+        };
         Frame {
             before: Vec::from_iter(side("add_bos_token", bos, keys::BOS)),
             after: Vec::from_iter(side("add_eos_token", eos, keys::EOS)),
@@ -200,8 +216,9 @@ impl Reader<'_> {
         stops.sort_unstable();
         stops.dedup();
         let has_text = |id: usize, texts: &[&str]| texts.contains(&tokens[id].text.as_str());
-        let mut turn =
-            self.id(keys::END_OF_TURN).or(stops.iter().copied().find(|&id| has_text(id, &END_OF_TURN)));
+        let mut turn = self
+            .id(keys::END_OF_TURN)
+            .or(stops.iter().copied().find(|&id| has_text(id, &END_OF_TURN)));
         stops.retain(|&id| Some(id) != eos && Some(id) != turn && !has_text(id, &KNOWN_STOPS));
 
         let mut stops = stops.into_iter();

@@ -84,7 +84,8 @@ impl TokenizerJson {
     }
 
     fn is_sentencepiece(&self) -> bool {
-        let steps = [self.normalizers(), self.pre_tokenizers(), flatten(&self.decoder, "decoders")].concat();
+        let steps = [self.normalizers(), self.pre_tokenizers(), flatten(&self.decoder, "decoders")]
+            .concat();
         let marks_spaces = |step: &&Value| step["type"] == "Metaspace" || step["content"] == SPACE;
         step(&steps, "ByteLevel").is_none()
             && (self.model.byte_fallback == Some(true) || steps.iter().any(marks_spaces))
@@ -127,10 +128,14 @@ impl Entries {
         for (id, text) in self.iter() {
             let token = Token::normal(text, self.scores.get(id).copied().unwrap_or(0.0));
             if let Some(other) = table[id].replace(token) {
-                return Err(Error::malformed(format!("`{}` and `{text}` both have the id {id}", other.text)));
+                return Err(Error::malformed(format!(
+                    "`{}` and `{text}` both have the id {id}",
+                    other.text
+                )));
             }
         }
-        let real = |id, token: Option<Token>| token.filter(|token| !tokens::is_padding(&token.text, id));
+        let real =
+            |id, token: Option<Token>| token.filter(|token| !tokens::is_padding(&token.text, id));
         let or_padding = |(id, token)| real(id, token).unwrap_or_else(|| Token::padding(id));
         Ok(table.into_iter().enumerate().map(or_padding).collect())
     }
@@ -232,7 +237,8 @@ impl<'de> Visitor<'de> for PushMerge<'_> {
 
     fn visit_str<E: de::Error>(self, merge: &str) -> Result<(), E> {
         let halves = tokens::split_merge(merge);
-        let (left, right) = halves.ok_or_else(|| E::invalid_value(de::Unexpected::Str(merge), &self))?;
+        let (left, right) =
+            halves.ok_or_else(|| E::invalid_value(de::Unexpected::Str(merge), &self))?;
         self.0.push(left);
         self.0.push(right);
         Ok(())
@@ -240,7 +246,9 @@ impl<'de> Visitor<'de> for PushMerge<'_> {
 
     fn visit_seq<A: SeqAccess<'de>>(self, mut halves: A) -> Result<(), A::Error> {
         for read in 0..2 {
-            halves.next_element_seed(Push(self.0))?.ok_or_else(|| de::Error::invalid_length(read, &self))?;
+            halves
+                .next_element_seed(Push(self.0))?
+                .ok_or_else(|| de::Error::invalid_length(read, &self))?;
         }
         Ok(())
     }

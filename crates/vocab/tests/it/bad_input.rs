@@ -12,8 +12,14 @@ fn a_file_cut_anywhere_is_truncated() {
     for (fixture, name) in [("t5", "spiece.model"), ("bert", "tokenizer.json")] {
         let whole = &Files::fixture(fixture).0[name];
         for len in 0..whole.len() {
-            let error = Files::new([(name.to_owned(), whole[..len].to_vec())]).try_read(|_| {}).unwrap_err();
-            assert_eq!((error.kind(), error.file()), (ErrorKind::Truncated, Some(name)), "{len}: {error}");
+            let error = Files::new([(name.to_owned(), whole[..len].to_vec())])
+                .try_read(|_| {})
+                .unwrap_err();
+            assert_eq!(
+                (error.kind(), error.file()),
+                (ErrorKind::Truncated, Some(name)),
+                "{len}: {error}"
+            );
         }
     }
 }
@@ -21,8 +27,12 @@ fn a_file_cut_anywhere_is_truncated() {
 #[test]
 fn merges_cut_at_a_line_are_noticed() {
     let files = Files::fixture("gpt2").without("tokenizer.json");
-    let start =
-        str::from_utf8(&files.0["merges.txt"]).unwrap().lines().take(5).collect::<Vec<_>>().join("\n");
+    let start = str::from_utf8(&files.0["merges.txt"])
+        .unwrap()
+        .lines()
+        .take(5)
+        .collect::<Vec<_>>()
+        .join("\n");
     assert_has(&files.with("merges.txt", start).read().notices, "cut short");
 }
 
@@ -32,7 +42,10 @@ fn each_fault_is_named() {
     for (files, cause) in [
         (empty(), "model: there is no tokenizer"),
         (empty().with("vocab.txt", ""), "vocab.txt: it holds no tokens"),
-        (empty().with("tokenizer.model", "version https://git-lfs.github.com/spec/v1"), "git lfs pull"),
+        (
+            empty().with("tokenizer.model", "version https://git-lfs.github.com/spec/v1"),
+            "git lfs pull",
+        ),
         (empty().with("tokenizer.model", "IQ== 0\n"), "not a SentencePiece model"),
         (gpt2().without("tokenizer.json").without("merges.txt"), "`merges.txt` is missing"),
         (gpt2().without("tokenizer.json").with("merges.txt", "x y"), "merges.txt: line 1"),
@@ -50,8 +63,12 @@ fn each_fault_is_named() {
 #[test]
 fn a_huge_id_allocates_nothing() {
     for result in [
-        Files::fixture("gpt2").edit(|json| json["model"]["vocab"]["far"] = u32::MAX.into()).try_read(|_| {}),
-        Files::fixture("gpt2").with("added_tokens.json", json!({"far": usize::MAX})).try_read(|_| {}),
+        Files::fixture("gpt2")
+            .edit(|json| json["model"]["vocab"]["far"] = u32::MAX.into())
+            .try_read(|_| {}),
+        Files::fixture("gpt2")
+            .with("added_tokens.json", json!({"far": usize::MAX}))
+            .try_read(|_| {}),
         Files::fixture("t5")
             .without("tokenizer.json")
             .config(json!({"extra_ids": u32::MAX}))
@@ -68,10 +85,15 @@ fn pointers(json: &Value, at: String) -> Vec<String> {
         Value::Array(items) => {
             items.iter().enumerate().map(|(index, item)| (index.to_string(), item)).collect()
         }
-        Value::Object(map) => map.iter().map(|(key, item)| (key.replace('/', "~1"), item)).collect(),
+        Value::Object(map) => {
+            map.iter().map(|(key, item)| (key.replace('/', "~1"), item)).collect()
+        }
         _ => Vec::new(),
     };
-    let below = children.into_iter().take(10).flat_map(|(key, child)| pointers(child, format!("{at}/{key}")));
+    let below = children
+        .into_iter()
+        .take(10)
+        .flat_map(|(key, child)| pointers(child, format!("{at}/{key}")));
     below.chain([at.clone()]).collect()
 }
 

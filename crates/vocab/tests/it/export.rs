@@ -30,7 +30,11 @@ fn sentencepiece_gets_the_merges_that_transformers_derives() {
     let joined = |files: &Files| {
         let merges: Vec<[String; 2]> =
             serde_json::from_value(files.json("tokenizer.json")["model"]["merges"].take()).unwrap();
-        merges.iter().map(|halves| halves.concat()).filter(|piece| piece != "▁▁").collect::<Vec<_>>()
+        merges
+            .iter()
+            .map(|halves| halves.concat())
+            .filter(|piece| piece != "▁▁")
+            .collect::<Vec<_>>()
     };
     assert_eq!(joined(&files), joined(&original));
     let json = files.json("tokenizer.json");
@@ -58,7 +62,8 @@ fn a_unigram_model_comes_back_as_it_went() {
         assert_eq!(again.metadata.get(&key).unwrap(), read.metadata.get(&key).unwrap(), "{key}");
     }
     assert_eq!(again.list("scores")[3..], read.list("scores")[3..]);
-    let settings = "add_eos_token eos_token_id unknown_token_id add_space_prefix remove_extra_whitespaces";
+    let settings =
+        "add_eos_token eos_token_id unknown_token_id add_space_prefix remove_extra_whitespaces";
     assert_eq!(again.show(settings), read.show(settings));
 }
 

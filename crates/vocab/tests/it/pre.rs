@@ -41,7 +41,8 @@ fn a_name_survives_the_way_back() {
     let names = "gpt-2 smollm llama-bpe dbrx qwen2 qwen35 tekken gpt-4o tiny_aya seed-coder minicpm5 \
                  bailingmoe exaone-moe bloom viking falcon deepseek-v3 deepseek-coder deepseek-llm";
     for name in names.split(' ') {
-        let named = Files::fixture("gpt2").try_read(|options| options.pre = Some(name.into())).unwrap();
+        let named =
+            Files::fixture("gpt2").try_read(|options| options.pre = Some(name.into())).unwrap();
         assert_eq!(named.export().unwrap().read().show("pre"), name);
     }
 }
@@ -53,7 +54,9 @@ fn an_unknown_structure_must_be_named() {
         splitting(split(LLAMA3), true, true),
         Files::fixture("gpt2").edit(|json| json["normalizer"] = json!({"type": "Lowercase"})),
         Files::fixture("gpt2").edit(|json| json["pre_tokenizer"]["add_prefix_space"] = true.into()),
-        Files::fixture("gpt2").without("tokenizer.json").config(json!({"tokenizer_class": "CLIPTokenizer"})),
+        Files::fixture("gpt2")
+            .without("tokenizer.json")
+            .config(json!({"tokenizer_class": "CLIPTokenizer"})),
     ] {
         assert_has(&files.error(), "--set pre=NAME");
         assert_eq!(
@@ -65,14 +68,16 @@ fn an_unknown_structure_must_be_named() {
 
 #[test]
 fn doubts_about_the_name_are_noticed() {
-    let misspelt = Files::fixture("gpt2").try_read(|options| options.pre = Some("gpt2".into())).unwrap();
+    let misspelt =
+        Files::fixture("gpt2").try_read(|options| options.pre = Some("gpt2".into())).unwrap();
     assert_has(&misspelt.notices, "check that llama.cpp has it");
     assert_has(&splitting(split(r"\p{N}"), true, true).read().notices, "ignore_merges");
 }
 
 #[test]
 fn bare_merges_split_as_their_class_does() {
-    let files =
-        Files::fixture("gpt2").without("tokenizer.json").with("config.json", json!({"model_type": "qwen3"}));
+    let files = Files::fixture("gpt2")
+        .without("tokenizer.json")
+        .with("config.json", json!({"model_type": "qwen3"}));
     assert_eq!(files.read().show("pre normalizer.nfc"), "qwen2 true");
 }

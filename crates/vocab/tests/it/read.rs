@@ -31,15 +31,21 @@ fn merges_may_be_strings_or_pairs() {
 #[test]
 fn keys_have_the_types_that_llama_cpp_wants() {
     let metadata = Files::fixture("t5").read().metadata;
-    let types = ["tokens", "scores", "token_type", "eos_token_id", "add_eos_token", "precompiled_charsmap"]
-        .map(|key| metadata.get(&format!("tokenizer.ggml.{key}")).map(Value::type_name).unwrap());
+    let types =
+        ["tokens", "scores", "token_type", "eos_token_id", "add_eos_token", "precompiled_charsmap"]
+            .map(|key| {
+                metadata.get(&format!("tokenizer.ggml.{key}")).map(Value::type_name).unwrap()
+            });
     assert_eq!(types, ["[string]", "[f32]", "[i32]", "u32", "bool", "[u8]"]);
 }
 
 #[test]
 fn a_sentencepiece_model_stands_alone() {
     let read = llama_model().read();
-    assert_eq!(read.show("model pre unknown_token_id bos_token_id eos_token_id"), "llama default 0 1 2");
+    assert_eq!(
+        read.show("model pre unknown_token_id bos_token_id eos_token_id"),
+        "llama default 0 1 2"
+    );
     assert_eq!(read.show("add_bos_token add_eos_token add_space_prefix"), "true false true");
     assert_eq!([0, 1, 3, 5].map(|id| read.token(id)), ["<unk>:2", "<s>:3", "<turn>:1", "<0x00>:6"]);
     assert_eq!(read.notices, "");
@@ -56,7 +62,8 @@ fn scores_from_merges_rank_the_pieces_as_the_model_does() {
     let ranking = |files: Files| {
         let read = files.read();
         let (tokens, scores) = (read.list("tokens"), read.list("scores"));
-        let mut ids: Vec<_> = (261..310).rev().filter(|&id| tokens[id].chars().count() > 1).collect();
+        let mut ids: Vec<_> =
+            (261..310).rev().filter(|&id| tokens[id].chars().count() > 1).collect();
         ids.sort_by_key(|&id| -scores[id].parse::<f32>().unwrap() as i64);
         ids
     };
@@ -67,14 +74,16 @@ fn scores_from_merges_rank_the_pieces_as_the_model_does() {
 
 #[test]
 fn a_stale_sentencepiece_model_yields_to_tokenizer_json() {
-    let read = Files::fixture("llama").edit(|json| json["model"]["vocab"]["▁new"] = 310.into()).read();
+    let read =
+        Files::fixture("llama").edit(|json| json["model"]["vocab"]["▁new"] = 310.into()).read();
     assert_eq!(read.token(310), "▁new:1");
     assert_has(&read.notices, "tokenizer.model differs");
 }
 
 #[test]
 fn added_tokens_come_from_both_files_and_gaps_are_padded() {
-    let decoder = json!({"310": {"content": "<image>", "special": true}, "313": {"content": "<|tool|>"}});
+    let decoder =
+        json!({"310": {"content": "<image>", "special": true}, "313": {"content": "<|tool|>"}});
     let files = llama_model()
         .with("added_tokens.json", json!({"<image>": 310, "word": 311}))
         .config(json!({"added_tokens_decoder": decoder, "pad_token": "<filler>"}));
@@ -82,15 +91,19 @@ fn added_tokens_come_from_both_files_and_gaps_are_padded() {
     let expected = ["<image>:3", "word:4", "[PAD312]:5", "<|tool|>:3", "<filler>:3"];
     assert_eq!([310, 311, 312, 313, 314].map(|id| read.token(id)), expected);
 
-    let plain = files.try_read(|options| options.kind = "sentencepiece-plain".parse().ok()).unwrap();
+    let plain =
+        files.try_read(|options| options.kind = "sentencepiece-plain".parse().ok()).unwrap();
     assert_eq!([4, 310, 312].map(|id| plain.token(id)), ["▁▁:4", "<image>:4", "[PAD312]:2"]);
 }
 
 #[test]
 fn t5_keeps_its_sentinels_whichever_files_there_are() {
     let both = Files::fixture("t5").config(json!({"extra_ids": 3}));
-    let expected = both.read().metadata.get("tokenizer.ggml.precompiled_charsmap").cloned().unwrap();
-    for files in [both.clone().without("spiece.model"), both.clone().without("tokenizer.json"), both] {
+    let expected =
+        both.read().metadata.get("tokenizer.ggml.precompiled_charsmap").cloned().unwrap();
+    for files in
+        [both.clone().without("spiece.model"), both.clone().without("tokenizer.json"), both]
+    {
         let read = files.read();
         assert_eq!([read.token(32), read.token(34)], ["<extra_id_2>:3", "<extra_id_0>:3"]);
         assert_eq!(read.show("model eos_token_id unknown_token_id add_eos_token"), "t5 1 2 true");
@@ -111,7 +124,8 @@ fn wordpiece_marks_the_starts_of_words() {
 #[test]
 fn cased_wordpiece_says_so() {
     let json = Files::fixture("bert").edit(|json| json["normalizer"]["lowercase"] = false.into());
-    let list = Files::fixture("bert").without("tokenizer.json").config(json!({"do_lower_case": false}));
+    let list =
+        Files::fixture("bert").without("tokenizer.json").config(json!({"do_lower_case": false}));
     for read in [json.read(), list.read()] {
         assert_eq!(read.show("normalizer.lowercase normalizer.strip_accents"), "false false");
         assert_has(&read.notices, "cased");
@@ -123,7 +137,10 @@ fn no_token_is_written_twice() {
     let read = llama_model().with("added_tokens.json", json!({"<s>": 310})).read();
     assert_eq!(read.token(310), "[PAD310]:5");
     assert_has(&read.notices, "keep only the first: <s>");
-    assert_eq!(Files::default().with("vocab.txt", "a\nb\na\n").read().list("tokens"), ["[PAD0]", "▁b", "▁a"]);
+    assert_eq!(
+        Files::default().with("vocab.txt", "a\nb\na\n").read().list("tokens"),
+        ["[PAD0]", "▁b", "▁a"]
+    );
 }
 
 #[test]
@@ -151,8 +168,11 @@ fn the_kind_chooses_among_files_and_is_checked() {
 
 #[test]
 fn byte_order_marks_and_nan_are_tolerated() {
-    let mut files = Files::fixture("gpt2").with("config.json", "\u{feff}{\"x\": NaN, \"pad_token_id\": 0}");
+    let mut files =
+        Files::fixture("gpt2").with("config.json", "\u{feff}{\"x\": NaN, \"pad_token_id\": 0}");
     let text = format!("\u{feff}{}", files.json("tokenizer.json"));
-    files.0.insert("tokenizer.json".into(), text.encode_utf16().flat_map(u16::to_le_bytes).collect());
+    files
+        .0
+        .insert("tokenizer.json".into(), text.encode_utf16().flat_map(u16::to_le_bytes).collect());
     assert_eq!(files.read().show("pre padding_token_id"), "gpt-2 0");
 }

@@ -4,7 +4,8 @@ use crate::support::{Files, assert_has};
 
 /// The byte-level fixture with `tokens` added from the id 287 on.
 fn with_added(tokens: &[&str]) -> Files {
-    Files::fixture("gpt2").with("added_tokens.json", Json::from_iter(tokens.iter().copied().zip(287..)))
+    Files::fixture("gpt2")
+        .with("added_tokens.json", Json::from_iter(tokens.iter().copied().zip(287..)))
 }
 
 fn with_leading(files: Files, ids: &[u32]) -> Files {
@@ -14,13 +15,15 @@ fn with_leading(files: Files, ids: &[u32]) -> Files {
         "special_tokens": {"start": {"ids": ids}},
     });
     files.edit(|json| {
-        json["post_processor"] = json!({"type": "Sequence", "processors": [{"type": "ByteLevel"}, template]})
+        json["post_processor"] =
+            json!({"type": "Sequence", "processors": [{"type": "ByteLevel"}, template]})
     })
 }
 
 #[test]
 fn the_post_processor_outranks_the_config() {
-    let files = with_added(&["<a>", "<b>"]).config(json!({"bos_token": "<a>", "add_bos_token": false}));
+    let files =
+        with_added(&["<a>", "<b>"]).config(json!({"bos_token": "<a>", "add_bos_token": false}));
     let read = with_leading(files.clone(), &[288]).read();
     assert_eq!(read.show("bos_token_id add_bos_token add_eos_token"), "288 true false");
     assert_has(&read.notices, "though its config says false");
@@ -50,17 +53,22 @@ fn names_outrank_numbers() {
 
 #[test]
 fn an_ordinary_token_with_a_role_stays_ordinary() {
-    let files =
-        Files::fixture("gpt2").without("tokenizer.json").with("config.json", json!({"pad_token_id": 1}));
+    let files = Files::fixture("gpt2")
+        .without("tokenizer.json")
+        .with("config.json", json!({"pad_token_id": 1}));
     assert_eq!(files.read().token(1), "!:1");
 }
 
 #[test]
 fn further_stop_tokens_end_a_turn_or_a_message() {
     let files = with_added(&["<|assistant|>", "<|end|>", "<third>"]);
-    let stopping =
-        |ids: &[u32]| files.clone().with("generation_config.json", json!({"eos_token_id": ids})).read();
-    assert_eq!(stopping(&[0, 287, 288]).show("eos_token_id eot_token_id eom_token_id"), "0 288 287");
+    let stopping = |ids: &[u32]| {
+        files.clone().with("generation_config.json", json!({"eos_token_id": ids})).read()
+    };
+    assert_eq!(
+        stopping(&[0, 287, 288]).show("eos_token_id eot_token_id eom_token_id"),
+        "0 288 287"
+    );
     assert_eq!(stopping(&[288, 0]).show("eos_token_id eot_token_id eom_token_id"), "288 288 -");
     assert_has(&stopping(&[0, 287, 288, 289]).notices, "stop tokens <third>");
 }
@@ -81,8 +89,9 @@ fn chat_templates_are_found_wherever_they_are_kept() {
     assert_eq!(templates(&files), ["a", "b", "[tool_use]"]);
     let files = files.with("chat_template.json", json!({"chat_template": "c"}));
     assert_eq!(templates(&files), ["c", "", ""]);
-    let files =
-        files.with("chat_template.jinja", "d\r\n").with("additional_chat_templates/tool_use.jinja", "e");
+    let files = files
+        .with("chat_template.jinja", "d\r\n")
+        .with("additional_chat_templates/tool_use.jinja", "e");
     assert_eq!(templates(&files), ["d\n", "e", "[tool_use]"]);
     assert_eq!(templates(&files.read().export().unwrap()), templates(&files));
 }
@@ -93,7 +102,8 @@ fn a_pair_is_joined_as_the_post_processor_joins_it() {
     assert_eq!(joined(Files::fixture("bert")), "true false");
     assert_eq!(joined(Files::fixture("bert").without("tokenizer.json")), "true false");
 
-    let (start, end) = (json!({"SpecialToken": {"id": "<a>"}}), json!({"SpecialToken": {"id": "<b>"}}));
+    let (start, end) =
+        (json!({"SpecialToken": {"id": "<a>"}}), json!({"SpecialToken": {"id": "<b>"}}));
     let (a, b) = (json!({"Sequence": {"id": "A"}}), json!({"Sequence": {"id": "B"}}));
     let template = json!({
         "type": "TemplateProcessing",
@@ -103,7 +113,8 @@ fn a_pair_is_joined_as_the_post_processor_joins_it() {
     });
     let roberta = json!({"type": "RobertaProcessing", "cls": ["<a>", 287], "sep": ["<b>", 288]});
     for processor in [template, roberta] {
-        let read = with_added(&["<a>", "<b>"]).edit(|json| json["post_processor"] = processor).read();
+        let read =
+            with_added(&["<a>", "<b>"]).edit(|json| json["post_processor"] = processor).read();
         assert_eq!(read.show("add_eos_token add_sep_token seperator_token_id"), "true true 288");
     }
 }

@@ -33,10 +33,9 @@ impl Files {
     pub(crate) fn fixture(name: &str) -> Self {
         let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures").join(name);
         let entries = folder.read_dir().unwrap().map(Result::unwrap);
-        Self::new(
-            entries
-                .map(|file| (file.file_name().into_string().unwrap(), std::fs::read(file.path()).unwrap())),
-        )
+        Self::new(entries.map(|file| {
+            (file.file_name().into_string().unwrap(), std::fs::read(file.path()).unwrap())
+        }))
     }
 
     pub(crate) fn with(mut self, name: &str, content: impl ToString) -> Self {
@@ -90,13 +89,15 @@ pub(crate) struct Outcome {
 impl Outcome {
     /// The values of `tokenizer.ggml.*` keys, with spaces between, and `-` for one that is absent.
     pub(crate) fn show(&self, keys: &str) -> String {
-        let show =
-            |key| self.metadata.get(&format!("tokenizer.ggml.{key}")).map_or("-".into(), Value::to_string);
+        let show = |key| {
+            self.metadata.get(&format!("tokenizer.ggml.{key}")).map_or("-".into(), Value::to_string)
+        };
         keys.split(' ').map(show).collect::<Vec<_>>().join(" ")
     }
 
     pub(crate) fn list(&self, key: &str) -> Vec<String> {
-        let items = self.metadata.get(&format!("tokenizer.ggml.{key}")).unwrap().as_array().unwrap();
+        let items =
+            self.metadata.get(&format!("tokenizer.ggml.{key}")).unwrap().as_array().unwrap();
         items.iter().map(|item| item.to_string()).collect()
     }
 

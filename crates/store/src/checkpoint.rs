@@ -1,5 +1,6 @@
 //! What every format's reader takes and gives.
 
+use std::borrow::Cow;
 use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
@@ -118,17 +119,31 @@ pub struct Notice {
     pub kind: NoticeKind,
     /// One line, in lower case and without a full stop.
     pub message: String,
+    code: Cow<'static, str>,
 }
 
 impl Notice {
     /// A [`NoticeKind::Note`].
     pub fn note(message: impl Into<String>) -> Self {
-        Self { kind: NoticeKind::Note, message: message.into() }
+        Self { kind: NoticeKind::Note, message: message.into(), code: "other".into() }
     }
 
     /// A [`NoticeKind::Warning`].
     pub fn warning(message: impl Into<String>) -> Self {
-        Self { kind: NoticeKind::Warning, message: message.into() }
+        Self { kind: NoticeKind::Warning, message: message.into(), code: "other".into() }
+    }
+
+    /// Sets the [`code`](Self::code).
+    #[must_use]
+    pub fn with_code(mut self, code: impl Into<Cow<'static, str>>) -> Self {
+        self.code = code.into();
+        self
+    }
+
+    /// What it is about, such as `untied`. The message may be reworded in a later release, and
+    /// the code will not be, so programs should match this. It is `other` if none was set.
+    pub fn code(&self) -> &str {
+        &self.code
     }
 }
 

@@ -76,8 +76,9 @@ fn the_readmes_first_command_converts_the_sample() {
 
 #[test]
 fn the_manual_has_every_flag() {
-    let (workspace, manual) =
-        (Workspace::new(), fs::read_to_string(repository("docs/command-line.md")).unwrap());
+    let pages = ["docs/command-line.md", "docs/comparing.md"];
+    let manual = pages.map(|page| fs::read_to_string(repository(page)).unwrap()).concat();
+    let workspace = Workspace::new();
     for command in ["convert", "inspect", "diff", "infer"] {
         let help = workspace.run(&format!("{command} --help")).out;
         let flags = help

@@ -48,11 +48,15 @@ const KEPT: &[&str] = &[
     // Convolutions.
     "ssm_conv1d",
     "shortconv.conv.weight",
+    "conv_dw",
+    "a.conv1d.",
     // Vision towers.
     ".position_embd",
     ".rel_pos",
     ".patch_embd",
     ".patch_merger",
+    // Gemma 3's projector transposes this as it runs, which ggml cannot do to blocks.
+    "mm.input_projection.",
     "sam.pos_embd",
     "sam.neck.",
     "sam.net_",

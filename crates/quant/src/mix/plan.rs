@@ -5,7 +5,7 @@ use tensorferry_store::{DType, DTypeChoice, Notice, Result, Tensor, TensorStore,
 use super::Mix;
 use super::names::{self, Role};
 use super::rules::{self, Model, Place};
-use crate::{Q2_K, Q3_K, Q4_0, Q4_K, Q5_0, Q5_1, Q5_K, Q6_K, Q8_0};
+use crate::{MXFP4, Q2_K, Q3_K, Q4_0, Q4_K, Q5_0, Q5_1, Q5_K, Q6_K, Q8_0};
 
 /// What a K-quant gives way to when a row is not whole super-blocks.
 const FALLBACKS: &[(DType, DType)] =
@@ -29,6 +29,10 @@ pub(super) fn choose(mix: Mix, store: &dyn TensorStore) -> Result<DTypeChoice> {
         let Some(row) = matrix_row(tensor).filter(|_| names::is_quantisable(name)) else {
             continue;
         };
+        // What has more axes in a projector is a convolution's kernel.
+        if model.is_projector && tensor.shape().len() > 2 {
+            continue;
+        }
         let role = if roles[at] == Role::Embedding && is_tied { Role::Output } else { roles[at] };
         let place = match (role, names::layer(name)) {
             (Role::Value, _) => advance(&mut values),
@@ -44,6 +48,11 @@ pub(super) fn choose(mix: Mix, store: &dyn TensorStore) -> Result<DTypeChoice> {
         let fitting =
             [wanted].into_iter().chain(smaller).find(|dtype| row.is_multiple_of(dtype.block_len()));
         let chosen = fitting.unwrap_or(DType::F16);
+        if stays_mxfp4(tensor, chosen) {
+            report.still_mxfp4.push(name);
+            types[at] = Some(MXFP4);
+            continue;
+        }
         report.add(name, tensor.dtype(), wanted, chosen);
         types[at] = Some(chosen);
     }
@@ -57,6 +66,13 @@ fn matrix_row(tensor: &Tensor) -> Option<usize> {
     (is_real && outer.iter().any(|&extent| extent > 1)).then_some(row)
 }
 
+/// Experts that were trained in MXFP4, as gpt-oss's, would grow and only lose in a wider type.
+fn stays_mxfp4(tensor: &Tensor, chosen: DType) -> bool {
+    let is_narrower =
+        chosen.block_bytes() * MXFP4.block_len() < MXFP4.block_bytes() * chosen.block_len();
+    tensor.dtype() == MXFP4 && chosen != MXFP4 && !is_narrower
+}
+
 fn advance(next: &mut Place) -> Place {
     std::mem::replace(next, Place { index: next.index + 1, ..*next })
 }
@@ -66,6 +82,7 @@ struct Report<'a> {
     fallen_back: Vec<&'a str>,
     substitutions: Vec<(DType, DType)>,
     requantised: Vec<&'a str>,
+    still_mxfp4: Vec<&'a str>,
 }
 
 impl<'a> Report<'a> {
@@ -86,19 +103,30 @@ impl<'a> Report<'a> {
         if !self.fallen_back.is_empty() {
             let changes =
                 self.substitutions.iter().map(|(wanted, chosen)| format!("{chosen} for {wanted}"));
-            notices.push(Notice::note(format!(
+            let message = format!(
                 "{} with rows that are not whole blocks got another type ({}): {}",
                 text::count(self.fallen_back.len(), "tensor"),
                 text::list(changes),
                 text::folded_list(self.fallen_back),
-            )));
+            );
+            notices.push(Notice::note(message).with_code("fallback-type"));
+        }
+        if !self.still_mxfp4.is_empty() {
+            let message = format!(
+                "kept {} in mxfp4, since a wider type would add nothing: {}",
+                text::count(self.still_mxfp4.len(), "tensor"),
+                text::folded_list(self.still_mxfp4),
+            );
+            notices.push(Notice::note(message).with_code("mxfp4-kept"));
         }
         if !self.requantised.is_empty() {
-            notices.push(Notice::warning(format!(
-                "quantising {} a second time loses more than starting from the original weights: {}",
+            let message = format!(
+                "quantising {} a second time loses more than starting from the original \
+                 weights: {}",
                 text::count(self.requantised.len(), "tensor"),
                 text::folded_list(self.requantised),
-            )));
+            );
+            notices.push(Notice::warning(message).with_code("requantised"));
         }
         notices
     }

@@ -16,6 +16,8 @@ pub(super) struct Model {
     /// One of the models that llama.cpp calls 70B.
     is_70b: bool,
     is_falcon: bool,
+    /// A vision or audio tower, for llama.cpp's `--mmproj`.
+    pub(super) is_projector: bool,
 }
 
 impl Model {
@@ -43,6 +45,7 @@ impl Model {
                 _ => false,
             },
             is_falcon: architecture == "falcon",
+            is_projector: architecture == "clip",
         }
     }
 }

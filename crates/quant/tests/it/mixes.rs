@@ -1,5 +1,5 @@
 use tensorferry_quant::store::{DType, DTypeChoice, NoticeKind, Tensor, TensorMap};
-use tensorferry_quant::{Mix, Q2_K, Q4_K, Q5_0, Q8_0};
+use tensorferry_quant::{MXFP4, Mix, Q2_K, Q4_K, Q5_0, Q8_0};
 
 use crate::{dtype, words};
 
@@ -87,6 +87,31 @@ fn quantising_twice_is_a_warning() {
     let [warning] = &notices[..] else { panic!("{notices:?}") };
     assert_eq!(warning.kind, NoticeKind::Warning);
     assert!(warning.message.ends_with(": a.weight"), "{warning}");
+}
+
+#[test]
+fn mxfp4_stays_unless_the_mix_is_narrower() {
+    let store = store(&[("blk.0.ffn_up_exps.weight", MXFP4, &[2, 2, 256])]);
+    let choice = mix("q4_k_m").choose(&store).unwrap();
+    assert_eq!(choice.dtypes, [Some(MXFP4)]);
+    assert!(choice.notices[0].message.starts_with("kept 1 tensor in mxfp4"));
+    assert_eq!(mix("q2_k").choose(&store).unwrap().dtypes, [Some(Q2_K)]);
+}
+
+#[test]
+fn a_projector_keeps_what_llama_cpp_cannot_run_quantised() {
+    let mut store = store(&[
+        ("v.blk.0.attn_q.weight", DType::F32, &[32, 32]),
+        ("v.position_embd.weight", DType::F32, &[32, 32]),
+        ("v.patch_embd.weight", DType::F32, &[4, 3, 32, 32]),
+        ("a.conv1d.1.weight", DType::F16, &[32, 32, 3]),
+        ("a.blk.0.conv_dw.weight", DType::F32, &[32, 5]),
+        ("mm.input_projection.weight", DType::F16, &[32, 32]),
+        ("mm.downsample.weight", DType::F32, &[32, 32, 2, 2]),
+    ]);
+    store.metadata_mut().insert("general.architecture", "clip");
+    let dtypes = mix("q8_0").choose(&store).unwrap().dtypes;
+    assert_eq!(dtypes, [Some(Q8_0), None, None, None, None, None, None]);
 }
 
 #[test]

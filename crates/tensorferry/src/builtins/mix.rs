@@ -12,47 +12,62 @@ pub(crate) fn is_for_llama_cpp(store: &dyn TensorStore) -> bool {
     store.metadata().get("general.architecture").is_some()
 }
 
-pub(super) fn with_mixes(builtins: Builtins) -> Builtins {
-    Mix::ALL.iter().fold(builtins, |builtins, &mix| {
-        let choose = move |store: &dyn TensorStore| {
+pub(super) fn with_mixes(mut builtins: Builtins) -> Builtins {
+    for &mix in Mix::ALL {
+        builtins = builtins.with_mix(mix.name(), move |store| {
             if is_for_llama_cpp(store) { mix.choose(store) } else { matrices(store, mix.base()) }
-        };
-        builtins.with_mix(mix.name(), choose)
-    })
+        });
+    }
+    builtins
 }
 
-/// Makes `f16` and `bf16` apply only to what llama-quantize would convert: llama.cpp needs the rest as it is.
-pub(crate) fn with_halves_for_llama_cpp(builtins: Builtins) -> Builtins {
-    [DType::F16, DType::BF16].into_iter().fold(builtins, |builtins, half| {
-        builtins.with_mix(half.name(), move |store| halves(store, half))
-    })
+/// Makes `f16` and `bf16` apply only to what llama-quantize would convert: llama.cpp needs the rest
+/// as it is.
+pub(crate) fn with_halves_for_llama_cpp(mut builtins: Builtins) -> Builtins {
+    for half in [DType::F16, DType::BF16] {
+        builtins = builtins.with_mix(half.name(), move |store| halves(store, half));
+    }
+    builtins
 }
 
 fn halves(store: &dyn TensorStore, half: DType) -> Result<DTypeChoice> {
-    let quantisable = "q8_0".parse::<Mix>()?.choose(store)?.dtypes;
-    let dtypes = quantisable.into_iter().zip(store.entries()?).map(|(chosen, (_, tensor))| {
-        (chosen.is_some() || tensor.dtype().is_quantised()).then_some(half)
-    });
-    Ok(DTypeChoice::new(dtypes.collect()).with_notices([Notice::note(
+    let mut dtypes = "q8_0".parse::<Mix>()?.choose(store)?.dtypes;
+    for (dtype, (_, tensor)) in dtypes.iter_mut().zip(store.entries()?) {
+        if dtype.is_some() || tensor.dtype().is_quantised() {
+            *dtype = Some(half);
+        }
+    }
+    let note = Notice::note(
         "llama.cpp needs norms and other small tensors as they are, so they keep their dtype; \
          `--recipe none` casts all",
-    )]))
+    );
+    Ok(DTypeChoice::new(dtypes).with_notices([note.with_code("small-tensors-kept")]))
 }
 
+/// The rule for a model that is not llama.cpp's: every matrix whose rows are whole blocks.
 fn matrices(store: &dyn TensorStore, dtype: DType) -> Result<DTypeChoice> {
-    let (mut chosen, mut uneven) = (Vec::new(), Vec::new());
+    let mut choice = DTypeChoice::new(Vec::new());
+    let mut uneven = Vec::new();
     for (name, tensor) in store.entries()? {
-        let convertible = tensor.dtype().is_float() || tensor.dtype().is_quantised();
-        let row = tensor.shape().last().filter(|_| convertible && tensor.shape().len() > 1);
-        chosen.push(row.filter(|row| row.is_multiple_of(dtype.block_len())).map(|_| dtype));
-        uneven.extend(row.filter(|row| !row.is_multiple_of(dtype.block_len())).map(|_| name));
+        let is_real = tensor.dtype().is_float() || tensor.dtype().is_quantised();
+        let mut chosen = None;
+        if is_real && let [.., _, row] = tensor.shape() {
+            if row.is_multiple_of(dtype.block_len()) {
+                chosen = Some(dtype);
+            } else {
+                uneven.push(name);
+            }
+        }
+        choice.dtypes.push(chosen);
     }
-    let notice = (!uneven.is_empty()).then(|| {
-        let (number, block) = (count(uneven.len(), "tensor"), dtype.block_len());
-        Notice::note(format!(
-            "left {number} unquantised, whose rows are not a multiple of {block}: {}",
-            folded_list(uneven)
-        ))
-    });
-    Ok(DTypeChoice::new(chosen).with_notices(notice))
+    if !uneven.is_empty() {
+        let message = format!(
+            "left {} unquantised, whose rows are not a multiple of {}: {}",
+            count(uneven.len(), "tensor"),
+            dtype.block_len(),
+            folded_list(uneven),
+        );
+        choice.notices.push(Notice::note(message).with_code("uneven-rows"));
+    }
+    Ok(choice)
 }

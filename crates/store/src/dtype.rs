@@ -62,9 +62,15 @@ pub enum DType {
     Block(&'static BlockType),
 }
 
+struct Storage {
+    name: &'static str,
+    block_len: usize,
+    block_bytes: usize,
+}
+
 impl DType {
-    fn facts(self) -> (&'static str, usize, usize) {
-        match self {
+    fn storage(self) -> Storage {
+        let (name, block_len, block_bytes) = match self {
             Self::Bool => ("bool", 1, 1),
             Self::U8 => ("u8", 1, 1),
             Self::I8 => ("i8", 1, 1),
@@ -90,22 +96,23 @@ impl DType {
             Self::C64 => ("c64", 1, 8),
             Self::C128 => ("c128", 1, 16),
             Self::Block(block) => (block.name, block.len, block.bytes),
-        }
+        };
+        Storage { name, block_len, block_bytes }
     }
 
     /// The lower-case name, such as `bf16` or `q4_k`.
     pub fn name(self) -> &'static str {
-        self.facts().0
+        self.storage().name
     }
 
     /// Elements in the smallest group that fills whole bytes: 1 for a plain type.
     pub fn block_len(self) -> usize {
-        self.facts().1
+        self.storage().block_len
     }
 
     /// Bytes of [`block_len`](Self::block_len) elements.
     pub fn block_bytes(self) -> usize {
-        self.facts().2
+        self.storage().block_bytes
     }
 
     /// Whether this is a real floating type of 8 bits or more.
@@ -216,32 +223,3 @@ impl Hash for BlockType {
         self.name.hash(state);
     }
 }
-
-/// A Rust number that a tensor can be made from and read as. Sealed.
-pub trait Element: sealed::Sealed {
-    /// The matching dtype.
-    const DTYPE: DType;
-}
-
-mod sealed {
-    pub trait Sealed: bytemuck::Pod + Send + Sync {
-        /// Converts between native and little-endian byte order.
-        fn little_endian(self) -> Self;
-    }
-}
-
-macro_rules! elements {
-    ($($rust:ty => $dtype:ident),*) => {$(
-        impl Element for $rust {
-            const DTYPE: DType = DType::$dtype;
-        }
-
-        impl sealed::Sealed for $rust {
-            fn little_endian(self) -> Self {
-                Self::from_ne_bytes(self.to_le_bytes())
-            }
-        }
-    )*};
-}
-
-elements!(u8 => U8, i8 => I8, u16 => U16, i16 => I16, u32 => U32, i32 => I32, u64 => U64, i64 => I64, f32 => F32, f64 => F64);

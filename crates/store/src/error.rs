@@ -34,8 +34,11 @@ pub enum ErrorKind {
 }
 
 /// An error that names the file, the tensor, the cause and the way out, as far as they are known.
+#[derive(thiserror::Error)]
+#[error(transparent)]
 pub struct Error(Box<Details>);
 
+#[derive(Debug, thiserror::Error)]
 struct Details {
     kind: ErrorKind,
     message: String,
@@ -139,17 +142,20 @@ impl Error {
 }
 
 /// Safe to print: control characters that came from a file are escaped.
-impl fmt::Display for Error {
+impl fmt::Display for Details {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let lines = |text: &str| text.lines().map(printable).collect::<Vec<_>>().join("\n  ");
-        if let Some(file) = self.file() {
+        if let Some(file) = &self.file {
             write!(f, "{}: ", printable(file))?;
         }
-        if let Some(tensor) = self.tensor() {
+        if let Some(tensor) = &self.tensor {
             write!(f, "tensor `{}`: ", printable(tensor))?;
         }
-        f.write_str(&lines(self.message()))?;
-        self.help().map_or(Ok(()), |help| write!(f, "\n  help: {}", lines(help)))
+        f.write_str(&lines(&self.message))?;
+        if let Some(help) = &self.help {
+            write!(f, "\n  help: {}", lines(help))?;
+        }
+        Ok(())
     }
 }
 
@@ -157,12 +163,6 @@ impl fmt::Display for Error {
 impl fmt::Debug for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{:?}: {self}", self.kind())
-    }
-}
-
-impl std::error::Error for Error {
-    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
-        self.0.source.as_deref().map(|source| source as _)
     }
 }
 

@@ -2,12 +2,24 @@
 #![doc(hidden)]
 
 use serde::de::DeserializeOwned;
+use serde_json::Value;
 
-use crate::{Error, Limits, Result, Source};
+use crate::{Error, Limit, Limits, Result, Source};
 
 /// Reads a JSON file with any byte-order mark. Python's `NaN` and `Infinity` become `null`.
 pub fn read<T: DeserializeOwned>(source: &dyn Source, limits: &Limits) -> Result<T> {
     parse(&source.read_text(limits)?).map_err(|error| error.in_file(source.name()))
+}
+
+/// Like [`read`], as a tree. That takes many times the size of its text, which is counted against
+/// the limit first.
+pub fn read_tree(source: &dyn Source, limits: &Limits) -> Result<Value> {
+    let text = source.read_text(limits)?;
+    let most_values = text.bytes().filter(|byte| matches!(byte, b',' | b'[' | b'{')).count();
+    limits
+        .check(Limit::HeaderBytes, (most_values * size_of::<Value>()) as u64)
+        .and_then(|()| parse(&text))
+        .map_err(|error| error.in_file(source.name()))
 }
 
 /// Like [`read`], from text.
@@ -15,10 +27,7 @@ pub fn parse<T: DeserializeOwned>(text: &str) -> Result<T> {
     let parsed =
         serde_json::from_str(text).or_else(|_| serde_json::from_str(&without_non_finite(text)));
     parsed.map_err(|error| {
-        if text.starts_with("version https://git-lfs") {
-            Error::malformed("it is a Git LFS pointer, not the file that it stands for")
-                .with_help("run `git lfs pull`")
-        } else if error.is_eof() {
+        if error.is_eof() {
             Error::truncated(format_args!("its JSON stops at line {}", error.line()))
         } else {
             Error::malformed(format!("the JSON is not as expected: {error}"))

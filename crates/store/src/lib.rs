@@ -23,6 +23,7 @@ mod cast;
 mod checkpoint;
 mod choice;
 mod dtype;
+mod element;
 mod error;
 #[cfg(feature = "json")]
 pub mod json;
@@ -35,12 +36,15 @@ mod store;
 mod tensor;
 #[doc(hidden)]
 pub mod text;
+mod workers;
 mod write;
 
 pub use checkpoint::{Callable, Checkpoint, Checksum, Notice, NoticeKind, Outline, ReadOptions};
 pub use choice::DTypeChoice;
-pub use dtype::{BlockType, DType, Element};
+pub use dtype::{BlockType, DType};
+pub use element::{Element, Scalar};
 pub use error::{Error, ErrorKind, Result};
+pub use half;
 pub use limits::{Limit, Limits};
 pub use metadata::{Array, Metadata, Value};
 #[cfg(feature = "mmap")]
@@ -50,4 +54,10 @@ pub use source::{
 };
 pub use store::{TensorMap, TensorStore};
 pub use tensor::{Identity, Region, Tensor};
+pub use workers::Workers;
 pub use write::{FileSet, Layout, Writer};
+#[doc(hidden)]
+pub use {
+    scratch::Buffer,
+    tensor::{Operation, Reads, Tile, announce_reads, confirm_reads},
+};

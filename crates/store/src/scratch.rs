@@ -1,7 +1,11 @@
 //! Buffers that each thread reuses, so that streaming neither allocates nor faults pages in.
 
 use std::cell::RefCell;
+use std::fmt;
+use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut, Range};
+
+use crate::Element;
 
 /// Larger buffers go back to the allocator.
 const KEPT_BYTES: usize = 16 << 20;
@@ -49,5 +53,36 @@ impl Deref for Scratch {
 impl DerefMut for Scratch {
     fn deref_mut(&mut self) -> &mut [u8] {
         &mut self.bytes[self.used.clone()]
+    }
+}
+
+/// Values in memory that goes back to its thread's spares when it is dropped.
+#[doc(hidden)]
+pub struct Buffer<T>(Scratch, PhantomData<T>);
+
+impl<T: Element> Buffer<T> {
+    /// `len` arbitrary values.
+    pub fn new(len: usize) -> Self {
+        Self(take(len * size_of::<T>()), PhantomData)
+    }
+}
+
+impl<T: Element> Deref for Buffer<T> {
+    type Target = [T];
+
+    fn deref(&self) -> &[T] {
+        bytemuck::cast_slice(&self.0)
+    }
+}
+
+impl<T: Element> DerefMut for Buffer<T> {
+    fn deref_mut(&mut self) -> &mut [T] {
+        bytemuck::cast_slice_mut(&mut self.0)
+    }
+}
+
+impl<T> fmt::Debug for Buffer<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Buffer({} bytes)", self.0.len())
     }
 }

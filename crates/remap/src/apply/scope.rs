@@ -133,7 +133,7 @@ impl<'a> Scope<'a> {
         if let Some(input) = inputs.get(name) {
             return match (&input.file, spec.map(|spec| spec.kind)) {
                 (Some(file), Some(InputKind::Json)) => {
-                    Ok(json::read::<Json>(&**file, &inputs.limits)?.into())
+                    Ok(json::read_tree(&**file, &inputs.limits)?.into())
                 }
                 _ => Ok(Val::text(&input.name)),
             };
@@ -217,7 +217,7 @@ impl<'a> Scope<'a> {
     fn json_file(&self, path: &str, input: &str) -> Result<Val> {
         let folder = self.inputs.get(input).and_then(|input| input.folder.as_ref());
         match folder.map(|folder| folder.open(path)).transpose()?.flatten() {
-            Some(file) => Ok(json::read::<Json>(&*file, &self.inputs.limits)?.into()),
+            Some(file) => Ok(json::read_tree(&*file, &self.inputs.limits)?.into()),
             None => Ok(Val::Null(Some(path.into()))),
         }
     }

@@ -1,16 +1,14 @@
-//! The floating formats, bit by bit. The functions are free of branches so that loops over them vectorise,
-//! and they give the same bits as the hardware instructions, NaN included.
+//! Loops over the floating formats. The 16-bit conversions are the `half` crate's, except that x86
+//! processors do whole slices of `f16` by their own instructions, to the same bits.
 
 use std::sync::LazyLock;
 
+use half::f16;
 use multiversion::multiversion;
 
 use crate::DType;
 
 const SIGN: u32 = 1 << 31;
-const INFINITY: u32 = 0x7f80_0000;
-/// The difference between the exponent biases of f32 and f16, in an f32's exponent field.
-const REBIAS: u32 = (127 - 15) << 23;
 
 /// Applies `f` to each element, compiled for each instruction set and chosen at run time.
 #[multiversion(targets("x86_64+avx2"))]
@@ -30,50 +28,13 @@ pub(super) fn any_between(values: &[f32], low: u32, high: u32) -> bool {
 pub(super) fn f32_to_f16_slice(input: &[f32], output: &mut [[u8; 2]]) {
     #[cfg(target_arch = "x86_64")]
     let (input, output) = super::x86::f32_to_f16(input, output);
-    convert(input, output, |x| f32_to_f16(x).to_le_bytes());
+    convert(input, output, |x| f16::from_f32(x).to_le_bytes());
 }
 
 pub(super) fn f16_to_f32_slice(input: &[[u8; 2]], output: &mut [f32]) {
     #[cfg(target_arch = "x86_64")]
     let (input, output) = super::x86::f16_to_f32(input, output);
-    convert(input, output, |bytes| f16_to_f32(u16::from_le_bytes(bytes)));
-}
-
-/// Drops the low `bits` bits, rounding to nearest even.
-#[inline(always)]
-fn round_off(value: u32, bits: u32) -> u32 {
-    value.wrapping_add((1 << (bits - 1)) - 1 + (value >> bits & 1)) >> bits
-}
-
-#[inline(always)]
-pub(super) fn f32_to_bf16(x: f32) -> u16 {
-    (if x.is_nan() { x.to_bits() >> 16 | 0x40 } else { round_off(x.to_bits(), 16) }) as u16
-}
-
-#[inline(always)]
-fn f32_to_f16(x: f32) -> u16 {
-    let magnitude = x.to_bits() & !SIGN;
-    let bits = if magnitude > INFINITY {
-        0x7e00 | magnitude >> 13 & 0x3ff
-    } else if magnitude < REBIAS + (1 << 23) {
-        // Beside 0.5, an f32's last place is worth an f16 subnormal's, so the addition does the rounding.
-        (x.abs() + 0.5).to_bits() - 0.5f32.to_bits()
-    } else {
-        round_off(magnitude - REBIAS, 13).min(0x7c00)
-    };
-    (bits | (x.to_bits() & SIGN) >> 16) as u16
-}
-
-#[inline(always)]
-fn f16_to_f32(half: u16) -> f32 {
-    let magnitude = u32::from(half & 0x7fff);
-    let bits = match magnitude {
-        ..0x400 => (magnitude as f32 / (1 << 24) as f32).to_bits(),
-        0x400..0x7c00 => (magnitude << 13) + REBIAS,
-        0x7c00 => INFINITY,
-        _ => magnitude << 13 | INFINITY | 1 << 22,
-    };
-    f32::from_bits(bits | u32::from(half & 0x8000) << 16)
+    convert(input, output, |bytes| f16::from_le_bytes(bytes).to_f32());
 }
 
 /// Rounds towards zero and marks an inexact result in the last bit, so that a second rounding is right.
@@ -98,7 +59,7 @@ pub(super) fn fp8_table(dtype: DType) -> &'static [f32; 256] {
 
 fn fp8_to_f32(dtype: DType, byte: u8) -> f32 {
     let (mantissa_bits, bias) = match (dtype, byte) {
-        (DType::F8E5M2, _) => return f16_to_f32(u16::from(byte) << 8),
+        (DType::F8E5M2, _) => return f16::from_bits(u16::from(byte) << 8).to_f32(),
         (DType::F8E8M0, 0xff)
         | (DType::F8E4M3, 0x7f | 0xff)
         | (DType::F8E4M3Fnuz | DType::F8E5M2Fnuz, 0x80) => {
@@ -118,8 +79,6 @@ fn fp8_to_f32(dtype: DType, byte: u8) -> f32 {
 
 #[cfg(test)]
 mod tests {
-    use half::{bf16, f16};
-
     use super::*;
 
     #[test]
@@ -128,7 +87,7 @@ mod tests {
         let mut dispatched = vec![0.0; halves.len()];
         f16_to_f32_slice(&halves, &mut dispatched);
         for (bits, fast) in (0..=u16::MAX).zip(dispatched) {
-            assert_eq!(f16_to_f32(bits).to_bits(), fast.to_bits());
+            assert_eq!(fast.to_bits(), f16::from_bits(bits).to_f32_const().to_bits());
             assert_eq!(fast.to_bits(), f16::from_bits(bits).to_f32().to_bits());
         }
     }
@@ -141,18 +100,17 @@ mod tests {
         let mut dispatched = vec![[0; 2]; values.len()];
         f32_to_f16_slice(&values, &mut dispatched);
         for (x, fast) in values.into_iter().zip(dispatched) {
-            assert_eq!(f32_to_f16(x).to_le_bytes(), fast);
-            assert_eq!(f32_to_f16(x), f16::from_f32(x).to_bits());
-            assert_eq!(f32_to_bf16(x), bf16::from_f32(x).to_bits());
+            assert_eq!(f16::from_f32_const(x).to_le_bytes(), fast);
+            assert_eq!(f16::from_f32(x).to_le_bytes(), fast);
         }
     }
 
     #[test]
     fn f64_is_rounded_once() {
         let just_above_a_tie = 1.0 + 2f64.powi(-11) + 2f64.powi(-40);
-        assert_eq!(f32_to_f16(f64_to_f32_odd(just_above_a_tie)), 0x3c01);
+        assert_eq!(f16::from_f32(f64_to_f32_odd(just_above_a_tie)).to_bits(), 0x3c01);
         let just_below_a_tie = 1.0 + 3.0 * 2f64.powi(-11) - 2f64.powi(-40);
-        assert_eq!(f32_to_f16(f64_to_f32_odd(just_below_a_tie)), 0x3c01);
+        assert_eq!(f16::from_f32(f64_to_f32_odd(just_below_a_tie)).to_bits(), 0x3c01);
     }
 
     #[test]

@@ -14,9 +14,9 @@ const CHUNK: usize = 2048;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Cast {
-    from: DType,
+    pub(crate) from: DType,
     to: DType,
-    allow_overflow: bool,
+    pub(crate) allow_overflow: bool,
 }
 
 impl Cast {
@@ -74,7 +74,7 @@ impl Cast {
                 65520.0
             }
             DType::BF16 => {
-                store(values, output, |x| float::f32_to_bf16(x).to_le_bytes());
+                store(values, output, |x| half::bf16::from_f32(x).to_le_bytes());
                 f32::from_bits(0x7f7f_8000)
             }
             DType::Block(block) => {

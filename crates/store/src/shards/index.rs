@@ -1,5 +1,6 @@
 //! The `*.index.json` of a Hugging Face folder, which safetensors and torch shards share.
 
+use std::collections::BTreeSet;
 use std::fmt;
 use std::sync::Arc;
 
@@ -46,6 +47,13 @@ impl<'de> Visitor<'de> for Pairs {
     }
 }
 
+/// The files that `index` names.
+#[doc(hidden)]
+pub fn files_in_index(index: &dyn Source, limits: &Limits) -> Result<BTreeSet<String>> {
+    let pairs = crate::json::read::<Index>(index, limits)?.weight_map.0;
+    Ok(pairs.into_iter().map(|(_, file)| file).collect())
+}
+
 /// Reads the shards that `index` names in `folder`, each with `read`, as one checkpoint.
 ///
 /// A tensor that is not where the index says is an error. One that a shard holds and the index omits is
@@ -74,7 +82,8 @@ fn read_listed(
             );
         }
     }
-    let files: std::collections::BTreeSet<&str> = homes.values().copied().collect();
+    let files: BTreeSet<&str> = homes.values().copied().collect();
+    folder.will_open(&Vec::from_iter(files.iter().copied()));
     let (mut unlisted, mut stale) = (Vec::new(), Vec::new());
     let shards = files.into_iter().map(|file| {
         let mut shard = read(folder.require(file)?)?;
@@ -84,7 +93,9 @@ fn read_listed(
                 false
             }
             home => {
-                unlisted.extend(home.is_none().then(|| name.to_owned()));
+                if home.is_none() {
+                    unlisted.push(name.to_owned());
+                }
                 true
             }
         });
@@ -99,12 +110,16 @@ fn read_listed(
                 "the index and the shards may be of different versions; download them together",
             ));
     }
-    for (names, what) in [
-        (unlisted, "kept tensors that the index does not list"),
-        (stale, "ignored copies of tensors that the index puts in another shard"),
+    for (names, code, what) in [
+        (unlisted, "not-in-index", "kept tensors that the index does not list"),
+        (
+            stale,
+            "copy-in-other-shard",
+            "ignored copies of tensors that the index puts in another shard",
+        ),
     ] {
         if !names.is_empty() {
-            whole.notices.push(Notice::warning(format!("{what}: {}", list(names))));
+            whole.notices.push(Notice::warning(format!("{what}: {}", list(names))).with_code(code));
         }
     }
     Ok(whole)

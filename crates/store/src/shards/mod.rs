@@ -4,7 +4,7 @@
 mod index;
 
 #[cfg(feature = "json")]
-pub use index::{index_layout, read_index};
+pub use index::{files_in_index, index_layout, read_index};
 
 use crate::{Checkpoint, Error, Limit, Limits, Result, TensorMap, TensorStore};
 
@@ -73,4 +73,13 @@ pub fn parse_part_name(name: &str) -> Option<(String, usize, usize)> {
     let (index, count) = (number.parse::<usize>().ok()?.checked_sub(1)?, count.parse().ok()?);
     let whole = format!("{stem}{extension}");
     (index < count && part_name(&whole, index, count) == name).then_some((whole, index, count))
+}
+
+/// The name of the checkpoint that a file is, is a part of, or is the index of.
+#[doc(hidden)]
+pub fn whole_name(name: &str) -> String {
+    match parse_part_name(name) {
+        Some((whole, ..)) => whole,
+        None => name.trim_end_matches(".index.json").to_owned(),
+    }
 }

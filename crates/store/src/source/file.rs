@@ -3,8 +3,9 @@
 use std::fs::File;
 use std::io;
 use std::path::Path;
+use std::time::SystemTime;
 
-use crate::{Error, Result, Source};
+use crate::{Error, ErrorKind, Result, Source};
 
 /// A [`Source`] over a local file.
 #[derive(Debug)]
@@ -12,6 +13,7 @@ pub struct FileSource {
     name: String,
     file: File,
     size: u64,
+    modified: Option<SystemTime>,
 }
 
 impl FileSource {
@@ -35,7 +37,8 @@ impl FileSource {
     }
 
     pub(super) fn new(name: String, file: File) -> Result<Self> {
-        Ok(Self { name, size: file.metadata()?.len(), file })
+        let found = file.metadata()?;
+        Ok(Self { name, file, size: found.len(), modified: found.modified().ok() })
     }
 }
 
@@ -60,6 +63,16 @@ impl Source for FileSource {
             }
             .in_file(&self.name)
         })
+    }
+
+    fn confirm(&self) -> Result<()> {
+        let now = self.file.metadata().map_err(|error| Error::from(error).in_file(&self.name))?;
+        if now.len() == self.size && now.modified().ok() == self.modified {
+            return Ok(());
+        }
+        Err(Error::new(ErrorKind::Io, "it changed while it was being read")
+            .in_file(&self.name)
+            .with_help("wait for whatever is writing it, then try again"))
     }
 
     fn as_file(&self) -> Option<&File> {

@@ -21,6 +21,10 @@ pub trait Folder: Send + Sync {
         Ok(Vec::new())
     }
 
+    /// Says that these files are about to be opened and their headers read. A remote folder uses
+    /// it to fetch them side by side.
+    fn will_open(&self, _paths: &[&str]) {}
+
     /// Opens a file by its relative path, with `/` between the parts; `None` if there is no such file.
     /// A path that leads out of the folder is an error.
     fn open(&self, path: &str) -> Result<Option<Arc<dyn Source>>>;

@@ -35,6 +35,16 @@ pub trait Source: Send + Sync {
     /// called often and must be cheap. A remote source uses it to fetch ahead.
     fn will_read(&self, _range: Range<u64>) {}
 
+    /// Says, before any of it is read, all that a piece of work will read: sorted ranges, which a
+    /// few threads then go through from front to back. Sources are told in the order of reading.
+    fn plan_reads(&self, _ranges: &[Range<u64>]) {}
+
+    /// Fails if the bytes that were read turn out not to be the right ones, because the file was
+    /// changed or its hash differs. It is called once all is read, and before an output appears.
+    fn confirm(&self) -> Result<()> {
+        Ok(())
+    }
+
     /// The file that holds exactly these bytes, which lets the kernel copy them.
     fn as_file(&self) -> Option<&File> {
         None

@@ -1,25 +1,38 @@
 //! The lazy tensor: a cheap handle on a small graph of views over byte sources.
 //!
-//! Inside this module, extents count *units*: elements of a plain dtype, or blocks of a quantised one along
-//! the last axis. So only [`Node::Map`] knows that blocks exist.
+//! The leaves are strided bytes in a [`Source`]. Above them are nodes that only move elements
+//! (slice, permute, reshape, concat, bitcast), and one that computes. A view of a leaf is folded
+//! into its strides, so most graphs are a single node. Reading a region walks down the graph, and
+//! each node asks its inputs for the regions that it needs.
+//!
+//! Inside this module, extents count *units*: elements of a plain dtype, or blocks of a quantised
+//! one along the last axis. So the nodes that move elements need not know that blocks exist.
 
-mod compute;
+mod arithmetic;
+mod computed;
 mod gather;
+mod identity;
 mod read;
 mod regions;
 mod reshape;
+mod sources;
 mod stored;
+mod tiles;
 mod views;
 
 use std::fmt;
+use std::ops::Range;
 use std::sync::Arc;
 
+pub use computed::{Operation, Tile};
+pub use identity::Identity;
 pub use regions::Region;
-pub(crate) use regions::runs;
+pub(crate) use regions::{runs, volume, whole};
+pub use sources::{Reads, announce_reads, confirm_reads};
 
-use self::compute::Kernel;
+use self::computed::Computed;
 use self::stored::Stored;
-use crate::{DType, Element, Error, ErrorKind, MemorySource, Result, Source};
+use crate::{DType, Element, Error, ErrorKind, MemorySource, Result, Scalar, Source};
 
 /// More axes than any framework allows.
 const MAX_RANK: usize = 64;
@@ -40,13 +53,14 @@ enum Node {
     Permute { input: Tensor, axes: Box<[usize]> },
     Reshape { input: Tensor },
     Concat { parts: Box<[Tensor]>, axis: usize },
-    Map { input: Tensor, kernel: Kernel },
+    Bitcast { input: Tensor },
+    Computed(Computed),
     Unreadable(Box<str>),
 }
 
 impl Tensor {
     /// A tensor that owns `values`, in row-major order.
-    pub fn from_vec<T: Element>(mut values: Vec<T>, shape: &[usize]) -> Result<Self> {
+    pub fn from_vec<T: Scalar>(values: Vec<T>, shape: &[usize]) -> Result<Self> {
         struct Owned<T>(Vec<T>);
         impl<T: Element> AsRef<[u8]> for Owned<T> {
             fn as_ref(&self) -> &[u8] {
@@ -54,8 +68,9 @@ impl Tensor {
             }
         }
 
-        values.iter_mut().for_each(|value| *value = value.little_endian());
-        Self::from_bytes(Owned(values), T::DTYPE, shape)
+        let mut stored = T::store(values);
+        crate::element::swap_if_big_endian(&mut stored);
+        Self::from_bytes(Owned(stored), T::STORED_AS, shape)
     }
 
     /// A tensor that owns its little-endian, row-major `bytes`.
@@ -163,18 +178,6 @@ impl Tensor {
         }
     }
 
-    /// A key that is equal for tied tensors: the same view of the same storage, cast or not.
-    pub fn identity(&self) -> Identity {
-        let origin = match &self.0.node {
-            Node::Stored(stored) if self.element_count() > 0 => {
-                Origin::Stored(stored.key(&self.units()))
-            }
-            Node::Map { input, kernel } => Origin::Mapped(Box::new(input.identity()), *kernel),
-            _ => Origin::Handle(Arc::as_ptr(&self.0).addr()),
-        };
-        Identity { dtype: self.dtype(), shape: self.0.shape.clone(), origin }
-    }
-
     fn inputs(&self) -> &[Self] {
         match &self.0.node {
             Node::Stored(_) | Node::Unreadable(_) => &[],
@@ -182,12 +185,36 @@ impl Tensor {
             Node::Slice { input, .. }
             | Node::Permute { input, .. }
             | Node::Reshape { input }
-            | Node::Map { input, .. } => std::slice::from_ref(input),
+            | Node::Bitcast { input } => std::slice::from_ref(input),
+            Node::Computed(computed) => &computed.inputs,
         }
     }
 
     pub(crate) fn units(&self) -> Vec<usize> {
         units(self.dtype(), self.shape())
+    }
+
+    /// The elements in one unit along `axis`.
+    fn unit_len(&self, axis: usize) -> usize {
+        if axis + 1 == self.shape().len() { self.dtype().block_len() } else { 1 }
+    }
+
+    /// A region of whole units, counted in those instead of in elements.
+    fn in_units(&self, region: &[Range<usize>]) -> Region {
+        let (mut region, block) = (region.to_vec(), self.dtype().block_len());
+        if let Some(last) = region.last_mut() {
+            *last = last.start / block..last.end / block;
+        }
+        region
+    }
+
+    /// The inverse of [`in_units`](Self::in_units).
+    fn in_elements(&self, region: &[Range<usize>]) -> Region {
+        let (mut region, block) = (region.to_vec(), self.dtype().block_len());
+        if let Some(last) = region.last_mut() {
+            *last = last.start * block..last.end * block;
+        }
+        region
     }
 }
 
@@ -195,21 +222,6 @@ impl fmt::Debug for Tensor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Tensor({} {:?})", self.dtype(), self.shape())
     }
-}
-
-/// See [`Tensor::identity`]. Keys are comparable only while their tensors are alive.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Identity {
-    dtype: DType,
-    shape: Box<[usize]>,
-    origin: Origin,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-enum Origin {
-    Stored(Box<[u64]>),
-    Mapped(Box<Identity>, Kernel),
-    Handle(usize),
 }
 
 fn units(dtype: DType, shape: &[usize]) -> Vec<usize> {

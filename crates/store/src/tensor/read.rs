@@ -2,43 +2,79 @@
 
 use std::ops::Range;
 
-use super::compute::Kernel;
+use super::computed::Tile;
 use super::regions::{Region, extents, row_major, volume, whole};
 use super::reshape::{self, fill_box};
 use super::{Node, Tensor, gather, zeroed};
-use crate::{DType, Element, Error, Result, Source, scratch};
+use crate::element::swap_if_big_endian;
+use crate::{Buffer, DType, Element, Error, Result, Scalar, Source, scratch};
 
 /// Elements that one step of a whole-tensor read handles, which bounds its intermediate buffers.
 const STEP: usize = 1 << 20;
 
 impl Tensor {
-    /// All the values, in row-major order. `f32` and `f64` read any floating or quantised tensor; an integer
-    /// type reads only its own dtype.
-    pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
+    /// All the values, in row-major order. A floating type reads any floating or quantised tensor,
+    /// as [`cast`](Self::cast) converts it. An integer type and `bool` read only their own dtype.
+    pub fn to_vec<T: Scalar>(&self) -> Result<Vec<T>> {
         self.check_readable()?;
-        let mut values = zeroed(self.element_count())?;
-        self.read_into(&mut values)?;
+        let tensor = self.readable_as(T::STORED_AS)?;
+        let mut values = zeroed::<T::Stored>(self.element_count())?;
+        tensor.read_bytes_into(bytemuck::cast_slice_mut(&mut values))?;
+        swap_if_big_endian(&mut values);
+        Ok(T::load(values))
+    }
+
+    /// Like [`to_vec`](Self::to_vec), into a buffer of exactly
+    /// [`element_count`](Self::element_count) values.
+    pub fn read_into<T: Element>(&self, values: &mut [T]) -> Result<()> {
+        self.readable_as(T::DTYPE)?.read_bytes_into(bytemuck::cast_slice_mut(values))?;
+        swap_if_big_endian(values);
+        Ok(())
+    }
+
+    /// Like [`to_vec`](Self::to_vec) for one region, in memory that the thread reuses.
+    #[doc(hidden)]
+    pub fn read_region<T: Element>(&self, region: &[Range<usize>]) -> Result<Buffer<T>> {
+        let tensor = self.readable_as(T::DTYPE)?;
+        tensor.check_region(region)?;
+        let mut values = Buffer::new(volume(region));
+        tensor.read_units(region, bytemuck::cast_slice_mut(&mut values))?;
+        swap_if_big_endian(&mut values);
         Ok(values)
     }
 
-    /// Like [`to_vec`](Self::to_vec), into a buffer of exactly [`element_count`](Self::element_count) values.
-    pub fn read_into<T: Element>(&self, values: &mut [T]) -> Result<()> {
-        let converts = T::DTYPE.is_float() && !self.dtype().is_integer();
-        if !converts && self.dtype() != T::DTYPE {
-            return Err(Error::invalid(format!(
-                "{} values cannot be read as {}",
-                self.dtype(),
-                T::DTYPE
-            ))
-            .with_help(
-                "read them as their own type, or `cast` them to a floating one and read that",
-            ));
+    /// The bytes of one region, which is counted in elements and holds whole blocks.
+    #[doc(hidden)]
+    pub fn read_region_bytes(&self, region: &[Range<usize>]) -> Result<Buffer<u8>> {
+        self.check_region(region)?;
+        let units = self.in_units(region);
+        let mut bytes = Buffer::new(volume(&units) * self.dtype().block_bytes());
+        self.read_units(&units, &mut bytes)?;
+        Ok(bytes)
+    }
+
+    fn check_region(&self, region: &[Range<usize>]) -> Result<()> {
+        let fits = |(axis, range): (usize, &Range<usize>)| {
+            let unit = self.unit_len(axis);
+            range.start <= range.end
+                && range.end <= self.shape()[axis]
+                && range.start.is_multiple_of(unit)
+                && range.end.is_multiple_of(unit)
+        };
+        if region.len() == self.shape().len() && region.iter().enumerate().all(fits) {
+            return Ok(());
         }
-        self.cast(T::DTYPE)?.read_bytes_into(bytemuck::cast_slice_mut(values))?;
-        if cfg!(target_endian = "big") {
-            values.iter_mut().for_each(|value| *value = value.little_endian());
+        Err(Error::invalid(format!("{region:?} is not a region of {self:?}")))
+    }
+
+    fn readable_as(&self, dtype: DType) -> Result<Self> {
+        let converts = dtype.is_float() && !self.dtype().is_integer();
+        if converts || self.dtype() == dtype {
+            return self.cast(dtype);
         }
-        Ok(())
+        Err(Error::invalid(format!("{} values cannot be read as {dtype}", self.dtype())).with_help(
+            "read them as their own type, or `cast` them to a floating one and read that",
+        ))
     }
 
     /// The little-endian, row-major bytes, in the tensor's own dtype.
@@ -85,7 +121,7 @@ impl Tensor {
                 Some((&*stored.source, range))
             }
             Node::Slice { input, axis, start } => input.verbatim(&shifted(region, *axis, *start)),
-            Node::Map { input, kernel: Kernel::Bitcast }
+            Node::Bitcast { input }
                 if input.dtype().block_bytes() == self.dtype().block_bytes() =>
             {
                 input.verbatim(region)
@@ -109,9 +145,7 @@ impl Tensor {
         match &self.0.node {
             Node::Unreadable(_) => self.check_readable(),
             Node::Stored(stored) => {
-                stored
-                    .source
-                    .will_read(stored.offset..stored.offset + stored.span(&self.units(), unit));
+                stored.source.will_read(stored.range(&self.units(), unit));
                 stored.read(region, unit, output)
             }
             Node::Slice { input, axis, start } => {
@@ -141,49 +175,53 @@ impl Tensor {
                 );
                 Ok(())
             }
-            Node::Map { input, kernel } => self.read_mapped(input, *kernel, region, output),
+            Node::Bitcast { input } => {
+                // Along the last axis, each unit of the input is this many of ours.
+                let parts = input.dtype().block_bytes() / unit;
+                let grain = |axis| if axis + 1 == region.len() { parts } else { 1 };
+                self.read_widened(region, grain, output, |region, output| {
+                    let mut region = region.to_vec();
+                    if let Some(last) = region.last_mut() {
+                        *last = last.start / parts..last.end / parts;
+                    }
+                    input.read_units(&region, output)
+                })
+            }
+            Node::Computed(computed) => {
+                let grain = |axis| computed.operation.grain(axis).div_ceil(self.unit_len(axis));
+                self.read_widened(region, grain, output, |region, bytes| {
+                    let tile = Tile { region: &self.in_elements(region), bytes };
+                    computed.operation.fill(&computed.inputs, tile)
+                })
+            }
         }
     }
 
-    fn read_mapped(
+    /// Reads `region` by way of `fill`, which can only make regions that are in step with `grain`.
+    fn read_widened(
         &self,
-        input: &Self,
-        kernel: Kernel,
         region: &[Range<usize>],
+        grain: impl Fn(usize) -> usize,
         output: &mut [u8],
+        fill: impl FnOnce(&[Range<usize>], &mut [u8]) -> Result<()>,
     ) -> Result<()> {
-        let (from, to): (DType, DType) = (input.dtype(), self.dtype());
-        // Along the last axis, each `taken` units of input make `made` units of output.
-        let (taken, made) = match kernel {
-            Kernel::Cast(_) => (to.block_len(), from.block_len()),
-            _ => (1, from.block_bytes() / to.block_bytes()),
-        };
-        let (mut wanted, mut covering) = (region.to_vec(), region.to_vec());
-        if let Some(last) = region.len().checked_sub(1) {
-            let (first, end) = (region[last].start / made, region[last].end.div_ceil(made));
-            (wanted[last], covering[last]) = (first * taken..end * taken, first * made..end * made);
-            if covering != region {
-                // The region cuts through a block, so the whole blocks are made and then cropped.
-                let unit = to.block_bytes();
-                let mut blocks = scratch::take(volume(&covering) * unit);
-                self.read_mapped(input, kernel, &covering, &mut blocks)?;
-                let (lens, skipped) = (extents(region), region[last].start - covering[last].start);
-                let axes = gather::axes(
-                    &lens,
-                    &row_major(&extents(&covering), unit),
-                    &row_major(&lens, unit),
-                );
-                gather::copy(&blocks[skipped * unit..], output, axes, unit);
-                return Ok(());
-            }
+        let mut wide = region.to_vec();
+        for (axis, (range, extent)) in wide.iter_mut().zip(self.units()).enumerate() {
+            let step = grain(axis).max(1);
+            *range = range.start / step * step..range.end.next_multiple_of(step).min(extent);
         }
-        if let Kernel::Cast(cast) = kernel {
-            let mut buffer = scratch::take(volume(&wanted) * from.block_bytes());
-            input.read_units(&wanted, &mut buffer)?;
-            return cast.run(&buffer, output);
+        if wide == region {
+            return fill(region, output);
         }
-        input.read_units(&wanted, output)?;
-        kernel.run_in_place(to, output);
+
+        let unit = self.dtype().block_bytes();
+        let mut buffer = scratch::take(volume(&wide) * unit);
+        fill(&wide, &mut buffer)?;
+        let (strides, lens) = (row_major(&extents(&wide), unit), extents(region));
+        let skipped: usize =
+            (0..region.len()).map(|a| (region[a].start - wide[a].start) * strides[a]).sum();
+        let axes = gather::axes(&lens, &strides, &row_major(&lens, unit));
+        gather::copy(&buffer[skipped..], output, axes, unit);
         Ok(())
     }
 }
@@ -200,11 +238,11 @@ fn overlaps<'a>(
     axis: usize,
     region: &[Range<usize>],
 ) -> impl Iterator<Item = (&'a Tensor, Region, usize)> {
-    let (wanted, is_last) = (region[axis].clone(), axis + 1 == region.len());
+    let wanted = region[axis].clone();
     let mut end = 0;
     parts.iter().filter_map(move |part| {
         let start = end;
-        end += part.shape()[axis] / if is_last { part.dtype().block_len() } else { 1 };
+        end += part.shape()[axis] / part.unit_len(axis);
         let (low, high) = (wanted.start.max(start), wanted.end.min(end));
         (low < high).then(|| {
             let mut piece = region.to_vec();

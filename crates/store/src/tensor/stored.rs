@@ -52,7 +52,7 @@ impl Stored {
     }
 
     /// Bytes from the first unit to the end of the last.
-    pub(super) fn span(&self, units: &[usize], unit: usize) -> u64 {
+    fn span(&self, units: &[usize], unit: usize) -> u64 {
         if units.contains(&0) {
             return 0;
         }
@@ -60,6 +60,11 @@ impl Stored {
             (*extent as u64 - 1).saturating_mul(*stride as u64)
         };
         units.iter().zip(&self.strides).map(reach).fold(unit as u64, u64::saturating_add)
+    }
+
+    /// The bytes of the source that all the units lie in.
+    pub(super) fn range(&self, units: &[usize], unit: usize) -> Range<u64> {
+        self.offset..self.offset + self.span(units, unit)
     }
 
     pub(super) fn key(&self, units: &[usize]) -> Box<[u64]> {

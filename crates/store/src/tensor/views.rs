@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::stored::Stored;
 use super::{Node, Tensor, reshape, units};
-use crate::{Error, Result};
+use crate::{DType, Error, Result};
 
 impl Tensor {
     /// The indexes `range` of one axis.
@@ -19,7 +19,7 @@ impl Tensor {
                 self.shape()
             )));
         }
-        let block = if axis + 1 == self.shape().len() { self.dtype().block_len() } else { 1 };
+        let block = self.unit_len(axis);
         if !range.start.is_multiple_of(block) || !range.end.is_multiple_of(block) {
             return Err(self.breaks_blocks("slice"));
         }
@@ -129,6 +129,22 @@ impl Tensor {
             shape[axis] = shape[axis].saturating_add(part.shape()[axis]);
         }
         Self::new(first.dtype(), &shape, Node::Concat { parts: parts.into(), axis })
+    }
+
+    /// The same bytes as a plain dtype whose size divides this one's. A smaller one lengthens the
+    /// last axis.
+    pub fn bitcast(&self, dtype: DType) -> Result<Self> {
+        let (old, new) = (self.dtype().block_bytes(), dtype.block_bytes());
+        if dtype.block_len() > 1 || !old.is_multiple_of(new) {
+            return Err(Error::invalid(format!("{} cannot be viewed as {dtype}", self.dtype())));
+        }
+        let mut shape = self.units();
+        match shape.last_mut() {
+            Some(last) => *last *= old / new,
+            None if old > new => return self.reshape(&[1])?.bitcast(dtype),
+            None => {}
+        }
+        Self::new(dtype, &shape, Node::Bitcast { input: self.clone() })
     }
 
     fn breaks_blocks(&self, operation: &str) -> Error {

@@ -1,182 +1,177 @@
-//! Making a set of files appear whole or not at all.
+//! Swapping finished files for the old ones, so that a mixture never looks whole.
+//!
+//! One file is replaced by one rename. No system call does that for several, so a set goes in
+//! three steps:
+//!
+//! 1. Every old file is moved into a folder `.tensorferry-*.old`, the one that readers open first.
+//! 2. Every new file is moved into place, the weights after the rest, and their index last.
+//! 3. The folder of old files is removed.
+//!
+//! Wherever that is cut short, a reader finds the old model, the new one, or one that lacks a file,
+//! and no old file has been lost before the last new one is there. A failure undoes the moves.
 
-use std::collections::{BTreeSet, HashSet, VecDeque};
-use std::fs::{self, File};
-use std::io;
+use std::fs;
 use std::path::{Path, PathBuf};
 
+use indexmap::IndexSet;
 use tempfile::TempPath;
 
 use super::{FileSet, Member, at, os};
-use crate::text::size;
-use crate::{Error, ErrorKind, Result};
+use crate::shards::whole_name;
+use crate::{Error, ErrorKind, Folder, LocalFolder, Result};
 
-/// Finished files under temporary names. Dropping it removes them and the folders that were made for them.
-pub(super) struct Staging<'a> {
-    set: &'a FileSet,
+/// The files that the set replaces or supersedes, in the order in which they must go. Fails if
+/// there are any and that is not allowed.
+pub(super) fn old_files(set: &FileSet, overwrite: bool) -> Result<Vec<PathBuf>> {
+    let mut members: Vec<&Member> = set.files.iter().collect();
+    members.sort_by_key(|member| std::cmp::Reverse(turn(member)));
+    // An index goes before its shards, so that what is left never looks whole.
+    let indexes = members.iter().filter(|member| member.is_index);
+    let mut candidates: IndexSet<PathBuf> = indexes.map(|member| member.path.clone()).collect();
+    for whole in &set.versioned {
+        candidates.extend(versions_of(whole)?);
+    }
+    candidates.extend(set.stale.iter().cloned());
+    candidates.extend(members.iter().map(|member| member.path.clone()));
+
+    let mut old = Vec::new();
+    for path in candidates {
+        let Ok(found) = path.symlink_metadata() else { continue };
+        let leads_elsewhere = path.metadata().is_ok_and(|target| !target.is_file());
+        if leads_elsewhere || !(found.is_file() || found.is_symlink()) {
+            let error = Error::invalid("it exists and is not a regular file");
+            return Err(error.in_file(path.display()));
+        }
+        if !overwrite {
+            return Err(exists(&path));
+        }
+        old.push(path);
+    }
+    Ok(old)
+}
+
+/// The file `whole`, its shards and their index, as far as they exist.
+fn versions_of(whole: &Path) -> Result<Vec<PathBuf>> {
+    let mut names = LocalFolder::containing(whole).list("")?;
+    names.retain(|name| whole.file_name() == Some(whole_name(name).as_ref()));
+    names.sort_by_key(|name| !name.ends_with(".index.json"));
+    Ok(names.into_iter().map(|name| whole.with_file_name(name)).collect())
+}
+
+/// New files appear in the order of this key, and old ones go in the opposite one.
+fn turn(member: &Member) -> (bool, bool) {
+    (member.is_index, member.layout.has_named_tensors())
+}
+
+/// Puts the `new` files in their places. The caller holds the folder's lock.
+pub(super) fn swap(
+    set: &FileSet,
+    mut new: Vec<(&Member, TempPath)>,
     overwrite: bool,
     durable: bool,
-    staged: VecDeque<(&'a Member, TempPath)>,
-    created_folders: Vec<PathBuf>,
+) -> Result<()> {
+    // Listed again, since another run may have finished while this one was writing.
+    let old = old_files(set, overwrite)?;
+    new.sort_by_key(|(member, _)| turn(member));
+    let sync = || {
+        if durable {
+            let folders: IndexSet<&Path> = set.iter().map(|(path, _)| folder_of(path)).collect();
+            folders.into_iter().for_each(os::sync_folder);
+        }
+    };
+    if let [(member, _)] = &new[..]
+        && old.iter().all(|path| *path == member.path)
+    {
+        let (member, temporary) = new.remove(0);
+        place(temporary, &member.path, overwrite)?;
+        sync();
+        return Ok(());
+    }
+
+    let mut moves = Moves::default();
+    let moved = moves.set_aside(&old).and_then(|()| moves.bring_in(new));
+    if let Err(error) = moved {
+        return Err(moves.undo(error));
+    }
+    // The new names must be on the disk before the old content leaves it.
+    sync();
+    for folder in moves.folders {
+        // The new files are in place, whatever becomes of the old.
+        let _ = fs::remove_dir_all(folder);
+    }
+    Ok(())
 }
 
-impl<'a> Staging<'a> {
-    pub(super) fn begin(set: &'a FileSet, overwrite: bool, sync: bool) -> Result<Self> {
-        let mut seen = HashSet::new();
-        if let Some((twice, _)) = set.iter().find(|(path, _)| !seen.insert(*path)) {
-            return Err(Error::invalid("two outputs have this path").in_file(twice.display()));
-        }
-        let mut replaces = false;
-        for path in set.iter().map(|(path, _)| path).chain(set.stale.iter().map(PathBuf::as_path)) {
-            let Ok(found) = path.symlink_metadata() else { continue };
-            if path.metadata().is_ok_and(|target| !target.is_file())
-                || !found.is_file() && !found.is_symlink()
-            {
-                return Err(
-                    Error::invalid("it exists and is not a regular file").in_file(path.display())
-                );
-            }
-            if !overwrite {
-                return Err(exists(path));
-            }
-            replaces = true;
-        }
-        let mut staging = Self {
-            set,
-            overwrite,
-            durable: sync || replaces,
-            staged: VecDeque::new(),
-            created_folders: Vec::new(),
-        };
-        for folder in staging.folders() {
-            staging.create_folder(folder)?;
-            let inside = set.iter().filter(|(path, _)| folder_of(path) == folder);
-            let needed = inside.map(|(_, layout)| layout.size()).fold(0, u64::saturating_add);
-            if let Some(free) = os::free_space(folder).filter(|&free| free < needed) {
-                let message = format!(
-                    "not enough space: {} are needed and {} are free",
-                    size(needed),
-                    size(free)
-                );
-                return Err(Error::new(ErrorKind::Io, message)
-                    .in_file(folder.display())
-                    .with_help("free some space, or write to another disk"));
-            }
-        }
-        Ok(staging)
-    }
-
-    fn folders(&self) -> BTreeSet<&'a Path> {
-        self.set.iter().map(|(path, _)| folder_of(path)).collect()
-    }
-
-    fn create_folder(&mut self, folder: &Path) -> Result<()> {
-        let missing =
-            folder.ancestors().take_while(|path| !path.as_os_str().is_empty() && !path.exists());
-        for path in missing.collect::<Vec<_>>().into_iter().rev() {
-            fs::create_dir_all(path).map_err(at(path))?;
-            self.created_folders.push(path.to_owned());
-        }
-        Ok(())
-    }
-
-    pub(super) fn stage(
-        &mut self,
-        member: &'a Member,
-        fill: impl FnOnce(&File) -> Result<()>,
-    ) -> Result<()> {
-        let failed = at(&member.path);
-        let (file, temporary) =
-            os::temporary_file(folder_of(&member.path)).map_err(&failed)?.into_parts();
-        if let Ok(old) = member.path.metadata() {
-            // Some file systems have no permissions to keep.
-            let _ = file.set_permissions(old.permissions());
-        }
-        os::allocate(&file, member.layout.size()).map_err(&failed)?;
-        fill(&file)?;
-        if self.durable {
-            file.sync_all().map_err(&failed)?;
-        }
-        self.staged.push_back((member, temporary));
-        Ok(())
-    }
-
-    pub(super) fn commit(mut self) -> Result<()> {
-        let mut begun = false;
-        if let Err(error) = self.move_into_place(&mut begun) {
-            return Err(if begun { self.keep_the_rest(error) } else { error });
-        }
-        if self.durable {
-            self.folders().into_iter().for_each(os::sync_folder);
-        }
-        self.created_folders.clear();
-        Ok(())
-    }
-
-    /// Sets `begun` once a file has been removed or put in place.
-    fn move_into_place(&mut self, begun: &mut bool) -> Result<()> {
-        if self.overwrite {
-            let indexes =
-                self.set.files.iter().filter(|member| member.is_index).map(|member| &member.path);
-            for path in indexes.chain(&self.set.stale) {
-                match fs::remove_file(path) {
-                    Ok(()) => *begun = true,
-                    Err(error) if error.kind() == io::ErrorKind::NotFound => {}
-                    Err(error) => return Err(at(path)(error)),
-                }
-            }
-        }
-        self.staged.make_contiguous().sort_by_key(|(member, _)| member.is_index);
-        while let Some((member, temporary)) = self.staged.pop_front() {
-            if let Err((temporary, error)) = self.place(temporary, &member.path) {
-                self.staged.push_front((member, temporary));
-                return Err(error);
-            }
-            *begun = true;
-        }
-        Ok(())
-    }
-
-    fn place(&self, mut temporary: TempPath, path: &Path) -> Result<(), (TempPath, Error)> {
-        if !self.overwrite {
-            temporary = match temporary.persist_noclobber(path) {
-                Ok(()) => return Ok(()),
-                Err(failure) if path.exists() => return Err((failure.path, exists(path))),
-                // A file system without hard links may lack the rename that refuses to replace.
-                Err(failure) => failure.path,
-            };
-        }
-        if let Err(error) = os::replace(&temporary, path) {
-            return Err((temporary, at(path)(error)));
-        }
-        temporary.disable_cleanup(true);
-        Ok(())
-    }
-
-    /// The old files may be gone, and may have been the input, so the new ones must not go too.
-    fn keep_the_rest(&mut self, error: Error) -> Error {
-        let renames = self.staged.iter_mut().map(|(member, temporary)| {
-            temporary.disable_cleanup(true);
-            format!("{} to {}", temporary.display(), member.path.display())
-        });
-        let renames = renames.collect::<Vec<_>>().join(", ");
-        error.with_help(format!(
-            "the new files are whole and have been kept; to finish, rename {renames}"
-        ))
-    }
+/// What has been done so far, so that it can be undone.
+#[derive(Default)]
+struct Moves {
+    /// The folders that hold the old files: one in each folder that had some.
+    folders: Vec<PathBuf>,
+    /// Where each old file was, and where it is.
+    old: Vec<(PathBuf, PathBuf)>,
+    new: Vec<PathBuf>,
 }
 
-impl Drop for Staging<'_> {
-    fn drop(&mut self) {
-        self.staged.clear();
-        for folder in self.created_folders.iter().rev() {
-            // One that something else has written into since is rightly kept.
+impl Moves {
+    fn set_aside(&mut self, old: &[PathBuf]) -> Result<()> {
+        for path in old {
+            let aside = self.folder_beside(path)?.join(path.file_name().unwrap_or_default());
+            fs::rename(path, &aside).map_err(at(path))?;
+            self.old.push((path.clone(), aside));
+        }
+        Ok(())
+    }
+
+    fn folder_beside(&mut self, path: &Path) -> Result<PathBuf> {
+        let parent = folder_of(path);
+        if let Some(known) = self.folders.iter().find(|folder| folder_of(folder) == parent) {
+            return Ok(known.clone());
+        }
+        let made = os::folder_for_old_files(parent).map_err(at(parent))?;
+        self.folders.push(made.clone());
+        Ok(made)
+    }
+
+    fn bring_in(&mut self, new: Vec<(&Member, TempPath)>) -> Result<()> {
+        for (member, temporary) in new {
+            place(temporary, &member.path, false)?;
+            self.new.push(member.path.clone());
+        }
+        Ok(())
+    }
+
+    /// Goes back through the same states, and so never shows a mixture either.
+    fn undo(self, error: Error) -> Error {
+        let removed = self.new.iter().rev().try_for_each(fs::remove_file);
+        let restore = || self.old.iter().rev().try_for_each(|(was, is)| fs::rename(is, was));
+        if removed.and_then(|()| restore()).is_err() && !self.folders.is_empty() {
+            let folders = self.folders.iter().map(|folder| folder.display().to_string());
+            let folders = crate::text::list(folders);
+            return error
+                .with_help(format!("the old files are kept; move them back from {folders}"));
+        }
+        for folder in self.folders {
             let _ = fs::remove_dir(folder);
         }
+        error
     }
 }
 
-fn folder_of(path: &Path) -> &Path {
+fn place(mut temporary: TempPath, path: &Path, overwrite: bool) -> Result<()> {
+    if !overwrite {
+        temporary = match temporary.persist_noclobber(path) {
+            Ok(()) => return Ok(()),
+            Err(_) if path.exists() => return Err(exists(path)),
+            // A file system without hard links may lack the rename that refuses to replace.
+            Err(failure) => failure.path,
+        };
+    }
+    os::replace(&temporary, path).map_err(at(path))?;
+    temporary.disable_cleanup(true);
+    Ok(())
+}
+
+pub(super) fn folder_of(path: &Path) -> &Path {
     path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."))
 }
 

@@ -52,6 +52,11 @@ impl Layout {
         self.size
     }
 
+    /// Whether it is a file of weights, rather than a config or the like.
+    pub(super) fn has_named_tensors(&self) -> bool {
+        self.tensors.iter().any(|placed| placed.name.is_some())
+    }
+
     /// Appends literal bytes.
     pub fn push_bytes(&mut self, bytes: &[u8]) {
         match self.literals.last_mut() {

@@ -1,9 +1,15 @@
 //! The one writer, which carries out every format's layouts.
+//!
+//! A write has three stages, each in a module: `staging` makes every file at its full size under a
+//! temporary name, `fill` writes their bytes in the order that `schedule` chooses, and `commit`
+//! moves them into place.
 
 mod commit;
 mod fill;
 mod layout;
 mod os;
+mod schedule;
+mod staging;
 
 use std::fmt;
 use std::path::{Path, PathBuf};
@@ -12,13 +18,15 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 pub use layout::Layout;
 
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, Result, Workers};
 
 /// Files that belong together, such as a model's shards, index and config.
 #[derive(Clone, Debug, Default)]
 pub struct FileSet {
     files: Vec<Member>,
     stale: Vec<PathBuf>,
+    /// Checkpoints whose every old file is stale, however it was sharded.
+    versioned: Vec<PathBuf>,
 }
 
 #[derive(Clone, Debug)]
@@ -45,10 +53,16 @@ impl FileSet {
         self.files.push(Member { path: path.into(), layout, is_index: true });
     }
 
-    /// Names an existing file that this set supersedes. Such files are removed, in the order given, once
-    /// the new ones are finished and before those appear. That counts as overwriting.
+    /// Names an existing file that this set supersedes. Such files are moved aside, in the order
+    /// given, before the new ones appear, and are removed after. That counts as overwriting.
     pub fn supersede(&mut self, path: impl Into<PathBuf>) {
         self.stale.push(path.into());
+    }
+
+    /// Supersedes the checkpoint `whole` in any form: that file, its shards and their index.
+    #[doc(hidden)]
+    pub fn supersede_versions_of(&mut self, whole: impl Into<PathBuf>) {
+        self.versioned.push(whole.into());
     }
 
     /// Each file's path and layout.
@@ -67,10 +81,9 @@ impl FileSet {
 /// The bytes do not depend on the number of threads.
 #[derive(Clone, Default)]
 pub struct Writer {
-    threads: usize,
+    workers: Workers,
     overwrite: bool,
     sync: bool,
-    cancel: Option<Arc<AtomicBool>>,
     progress: Option<Arc<dyn Fn(u64, u64) + Send + Sync>>,
 }
 
@@ -83,7 +96,7 @@ impl Writer {
     /// Sets the number of threads; 0 is one for each core.
     #[must_use]
     pub fn threads(mut self, threads: usize) -> Self {
-        self.threads = threads;
+        self.workers = self.workers.threads(threads);
         self
     }
 
@@ -101,10 +114,10 @@ impl Writer {
         self
     }
 
-    /// Stops with [`ErrorKind::Cancelled`], leaving everything as it was, soon after `flag` is set.
+    /// Stops with [`Cancelled`](crate::ErrorKind::Cancelled), leaving everything as it was, soon after `flag` is set.
     #[must_use]
     pub fn cancel_on(mut self, flag: Arc<AtomicBool>) -> Self {
-        self.cancel = Some(flag);
+        self.workers = self.workers.cancel_on(flag);
         self
     }
 
@@ -116,32 +129,29 @@ impl Writer {
         self
     }
 
+    /// Its threads, for other work that belongs to the same job.
+    #[doc(hidden)]
+    pub fn workers(&self) -> &Workers {
+        &self.workers
+    }
+
     /// Writes every file under a temporary name, and then moves them all into place. Missing folders are
     /// created. Too little disk space is reported before anything is written.
     pub fn write(&self, set: &FileSet) -> Result<()> {
         let (done, total) = (AtomicU64::new(0), set.size());
         let advance = |bytes: u64| {
             let done = done.fetch_add(bytes, Ordering::Relaxed) + bytes;
-            self.progress.iter().for_each(|report| report(done, total));
-            match &self.cancel {
-                Some(flag) if flag.load(Ordering::Relaxed) => {
-                    Err(Error::new(ErrorKind::Cancelled, "interrupted; nothing was changed"))
-                }
-                _ => Ok(()),
+            if let Some(report) = &self.progress {
+                report(done, total);
             }
         };
-        let threads = match self.threads {
-            0 => std::thread::available_parallelism().map_or(1, usize::from),
-            chosen => chosen,
-        };
-        advance(0)?;
-        let mut staging = commit::Staging::begin(set, self.overwrite, self.sync)?;
-        for member in &set.files {
-            staging.stage(member, |file| {
-                fill::fill(file, &member.path, &member.layout, threads, &advance)
-            })?;
-        }
-        advance(total - done.load(Ordering::Relaxed))?;
+        advance(0);
+        self.workers.check_cancelled()?;
+        let staging = staging::Staging::begin(set, self.overwrite, self.sync)?;
+        fill::fill(&staging.blanks(), &self.workers, &advance)?;
+        advance(total - done.load(Ordering::Relaxed));
+        staging.finish()?;
+        self.workers.check_cancelled()?;
         staging.commit()
     }
 }
@@ -149,7 +159,7 @@ impl Writer {
 impl fmt::Debug for Writer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Writer")
-            .field("threads", &self.threads)
+            .field("workers", &self.workers)
             .field("overwrite", &self.overwrite)
             .field("sync", &self.sync)
             .finish_non_exhaustive()

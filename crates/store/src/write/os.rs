@@ -3,7 +3,7 @@
 use std::fs::{self, File};
 use std::io;
 use std::ops::Range;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 #[cfg(unix)]
 pub(super) fn write_all_at(file: &File, bytes: &[u8], offset: u64) -> io::Result<()> {
@@ -92,4 +92,38 @@ pub(super) fn sync_folder(folder: &Path) {
 pub(super) fn temporary_file(folder: &Path) -> io::Result<tempfile::NamedTempFile> {
     let create = |path: &Path| File::options().write(true).create_new(true).open(path);
     tempfile::Builder::new().prefix(".tensorferry-").suffix(".tmp").make_in(folder, create)
+}
+
+/// A new, empty folder in `folder`, for files that are being replaced.
+pub(super) fn folder_for_old_files(folder: &Path) -> io::Result<PathBuf> {
+    let made =
+        tempfile::Builder::new().prefix(".tensorferry-").suffix(".old").tempdir_in(folder)?;
+    // Its path has been made absolute, and the caller compares it with others.
+    Ok(folder.join(made.keep().file_name().unwrap_or_default()))
+}
+
+pub(super) fn open_to_write(path: &Path) -> io::Result<File> {
+    File::options().write(true).open(path)
+}
+
+/// Lets nobody read `file` who may not read the `old` one that it will replace.
+#[cfg(unix)]
+pub(super) fn keep_private(file: &File, old: &fs::Metadata) {
+    use std::os::unix::fs::PermissionsExt;
+
+    const OWNER_WRITES: u32 = 0o200;
+    // Some file systems have no permissions to keep.
+    let _ =
+        file.set_permissions(PermissionsExt::from_mode(old.permissions().mode() | OWNER_WRITES));
+}
+
+#[cfg(not(unix))]
+pub(super) fn keep_private(_file: &File, _old: &fs::Metadata) {}
+
+/// Waits until no other run is moving files into `folder`, and keeps those out while the result
+/// lives. Windows and some network file systems cannot lock a folder, which is no error.
+pub(super) fn lock_folder(folder: &Path) -> Option<File> {
+    let folder = File::open(folder).ok()?;
+    folder.lock().ok()?;
+    Some(folder)
 }

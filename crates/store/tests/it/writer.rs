@@ -80,7 +80,7 @@ fn a_failure_in_any_file_leaves_every_old_one() {
 }
 
 #[test]
-fn a_rename_that_fails_after_the_old_files_have_gone_keeps_the_new_ones() {
+fn an_obstacle_that_appears_while_writing_leaves_the_old_files() {
     let folder = tempfile::tempdir().unwrap();
     let [whole, shard] = ["whole", "shard"].map(|name| folder.path().join(name));
     fs::write(&shard, "old").unwrap();
@@ -97,8 +97,7 @@ fn a_rename_that_fails_after_the_old_files_have_gone_keeps_the_new_ones() {
     let error = writer.write(&files).unwrap_err();
 
     fs::remove_dir_all(whole).unwrap();
-    let [(kept, content)] = &contents(folder.path())[..] else { panic!("{error}") };
-    assert!(content == "new" && error.help().unwrap().contains(kept), "{error}");
+    assert_eq!(contents(folder.path()), [("shard".into(), "old".into())], "{error}");
 }
 
 #[test]

@@ -1,0 +1,20 @@
+//! The steps that come before a recipe.
+//!
+//! What people have is often not a plain model: it is a trainer's shards, weights packed by a
+//! quantiser, or an adapter. A step takes a [`Model`] and gives a [`Model`] that is nearer to a
+//! plain one. It changes the tensors, the config and the files together, and it reads headers and
+//! small tables only: the new tensors are lazy, like the old.
+//!
+//! So steps combine, and nothing after them has to know of them. A recipe permutes a merged weight
+//! as it would any other, and `inspect` and `diff` can use the steps too.
+//!
+//! A step knows a library's conventions, such as peft's or GPTQ's, and never a file format.
+//!
+//! This crate is internal to `tensorferry`, and may change in any release.
+#![forbid(unsafe_code)]
+
+mod files;
+mod model;
+
+pub use files::Files;
+pub use model::{Model, Origin};

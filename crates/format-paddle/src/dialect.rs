@@ -114,10 +114,9 @@ impl<'a> Paddle<'a> {
         }
         let mut slices = Vec::new();
         for name in names.items().map(|name| name.as_str().unwrap_or("?")) {
-            let slice = unused.remove(name).map(|slice| self.array(slice)).transpose()?.flatten();
-            slices.push(
-                slice.ok_or_else(|| Error::malformed(format!("its slice `{name}` is missing")))?,
-            );
+            let missing = || Error::malformed(format!("its slice `{name}` is missing"));
+            let slice = unused.remove(name).ok_or_else(missing)?;
+            slices.push(self.array(slice)?.ok_or_else(missing)?);
         }
         (Tensor::concat(&slices, 0).and_then(|flat| flat.reshape(&shape))).map_err(|error| {
             Error::malformed(format!("its slices do not fit: {}", error.message()))

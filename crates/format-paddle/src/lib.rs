@@ -78,12 +78,19 @@ pub fn read(source: Arc<dyn Source>, options: &ReadOptions) -> Result<Checkpoint
             .filter(|(_, tensor)| paddle.saw_u16 && tensor.dtype() == DType::BF16);
         let names = text::list(guessed.map(|(name, _)| name));
         if !names.is_empty() {
-            checkpoint.notices.push(Notice::warning(format!(
-                "read uint16 arrays as bf16, as Paddle does, though nothing shows that Paddle wrote them: {names}"
-            )));
+            let message = format!(
+                "read uint16 arrays as bf16, as Paddle does, though nothing shows that Paddle \
+                 wrote them: {names}"
+            );
+            checkpoint.notices.push(Notice::warning(message).with_code("uint16-as-bf16"));
         }
     }
     checkpoint.notices.extend(pickle.trailing_notice());
+    let limits = options.limits.clone();
+    checkpoint.values.read_with(move || {
+        let pickle = Pickle::read(source.clone(), 0..source.size(), &limits)?;
+        pickle.root().to_plain(&mut Paddle::default())
+    });
     Ok(checkpoint)
 }
 

@@ -1,21 +1,29 @@
-//! The format from before torch 1.6: five pickles (a magic number, a version, facts about the machine, the
-//! object, and the keys of its storages), then each storage after its number of elements.
+//! The format from before torch 1.6: five pickles (a magic number, a version, facts about the
+//! machine, the object, and the keys of its storages), then each storage after its number of
+//! elements.
 //!
 //! The storages are little-endian whatever the facts say.
 
 use std::collections::HashMap;
-use std::ops::Range;
-use std::sync::Arc;
 
+use tensorferry_archive::Extent;
 use tensorferry_pickle::Pickle;
-use tensorferry_store::{Checkpoint, Error, Limits, Notice, ReadOptions, Result, Source, text};
+use tensorferry_store::{Error, Limits, Result, Source};
 
-use crate::dialect::{self, Storages};
-use crate::extent::Extent;
 use crate::storage::{Storage, StorageId};
 
 const MAGIC: i128 = 0x1950_a86a_20f9_469c_fc6c;
 const VERSION: i128 = 1001;
+/// The bytes in front of each storage.
+const COUNT_LEN: u64 = 8;
+
+/// A file of this format.
+pub(crate) struct Legacy {
+    pub(crate) object: Pickle,
+    pub(crate) storages: HashMap<String, Extent>,
+    /// Where the last storage ends.
+    pub(crate) end: u64,
+}
 
 /// Whether `head` has the magic number, as any protocol spells it, or is a file cut inside it.
 pub(crate) fn has_magic(head: &[u8]) -> bool {
@@ -31,103 +39,76 @@ pub(crate) fn has_magic(head: &[u8]) -> bool {
     }
 }
 
-pub(crate) fn read(file: &Arc<dyn Source>, options: &ReadOptions) -> Result<Checkpoint> {
-    let (object, keys) = pickles(file, 0..file.size(), &options.limits)?;
-    let (extents, end) = locate_storages(file, &object, &keys, file.size())?;
-    let mut checkpoint = dialect::checkpoint(&**file, &object, Storages::ByKey(extents), options)?;
-    checkpoint.variant = "non-zip".into();
-    if end < file.size() {
-        let rest = text::size(file.size() - end);
-        checkpoint.notices.push(Notice::warning(format!("ignored {rest} after the last storage")));
+impl Legacy {
+    /// Reads the pickles, and works out where each storage lies.
+    pub(crate) fn open(file: &Extent, limits: &Limits) -> Result<Self> {
+        let mut rest = file.range();
+        let mut next_pickle = || {
+            let pickle = Pickle::read(file.source.clone(), rest.clone(), limits)?;
+            rest.start = pickle.end();
+            Ok::<_, Error>(pickle)
+        };
+        if next_pickle()?.root().as_int() != Some(MAGIC) {
+            return Err(Error::malformed("torch's magic number is wrong"));
+        }
+        if next_pickle()?.root().as_int() != Some(VERSION) {
+            let message = format!("the version of torch's non-zip format is not {VERSION}");
+            return Err(Error::unsupported(message));
+        }
+        let _machine = next_pickle()?;
+        let (object, keys) = (next_pickle()?, next_pickle()?);
+        let (storages, end) = locate_storages(file, &object, &keys)?;
+        Ok(Self { object, storages, end })
     }
-    Ok(checkpoint)
-}
 
-/// What `pickle.dump` writes. Each storage is inside the pickle; see [`read_storage`].
-pub(crate) fn read_plain_pickle(
-    file: &Arc<dyn Source>,
-    options: &ReadOptions,
-) -> Result<Checkpoint> {
-    let pickle = Pickle::read(file.clone(), 0..file.size(), &options.limits)?;
-    let mut checkpoint =
-        dialect::checkpoint(&**file, &pickle, Storages::ByKey(HashMap::new()), options)?;
-    checkpoint.variant = "plain pickle".into();
-    checkpoint.notices.extend(pickle.trailing_notice());
-    Ok(checkpoint)
-}
-
-/// The storage that is the object of the file in `range`.
-pub(crate) fn read_storage(
-    source: &Arc<dyn Source>,
-    range: Range<u64>,
-    limits: &Limits,
-) -> Result<Option<Storage>> {
-    let (object, keys) = pickles(source, range.clone(), limits)?;
-    let (mut extents, _) = locate_storages(source, &object, &keys, range.end)?;
-    let id = object.root().persistent_id().map(StorageId::parse).transpose()?.flatten();
-    id.and_then(|id| Some(id.bind(extents.remove(id.key)?))).transpose()
-}
-
-/// The pickles of the object and of the keys.
-fn pickles(
-    source: &Arc<dyn Source>,
-    mut range: Range<u64>,
-    limits: &Limits,
-) -> Result<(Pickle, Pickle)> {
-    let mut next = || {
-        Pickle::read(source.clone(), range.clone(), limits)
-            .inspect(|pickle| range.start = pickle.end())
-    };
-    if next()?.root().as_int() != Some(MAGIC) {
-        return Err(Error::malformed("torch's magic number is wrong"));
+    /// The object, if it is a storage.
+    pub(crate) fn into_storage(mut self) -> Result<Option<Storage>> {
+        let Some(id) = StorageId::of(self.object.root())? else { return Ok(None) };
+        let Some(extent) = self.storages.remove(id.key) else { return Ok(None) };
+        id.bind(extent).map(Some)
     }
-    if next()?.root().as_int() != Some(VERSION) {
-        return Err(Error::unsupported(format!(
-            "the version of torch's non-zip format is not {VERSION}"
-        )));
-    }
-    let _machine = next()?;
-    Ok((next()?, next()?))
 }
 
 /// Each storage's bytes, and where the last ends. Their sizes are in the object's pickle.
-fn locate_storages<'a>(
-    source: &Arc<dyn Source>,
-    object: &'a Pickle,
+fn locate_storages(
+    file: &Extent,
+    object: &Pickle,
     keys: &Pickle,
-    end: u64,
-) -> Result<(HashMap<&'a str, Extent>, u64)> {
+) -> Result<(HashMap<String, Extent>, u64)> {
     let mut ids = HashMap::new();
     for id in object.persistent_ids() {
         if let Some(id) = StorageId::parse(id)? {
             ids.entry(id.key).or_insert(id);
         }
     }
-    let (mut extents, mut position) = (HashMap::new(), keys.end());
+    let (mut extents, mut position, file_end) = (HashMap::new(), keys.end(), file.range().end);
     for key in keys.root().items() {
-        let id = (key.as_str().and_then(|key| ids.remove(key))).ok_or_else(|| {
-            Error::malformed(format!(
-                "the storage {key:?} is listed twice, or nothing refers to it"
-            ))
-        })?;
+        let Some(id) = key.as_str().and_then(|key| ids.remove(key)) else {
+            let message = format!("the storage {key:?} is listed twice, or nothing refers to it");
+            return Err(Error::malformed(message));
+        };
         let (header, elements) = (position, id.elements);
-        position = id.byte_len().saturating_add(header + 8);
-        if position > end {
+        position = id.byte_len().saturating_add(header + COUNT_LEN);
+        if position > file_end {
             return Err(Error::truncated(format_args!(
-                "it has {end} bytes, but a storage ends at {position}"
+                "it has {file_end} bytes, but a storage ends at {position}"
             )));
         }
-        let extent = Extent::behind_header(source, id.byte_len(), move |source| {
-            let mut count = [0; 8];
-            source.read_at(header, &mut count)?;
-            match u64::from_le_bytes(count) {
-                found if found == elements => Ok(header + 8),
-                found => Err(Error::malformed(format!(
-                    "a storage of {elements} elements is stored with {found}"
-                ))),
-            }
-        })?;
-        extents.insert(id.key, extent);
+        let locate = move |source: &dyn Source| skip_count(source, header, elements);
+        let extent = Extent::behind_header(&file.source, header..position, id.byte_len(), locate)?;
+        extents.insert(id.key.to_owned(), extent);
     }
     Ok((extents, position))
+}
+
+/// Checks the number of elements at `header`, and returns the offset after it.
+fn skip_count(source: &dyn Source, header: u64, elements: u64) -> Result<u64> {
+    let mut count = [0; COUNT_LEN as usize];
+    source.read_at(header, &mut count)?;
+    let found = u64::from_le_bytes(count);
+    if found != elements {
+        let message = format!("a storage of {elements} elements is stored with {found}");
+        return Err(Error::malformed(message));
+    }
+    Ok(header + COUNT_LEN)
 }

@@ -14,67 +14,46 @@
 //! # Ok::<(), tensorferry_torch::Error>(())
 //! ```
 //!
-//! It reads what `torch.save` writes, in the zip format and the older one, TorchScript archives, and tensors
-//! in a plain pickle. Nested containers flatten with dots; see [`ReadOptions::root`]. A module gives the
-//! names of its `state_dict()`, without what a class adds to that in code. Sparse, nested, quantised and meta
-//! tensors, and subclasses that only wrap others, are listed but [unreadable](Tensor::unreadable).
+//! It reads what `torch.save` writes, in the zip format and the older one, TorchScript archives,
+//! and tensors in a plain pickle. Nested containers flatten with dots; see [`ReadOptions::root`].
+//! A module gives the names of its `state_dict()`, without what a class adds to that in code. A
+//! distributed tensor gives the part that the file has, with a warning. Sparse, nested, quantised
+//! and meta tensors, and subclasses that only wrap others, are listed but
+//! [unreadable](Tensor::unreadable).
 //!
-//! It writes the zip format, which `torch.load` accepts with `weights_only=True` and with `mmap=True`.
+//! It writes the zip format, which `torch.load` accepts with `weights_only=True` and `mmap=True`.
 
 #![forbid(unsafe_code)]
 
 mod archive;
 mod dialect;
+mod distributed;
 mod dtype;
-mod extent;
 mod legacy;
 mod module;
+mod read;
 mod script;
 mod storage;
+mod storages;
 mod tensor;
 mod write;
-mod zip;
 
+use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
-use tensorferry_pickle::Pickle;
+use tensorferry_archive::Extent;
 pub use tensorferry_store as store;
 pub use tensorferry_store::{
     Array, Checkpoint, DType, Error, ErrorKind, Layout, Metadata, Notice, ReadOptions, Result,
     Source, Tensor, TensorMap, TensorStore, Value,
 };
-use tensorferry_store::{FileSource, Folder, Limits, shards};
+use tensorferry_store::{FileSource, Folder, Limits, PlainFile, shards};
 
-const FORMAT: &str = "torch";
-
-enum Container {
-    Zip,
-    Legacy,
-    PlainPickle,
-    Tar,
-}
-
-fn container(source: &Arc<dyn Source>) -> Result<Option<Container>> {
-    let head = source.read_vec(0, source.size().min(4096), &Limits::default())?;
-    let mentions = |word: &[u8]| head.windows(word.len()).any(|found| found == word);
-    Ok(match head[..] {
-        // A length and a JSON object, as safetensors begins. Its first bytes can be anything.
-        [_, _, _, _, 0, 0, 0, 0, b'{', ..] => None,
-        [b'P', b'K', 3, 4, ..] | [b'P', b'K', 3] | [b'P', b'K'] => Some(Container::Zip),
-        _ if legacy::has_magic(&head) => Some(Container::Legacy),
-        _ if matches!(head.get(257..263), Some(b"ustar\0" | b"ustar ")) => Some(Container::Tar),
-        _ if (mentions(b"torch._utils") || mentions(b"torch.nn.")) && Pickle::sniff(source)? => {
-            Some(Container::PlainPickle)
-        }
-        _ => None,
-    })
-}
-
-/// Whether `source` is a torch file, whole or not. It is also true of other zip and tar archives, for which
-/// [`read`] says what they are.
+/// Whether `source` is a torch file, whole or not. It is also true of other zip and tar archives,
+/// for which [`read()`] says what they are.
 pub fn sniff(source: &Arc<dyn Source>) -> Result<bool> {
-    Ok(container(source)?.is_some())
+    Ok(read::kind(&Extent::whole(source))?.is_some())
 }
 
 /// Opens a file with the default options.
@@ -84,20 +63,19 @@ pub fn open(path: impl AsRef<Path>) -> Result<Checkpoint> {
 
 /// Reads the names, dtypes and shapes. The tensors read their data from `source` when asked.
 pub fn read(source: Arc<dyn Source>, options: &ReadOptions) -> Result<Checkpoint> {
-    let checkpoint = match container(&source)? {
-        Some(Container::Zip) => archive::read(&source, options),
-        Some(Container::Legacy) => legacy::read(&source, options),
-        Some(Container::Tar) => Err(archive::tar_error(&*source)),
-        Some(Container::PlainPickle) => legacy::read_plain_pickle(&source, options),
-        None if Pickle::sniff(&source)? => legacy::read_plain_pickle(&source, options),
-        None if source.size() < 4 => {
-            Err(Error::truncated(format_args!("it has {} bytes", source.size())))
-        }
-        None => Err(Error::malformed(
-            "it is not a torch checkpoint, which is a zip archive or a pickle",
-        )),
-    };
-    checkpoint.map_err(|error| error.in_file(source.name()))
+    read::checkpoint(&source, options).map_err(|error| error.in_file(source.name()))
+}
+
+/// Reads the file in `range` of `source` as a tree of data. It need not have tensors.
+#[doc(hidden)]
+pub fn read_plain(
+    source: Arc<dyn Source>,
+    range: Range<u64>,
+    limits: &Limits,
+) -> Result<PlainFile> {
+    let len = range.end.saturating_sub(range.start);
+    source.check_range(range.start, len)?;
+    read::plain(&Extent { source, start: range.start, len }, limits)
 }
 
 /// Reads the shards in `folder` that `index`, a `pytorch_model.bin.index.json`, names.

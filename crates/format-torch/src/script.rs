@@ -54,13 +54,11 @@ impl<'a> Classes<'a> {
             // Should reading fail, it is not tried again for each instance.
             self.0.insert(module, HashMap::new());
             // A slash would let many modules name one file, and each would have it read again.
-            let path =
-                (!module.contains('/')).then(|| format!("code/{}.py", module.replace('.', "/")));
-            let code = path
-                .map(|path| archive.read_record(&path))
-                .transpose()?
-                .flatten()
-                .unwrap_or_default();
+            if module.contains('/') {
+                return Ok(None);
+            }
+            let path = format!("code/{}.py", module.replace('.', "/"));
+            let code = archive.read_record(&path)?.unwrap_or_default();
             self.0.insert(module, module_classes(&String::from_utf8_lossy(&code)));
         }
         Ok(self.0[module].get(class))

@@ -1,10 +1,10 @@
 //! Storages: the flat arrays that tensors are views of.
 
+use tensorferry_archive::Extent;
 use tensorferry_pickle::Node;
 use tensorferry_store::{DType, Error, Result, Tensor};
 
 use crate::dtype;
-use crate::extent::Extent;
 
 /// What a persistent id says of a storage.
 pub(crate) struct StorageId<'a> {
@@ -16,6 +16,14 @@ pub(crate) struct StorageId<'a> {
 }
 
 impl<'a> StorageId<'a> {
+    /// `None` if `node` does not stand for a storage.
+    pub(crate) fn of(node: Node<'a>) -> Result<Option<Self>> {
+        match node.persistent_id() {
+            Some(id) => Self::parse(id),
+            None => Ok(None),
+        }
+    }
+
     /// `None` if `id` is not that of a storage.
     pub(crate) fn parse(id: Node<'a>) -> Result<Option<Self>> {
         if id.item(0).and_then(Node::as_str) != Some("storage") {
@@ -90,7 +98,8 @@ impl Storage {
             let elements = self.extent.len / width;
             if last >= elements {
                 return Err(Error::malformed(format!(
-                    "the view reaches beyond its storage: to element {last}, where there are {elements}"
+                    "the view reaches beyond its storage: to element {last}, \
+                     where there are {elements}"
                 )));
             }
             start += offset * width;
@@ -99,10 +108,9 @@ impl Storage {
             if shape.is_empty() {
                 (shape, strides) = (vec![1], vec![1]);
             }
-            shape
-                .last_mut()
-                .into_iter()
-                .for_each(|last| *last = last.saturating_mul(dtype.block_len()));
+            if let Some(last) = shape.last_mut() {
+                *last = last.saturating_mul(dtype.block_len());
+            }
         }
         Tensor::from_strided(self.extent.source.clone(), start, dtype, &shape, &strides)
     }

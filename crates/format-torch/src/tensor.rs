@@ -3,7 +3,7 @@
 use tensorferry_pickle::Node;
 use tensorferry_store::{DType, Error, Result, Tensor};
 
-use crate::dialect::Torch;
+use crate::storages::Storages;
 use crate::{dtype, module};
 
 /// torch nests three calls at most: a subclass, of a parameter, of a device's tensor.
@@ -29,7 +29,7 @@ fn unreadable(
     )
 }
 
-impl<'a> Torch<'a> {
+impl<'a> Storages<'a> {
     /// The tensor that `node` rebuilds, and the state of its attributes.
     pub(crate) fn tensor(
         &mut self,
@@ -91,7 +91,8 @@ impl<'a> Torch<'a> {
         Ok(Some((tensor, attributes)))
     }
 
-    fn inner(
+    /// The tensor inside a wrapper, and the state of its attributes.
+    pub(crate) fn inner(
         &mut self,
         node: Option<Node<'a>>,
         depth: usize,

@@ -2,11 +2,11 @@
 
 use std::collections::HashMap;
 
+use tensorferry_archive::ZipLayout;
 use tensorferry_pickle::Pickler;
 use tensorferry_store::{Error, Layout, Result, Tensor, TensorStore};
 
 use crate::dtype;
-use crate::zip::ZipWriter;
 
 pub(crate) fn layout(store: &dyn TensorStore, key: Option<&str>) -> Result<Layout> {
     let entries = store.entries()?;
@@ -25,13 +25,13 @@ pub(crate) fn layout(store: &dyn TensorStore, key: Option<&str>) -> Result<Layou
     let pickle = pickler.finish(store.metadata());
 
     // There is no `.format_version`, which would let torch work out offsets as if it had written the file.
-    let mut zip = ZipWriter::default();
-    zip.push_bytes("archive/data.pkl", &pickle.to_bytes()?);
-    zip.push_bytes("archive/byteorder", b"little");
+    let mut zip = ZipLayout::default();
+    zip.push_bytes("archive/data.pkl", &pickle.to_bytes()?)?;
+    zip.push_bytes("archive/byteorder", b"little")?;
     for (number, (name, tensor)) in storages.into_iter().enumerate() {
         zip.push_tensor(&format!("archive/data/{number}"), name, tensor.clone())?;
     }
-    zip.push_bytes("archive/version", b"3\n");
+    zip.push_bytes("archive/version", b"3\n")?;
     let mut layout = zip.finish();
     pickle.notices().iter().for_each(|notice| layout.push_notice(notice.clone()));
     Ok(layout)

@@ -143,9 +143,11 @@ impl Pickle {
     /// A warning if the source goes on after the pickle, as it does after a second `pickle.dump`.
     pub fn trailing_notice(&self) -> Option<Notice> {
         let rest = self.source.size().saturating_sub(self.end);
-        (rest > 0).then(|| {
-            Notice::warning(format!("ignored {} after the end of the pickle", text::size(rest)))
-        })
+        if rest == 0 {
+            return None;
+        }
+        let message = format!("ignored {} after the end of the pickle", text::size(rest));
+        Some(Notice::warning(message).with_code("trailing-bytes"))
     }
 
     /// Every persistent id, in the order of the file.

@@ -43,7 +43,7 @@ impl Node<'_> {
     }
 
     /// The text of any kind of string. What is not UTF-8 is taken as latin-1.
-    fn read_text(self) -> Result<Option<String>> {
+    pub(crate) fn read_text(self) -> Result<Option<String>> {
         let bytes = match (self.value(), self.callable(), self.arg(0).map(|arg| (arg, arg.value())))
         {
             (Value::String(_, span), ..) => self.pickle.heap[span.range()].to_vec(),

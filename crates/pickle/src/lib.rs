@@ -40,6 +40,7 @@ mod node;
 mod numpy;
 mod opcode;
 mod pickler;
+mod plain;
 mod tree;
 
 pub use arena::Pickle;

@@ -1,6 +1,6 @@
 //! numpy arrays, as numpy 1 and 2 pickle them.
 
-use tensorferry_store::{DType, Error, Result, Tensor};
+use tensorferry_store::{DType, Error, Plain, Result, Tensor};
 
 use crate::Node;
 use crate::node::signed;
@@ -74,6 +74,27 @@ impl<'a> Node<'a> {
         type_code(parts.dtype)?.starts_with('O').then_some(parts.data)
     }
 
+    /// A numpy scalar as Python's own number or string, if it is one of those kinds.
+    pub(crate) fn numpy_scalar(self) -> Result<Option<Plain>> {
+        let (Some("multiarray.scalar"), Some(dtype), Some(data)) =
+            (self.numpy_function(), self.arg(0), self.arg(1))
+        else {
+            return Ok(None);
+        };
+        if let Some(number) = self.numpy_integer()? {
+            return Ok(Some(Plain::Int(number)));
+        }
+        if let Some(text) = self.numpy_text()? {
+            return Ok(Some(Plain::Text(text.into())));
+        }
+        let scalar = Parts { shape: Vec::new(), dtype, data, order: Order::C }.tensor()?;
+        Ok(match scalar.dtype() {
+            DType::Bool => Some(Plain::Bool(scalar.to_bytes()? != [0])),
+            dtype if dtype.is_float() => Some(Plain::Float(scalar.to_vec::<f64>()?[0])),
+            _ => None,
+        })
+    }
+
     /// The value of a numpy integer scalar.
     pub(crate) fn numpy_integer(self) -> Result<Option<i128>> {
         let (Some("multiarray.scalar"), Some(dtype), Some(data)) =
@@ -94,8 +115,8 @@ impl<'a> Node<'a> {
     pub(crate) fn numpy_text(self) -> Result<Option<String>> {
         let is_text = self.numpy_function() == Some("multiarray.scalar")
             && self.arg(0).and_then(type_code).is_some_and(|code| code.starts_with('U'));
-        let data = self.arg(1).filter(|_| is_text).map(Self::as_bytes).transpose()?.flatten();
-        let Some((source, range)) = data else { return Ok(None) };
+        let (true, Some(data)) = (is_text, self.arg(1)) else { return Ok(None) };
+        let Some((source, range)) = data.as_bytes()? else { return Ok(None) };
         let bytes = source.read_vec(range.start, range.end - range.start, &self.pickle.limits)?;
         self.pickle.spend(bytes.len() / 16)?;
         Ok(bytes

@@ -29,9 +29,8 @@ impl Pickler {
         let keys: Vec<&str> = lost.map(|(key, _)| key).collect();
         if !keys.is_empty() {
             let (count, keys) = (text::count(keys.len(), "metadata key"), text::list(keys));
-            self.layout.push_notice(Notice::note(format!(
-                "left out {count} that the format cannot hold: {keys}"
-            )));
+            let message = format!("left out {count} that the format cannot hold: {keys}");
+            self.layout.push_notice(Notice::note(message).with_code("metadata-left-out"));
         }
         self.put(&[STOP]);
         self.layout

@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use crate::text::printable;
-use crate::{Error, Limits, Metadata, Result, Source, Tensor, TensorMap, TensorStore};
+use crate::{Error, Limits, Metadata, PlainValues, Result, Source, Tensor, TensorMap, TensorStore};
 
 /// How to read a checkpoint.
 #[derive(Clone, Debug, Default)]
@@ -69,6 +69,8 @@ pub struct Checkpoint {
     pub callables: Vec<Callable>,
     /// The checksums that the file holds. Opening does not check them.
     pub checksums: Vec<Checksum>,
+    /// What a pickle holds beside its tensors, such as `hyper_parameters`.
+    pub values: PlainValues,
 }
 
 impl Checkpoint {
@@ -83,6 +85,7 @@ impl Checkpoint {
             outline: Vec::new(),
             callables: Vec::new(),
             checksums: Vec::new(),
+            values: PlainValues::default(),
         }
     }
 }

@@ -29,6 +29,7 @@ mod error;
 pub mod json;
 mod limits;
 mod metadata;
+mod plain;
 mod scratch;
 pub mod shards;
 mod source;
@@ -47,6 +48,9 @@ pub use error::{Error, ErrorKind, Result};
 pub use half;
 pub use limits::{Limit, Limits};
 pub use metadata::{Array, Metadata, Value};
+pub use plain::PlainValues;
+#[doc(hidden)]
+pub use plain::{Plain, PlainFile, PlainObject};
 #[cfg(feature = "mmap")]
 pub use source::MappedSource;
 pub use source::{

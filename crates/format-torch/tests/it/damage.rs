@@ -70,7 +70,7 @@ fn the_directory_is_not_believed() -> Result<()> {
         ("views.pt", 20, &[0xfe; 4], "overlaps"),
         ("views.pt", 24, &[1], "two sizes"),
         ("views.pt", 8, &[1], "encrypted"),
-        ("views.pt", 10, &[12], "method 12"),
+        ("views.pt", 10, &[12], "other than deflate"),
         ("views.pt", 28, &[0xff; 2], "makes no sense"),
         ("views-deflated.pt", 24, &[0xfe; 4], "`inflation` limit"),
         ("views-deflated.pt", 24, &[97], "does not unpack"),

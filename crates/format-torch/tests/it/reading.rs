@@ -114,10 +114,8 @@ fn a_comment_and_zero_checksums_are_tolerated() -> Result<()> {
     let mut bytes = fixture("views.pt");
     positions(&bytes, b"PK\x01\x02").into_iter().for_each(|entry| bytes[entry + 16..][..4].fill(0));
     bytes.truncate(bytes.len() - 2);
-    bytes.extend(
-        1100u16.to_le_bytes().iter().chain(b"PK\x05\x06\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0"),
-    );
-    bytes.resize(bytes.len() + 1100 - 22, b' ');
+    bytes.extend(1100u16.to_le_bytes());
+    bytes.resize(bytes.len() + 1100, b' ');
     let checkpoint = read(&bytes)?;
     assert_eq!((listing(&checkpoint)?, checkpoint.checksums.len()), (expected("views"), 0));
     Ok(())

@@ -44,6 +44,8 @@ pub(super) struct Vertex {
     pub(super) node: Id,
     edges: Range<u32>,
     pub(super) tensor: Option<Result<Tensor>>,
+    /// Whether the tensor is less than the whole that it is one rank's part of.
+    pub(super) is_part: bool,
     /// The plainest access that every edge has on some path to a tensor.
     pub(super) reach: Option<Access>,
 }
@@ -122,7 +124,7 @@ impl<'a> Graph<'a> {
 
     fn add_vertex(&mut self, node: Id) -> Result<()> {
         self.vertex_of[node as usize] = self.vertices.len() as u32;
-        self.vertices.push(Vertex { node, edges: 0..0, tensor: None, reach: None });
+        self.vertices.push(Vertex { node, edges: 0..0, tensor: None, is_part: false, reach: None });
         self.pickle.spend(VERTEX_COST)
     }
 
@@ -142,6 +144,10 @@ impl<'a> Graph<'a> {
             Ok(Some(Reading::Tensor(tensor, attributes))) => {
                 self.vertices[vertex].tensor = Some(Ok(tensor));
                 self.link_state(attributes, Access::Aside);
+            }
+            Ok(Some(Reading::Part { tensor, is_whole })) => {
+                self.vertices[vertex].tensor = Some(Ok(tensor));
+                self.vertices[vertex].is_part = !is_whole;
             }
             Ok(Some(Reading::Entries { listed, unlisted })) => {
                 self.link_entries(listed, Access::Listed);

@@ -5,7 +5,9 @@ mod names;
 mod report;
 mod root;
 
-use tensorferry_store::{Callable, Checkpoint, Error, Limit, ReadOptions, Result, Tensor, text};
+use tensorferry_store::{
+    Callable, Checkpoint, Error, Limit, Plain, ReadOptions, Result, Tensor, text,
+};
 
 use self::graph::Graph;
 use crate::{Node, Pickle, callables};
@@ -34,6 +36,14 @@ impl<'a> Dialect<'a> for () {
 pub enum Reading<'a> {
     /// A tensor, and the state of any attributes that were set on it.
     Tensor(Tensor, Option<Node<'a>>),
+    /// One rank's part of a distributed tensor. Among the plain values it stays the object that it
+    /// is, which says where the part belongs.
+    Part {
+        /// The values that this file has.
+        tensor: Tensor,
+        /// Whether they happen to be all of them.
+        is_whole: bool,
+    },
     /// A container with these keys and values.
     Entries {
         /// Those that are read.
@@ -72,16 +82,31 @@ impl Pickle {
             checkpoint.outline = graph.outline()?;
             checkpoint.root = root.path;
             checkpoint.callables = callables;
+            let state_dict = self.node(graph.vertices[root.vertex].node);
+            checkpoint.values.module_versions = module_versions(state_dict);
             Ok(checkpoint)
         };
         read().map_err(|error: Error| error.in_file(self.source.name()))
     }
 
-    fn callables<'a>(&self, dialect: &dyn Dialect<'a>) -> Vec<Callable> {
+    /// The classes and functions that the pickle names, sorted.
+    pub fn callables<'a>(&self, dialect: &dyn Dialect<'a>) -> Vec<Callable> {
         let mut names: Vec<&str> = self.globals.iter().map(|name| &**name).collect();
         names.sort_unstable();
         let is_ordinary = |name| callables::builds_plain_data(name) || dialect.is_ordinary(name);
         names.into_iter().map(|name| Callable::new(name, is_ordinary(name))).collect()
+    }
+}
+
+/// The `_metadata` that torch sets on a state dict. The tensors can do without it, so a failure
+/// is kept for whoever would write it.
+fn module_versions(state_dict: Node<'_>) -> Option<Plain> {
+    if state_dict.entries().len() == 0 {
+        return None;
+    }
+    match state_dict.state()?.get("_metadata")?.to_plain(&mut ()) {
+        Ok(versions) => Some(versions),
+        Err(error) => Some(Plain::Unread(error.message().into())),
     }
 }
 

@@ -32,6 +32,20 @@ impl Graph<'_> {
         Ok(tensors)
     }
 
+    /// The names under `root` of tensors that are only one rank's part.
+    pub(super) fn part_names(&self, root: usize) -> Result<Vec<String>> {
+        let mut names = Vec::new();
+        if self.vertices.iter().any(|vertex| vertex.is_part) {
+            self.for_each_path(root, |name, vertex| {
+                if self.vertices[vertex].is_part {
+                    names.push(name.to_owned());
+                }
+                Ok(())
+            })?;
+        }
+        Ok(names)
+    }
+
     pub(super) fn take_error(&mut self, vertex: usize) -> Option<Error> {
         self.vertices[vertex].tensor.take_if(|tensor| tensor.is_err())?.err()
     }

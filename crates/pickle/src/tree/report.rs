@@ -19,39 +19,114 @@ impl Graph<'_> {
     pub(super) fn notices(&self, root: &Root) -> Result<Vec<Notice>> {
         let mut notices = Vec::new();
         let outside = self.left_outside(root)?;
-        if let Some(path) = root.path.as_ref().filter(|_| !outside.is_empty()) {
-            notices.push(Notice::note(format!(
-                "read only `{path}`, and left out {}; `--root .` reads the whole file",
-                text::list(outside)
-            )));
+        if let Some(path) = &root.path
+            && !outside.is_empty()
+        {
+            let outside = text::list(outside);
+            let message = format!(
+                "read only `{path}`, and left out {outside}; `--root .` reads the whole file"
+            );
+            notices.push(Notice::note(message).with_code("outside-root"));
         }
         for (access, paths) in self.left_inside(root)? {
             let (count, paths) = (text::count(paths.len(), "tensor"), text::list(paths));
-            notices.push(match access {
-                Access::Unlisted => {
-                    Notice::note(format!("left out {count} that `state_dict()` omits: {paths}"))
-                }
-                _ => Notice::warning(format!(
+            if access == Access::Unlisted {
+                let message = format!("left out {count} that `state_dict()` omits: {paths}");
+                notices.push(Notice::note(message).with_code("outside-state-dict"));
+            } else {
+                let message = format!(
                     "left out {count} inside Python objects that are not containers: {paths}; \
                      `--root` can name such an object"
-                )),
-            });
+                );
+                notices.push(Notice::warning(message).with_code("inside-objects"));
+            }
         }
-        let is_plain_value = |edge: &&Edge| {
-            let is_none = matches!(self.pickle.node(edge.child).value(), Value::None);
-            edge.access == Access::Listed && !is_none && self.follow(edge, Access::Aside).is_none()
-        };
-        let values = self.edges(root.vertex).iter().filter(is_plain_value).enumerate();
-        let name = |(index, edge)| {
-            if index < NAMED { self.path(root.path.as_deref(), edge) } else { String::new() }
-        };
-        let values = text::list(values.map(name));
-        // What a module holds without tensors is its layers without weights, which nobody misses.
-        let is_dict = !self.pickle.node(self.vertices[root.vertex].node).body().entries.is_empty();
-        if is_dict && !values.is_empty() {
-            notices.push(Notice::note(format!("left out values that are not tensors: {values}")));
+        notices.extend(self.plain_values_notice(root));
+        notices.extend(self.optimizer_notice(root)?);
+        let parts = self.part_names(root.vertex)?;
+        if !parts.is_empty() {
+            let (count, names) = (text::count(parts.len(), "tensor"), text::folded_list(parts));
+            let message = format!(
+                "the file has only one rank's part of {count}: {names}; \
+                 give its folder for the whole model"
+            );
+            notices.push(Notice::warning(message).with_code("rank-alone"));
         }
         Ok(notices)
+    }
+
+    fn plain_values_notice(&self, root: &Root) -> Option<Notice> {
+        // What a module holds without tensors is its layers without weights, which nobody misses.
+        if !self.is_dict(root.vertex) {
+            return None;
+        }
+        let mut names = Vec::new();
+        for edge in self.edges(root.vertex) {
+            let is_none = matches!(self.pickle.node(edge.child).value(), Value::None);
+            let has_tensors = self.follow(edge, Access::Aside).is_some();
+            if edge.access != Access::Listed || is_none || has_tensors {
+                continue;
+            }
+            let is_shown = names.len() < NAMED;
+            names.push(if is_shown {
+                self.path(root.path.as_deref(), edge)
+            } else {
+                String::new()
+            });
+        }
+        if names.is_empty() {
+            return None;
+        }
+        let message = format!("left out values that are not tensors: {}", text::list(names));
+        Some(Notice::note(message).with_code("plain-values-left-out"))
+    }
+
+    /// Warns of `{"net": …, "opt": …}`, in which no usual key marks the weights.
+    fn optimizer_notice(&self, root: &Root) -> Result<Option<Notice>> {
+        if !self.is_dict(root.vertex) || self.is_optimizer_state(root.vertex) {
+            return Ok(None);
+        }
+        let (mut optimizers, mut others) = (Vec::new(), Vec::new());
+        let mut has_loose_tensors = false;
+        for edge in self.edges(root.vertex) {
+            let Some(child) = self.follow(edge, Access::Listed) else { continue };
+            if self.is_tensor(child) {
+                has_loose_tensors = true;
+                continue;
+            }
+            // Paddle's and JAX's optimizers have no shape of their own, so only the key tells.
+            let key = self.path(None, edge);
+            let is_named = ["opt", "optim", "opt_state"].contains(&key.as_str())
+                || key.starts_with("optimizer");
+            let mut inner = self.edges(child).iter().filter_map(|edge| self.target(edge));
+            let is_shaped = self.is_optimizer_state(child)
+                || inner.any(|vertex| self.is_optimizer_state(vertex));
+            self.pickle.spend(self.edges(child).len())?;
+            if is_named || is_shaped { optimizers.push(key) } else { others.push(edge) }
+        }
+        let Some(first) = optimizers.first() else { return Ok(None) };
+        let way_out = match others.first() {
+            Some(edge) => {
+                format!("`--root {}` leaves it out", self.path(root.path.as_deref(), edge))
+            }
+            None if has_loose_tensors => format!("`--exclude '{first}.*'` leaves it out"),
+            None => return Ok(None),
+        };
+        let keys = text::list(&optimizers);
+        let message = format!("optimizer state is among the weights, under {keys}; {way_out}");
+        Ok(Some(Notice::warning(message).with_code("optimizer-among-weights")))
+    }
+
+    fn is_dict(&self, vertex: usize) -> bool {
+        !self.pickle.node(self.vertices[vertex].node).body().entries.is_empty()
+    }
+
+    /// Whether it is what a torch optimizer's `state_dict()` gives, which has few keys.
+    fn is_optimizer_state(&self, vertex: usize) -> bool {
+        let node = self.pickle.node(self.vertices[vertex].node);
+        node.body().entries.len() <= 32
+            && node.get("state").is_some()
+            && node.get("param_groups").is_some()
     }
 
     /// The keys beside the way down to the root, those with tensors first.

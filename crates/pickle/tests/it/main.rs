@@ -3,6 +3,7 @@
 mod arrays;
 mod hostile;
 mod oracle;
+mod plain;
 mod tree;
 
 use std::sync::Arc;

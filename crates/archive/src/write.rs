@@ -1,9 +1,17 @@
 //! Laying out an archive of stored entries, with nothing in it that differs between runs.
 
-use tensorferry_store::{Layout, Result, Tensor};
+use tensorferry_store::{Error, Layout, Result, Tensor};
 
-use super::*;
+use crate::{CENTRAL_HEADER, END_64, LOCAL_HEADER, LOCAL_HEADER_LEN};
 
+const END: &[u8; 4] = b"PK\x05\x06";
+const END_64_LOCATOR: &[u8; 4] = b"PK\x06\x07";
+/// The id of the extra field with the numbers that are too large for their places.
+const ZIP64_FIELD: u64 = 1;
+/// What stands in such a number's place.
+const IN_ZIP64_FIELD: u64 = u32::MAX as u64;
+/// The flag without which readers take a name for code page 437.
+const UTF8_NAME: u64 = 1 << 11;
 /// Where each entry's bytes start, so that torch can map them.
 const ALIGNMENT: u64 = 64;
 /// The id of the extra field that torch pads with.
@@ -13,8 +21,9 @@ const VERSIONS: [u64; 2] = [20, 45];
 /// 1 January 1980, the earliest that the format has.
 const DATE: u64 = 0x21;
 
-#[derive(Default)]
-pub(crate) struct ZipWriter {
+/// A zip archive that is yet to be written.
+#[derive(Debug, Default)]
+pub struct ZipLayout {
     layout: Layout,
     directory: Vec<u8>,
     entries: u64,
@@ -24,7 +33,9 @@ pub(crate) struct ZipWriter {
 
 /// Appends little-endian numbers, each with its width in bytes.
 fn put(record: &mut Vec<u8>, fields: &[(u64, usize)]) {
-    fields.iter().for_each(|&(number, width)| record.extend(&number.to_le_bytes()[..width]));
+    for &(number, width) in fields {
+        record.extend(&number.to_le_bytes()[..width]);
+    }
 }
 
 /// The extra field for those of `numbers` that need it.
@@ -42,34 +53,40 @@ fn zip64_field(numbers: &[u64]) -> Vec<u8> {
     field
 }
 
-impl ZipWriter {
-    pub(crate) fn push_bytes(&mut self, path: &str, bytes: &[u8]) {
-        self.push_headers(path, bytes.len() as u64, crc32fast::hash(bytes));
+impl ZipLayout {
+    /// Appends an entry of these bytes.
+    pub fn push_bytes(&mut self, path: &str, bytes: &[u8]) -> Result<()> {
+        self.push_headers(path, bytes.len() as u64, crc32fast::hash(bytes))?;
         self.layout.push_bytes(bytes);
+        Ok(())
     }
 
-    /// Errors call the tensor `name`.
-    pub(crate) fn push_tensor(&mut self, path: &str, name: &str, tensor: Tensor) -> Result<()> {
+    /// Appends an entry of a tensor's bytes. Errors call the tensor `name`.
+    pub fn push_tensor(&mut self, path: &str, name: &str, tensor: Tensor) -> Result<()> {
         let (local_crc, central_crc) = (self.layout.size() + 14, self.directory.len() as u64 + 16);
-        self.push_headers(path, tensor.byte_len(), 0);
+        self.push_headers(path, tensor.byte_len(), 0).map_err(|error| error.in_tensor(name))?;
         let number = self.layout.push_tensor(name, tensor)?;
         self.layout.patch_crc32(number, local_crc);
         self.crc_places.push((number, central_crc));
         Ok(())
     }
 
-    fn push_headers(&mut self, path: &str, len: u64, crc32: u32) {
+    fn push_headers(&mut self, path: &str, len: u64, crc32: u32) -> Result<()> {
+        if path.len() > usize::from(u16::MAX) {
+            return Err(Error::unsupported("a name in a zip archive must be shorter than 64 KiB"));
+        }
+        let flags = if path.is_ascii() { 0 } else { UTF8_NAME };
         let offset = self.layout.size();
         let version = VERSIONS[usize::from(len.max(offset) >= IN_ZIP64_FIELD)];
         let common = |record: &mut Vec<u8>, extra_len: usize| {
-            // No flags, no compression and no time of day.
-            put(record, &[(version, 2), (0, 6), (DATE, 2), (crc32.into(), 4)]);
+            // No compression and no time of day.
+            put(record, &[(version, 2), (flags, 2), (0, 4), (DATE, 2), (crc32.into(), 4)]);
             put(record, &[(len.min(IN_ZIP64_FIELD), 4); 2]);
             put(record, &[(path.len() as u64, 2), (extra_len as u64, 2)]);
         };
 
         let mut extra = zip64_field(&[len, len]);
-        let unpadded = offset + (LOCAL_HEADER_LEN + path.len() + extra.len() + 4) as u64;
+        let unpadded = offset + LOCAL_HEADER_LEN + (path.len() + extra.len() + 4) as u64;
         let padding = unpadded.next_multiple_of(ALIGNMENT) - unpadded;
         put(&mut extra, &[(PADDING_FIELD, 2), (padding, 2)]);
         extra.resize(extra.len() + padding as usize, 0);
@@ -85,22 +102,24 @@ impl ZipWriter {
         put(&mut self.directory, &[(0, 2), (0, 2), (0, 6), (offset.min(IN_ZIP64_FIELD), 4)]);
         self.directory.extend(path.as_bytes().iter().chain(&extra));
         self.entries += 1;
+        Ok(())
     }
 
-    pub(crate) fn finish(self) -> Layout {
+    /// Appends the directory.
+    pub fn finish(self) -> Layout {
         let Self { mut layout, directory, entries, crc_places } = self;
         let (offset, len) = (layout.size(), directory.len() as u64);
-        crc_places
-            .into_iter()
-            .for_each(|(tensor, place)| layout.patch_crc32(tensor, offset + place));
+        for (tensor, place) in crc_places {
+            layout.patch_crc32(tensor, offset + place);
+        }
         layout.push_bytes(&directory);
         layout.push_bytes(&end_records(entries, offset, len));
         layout
     }
 }
 
-/// What follows a directory of `len` bytes at `offset`. Like torch's, it has the zip64 records however small
-/// the archive is.
+/// What follows a directory of `len` bytes at `offset`. Like torch's, it has the zip64 records
+/// however small the archive is.
 fn end_records(entries: u64, offset: u64, len: u64) -> Vec<u8> {
     let mut tail = END_64.to_vec();
     put(&mut tail, &[(44, 8), (VERSIONS[1], 2), (VERSIONS[1], 2), (0, 8)]);
@@ -121,6 +140,7 @@ mod tests {
     use tensorferry_store::{Limits, Source};
 
     use super::*;
+    use crate::{Extent, read_directory};
 
     /// Zeros, and then `tail`.
     struct Sparse {
@@ -148,14 +168,16 @@ mod tests {
     #[test]
     fn sizes_and_offsets_can_exceed_4_gib() -> Result<()> {
         for len in [IN_ZIP64_FIELD - 1, IN_ZIP64_FIELD, 5 << 30] {
-            let mut zip = ZipWriter::default();
+            let mut zip = ZipLayout::default();
             zip.push_tensor("big", "big", Tensor::full(0u8, &[len as usize])?)?;
-            zip.push_bytes("after", b"abc");
+            zip.push_bytes("after", b"abc")?;
             let zeros = zip.layout.size();
             let tail =
                 [zip.directory.clone(), end_records(2, zeros, zip.directory.len() as u64)].concat();
-            let entries =
-                read_directory(&(Arc::new(Sparse { zeros, tail }) as _), &Limits::default())?;
+            let entries = read_directory(
+                &Extent::whole(&(Arc::new(Sparse { zeros, tail }) as _)),
+                &Limits::default(),
+            )?;
             let found: Vec<_> =
                 entries.iter().map(|entry| (&*entry.name, entry.len, entry.packed_len)).collect();
             assert_eq!(found, [("big", len, len), ("after", 3, 3)]);

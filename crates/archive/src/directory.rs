@@ -1,14 +1,15 @@
 //! Reading the central directory, and checking that what it says is possible.
 
 use std::io::{self, BufRead, Read, Seek, SeekFrom};
+use std::sync::Arc;
 
 use byteorder::{ByteOrder, LittleEndian};
 use tensorferry_store::{Error, Limit, Limits, Result, SourceReader};
 use zip::ZipArchive;
-use zip::read::{ArchiveOffset, Config};
+use zip::read::{ArchiveOffset, Config, ZipArchiveMetadata};
 
-use crate::entry::{damaged, overlaps};
-use crate::{CENTRAL_HEADER, END_64, Entry, Extent, LOCAL_HEADER_LEN};
+use crate::entry::{damaged, overlaps, skip_local_header};
+use crate::{CENTRAL_HEADER, END_64, Entry, Extent, LOCAL_HEADER_LEN, Room, behind_headers};
 
 /// Where the zip64 end record states the size of the directory.
 const DIRECTORY_SIZE_FIELD: u64 = 40;
@@ -17,34 +18,53 @@ const LONGEST_RECORD: usize = 64;
 
 /// The entries of the archive that fills `archive`, in the order of the file.
 ///
-/// Only the directory is read. No entry overlaps another or has its name, and together they are
+/// Of a remote file, only the directory is read. No entry overlaps another or has its name, and together they are
 /// within [`Limit::Inflation`]. Folders and the files that macOS adds are left out.
 pub fn read_directory(archive: &Extent, limits: &Limits) -> Result<Vec<Entry>> {
-    let (mut entries, directory_start) = list_entries(archive, limits)?;
-    entries.sort_by_key(|entry| entry.room.start);
+    let (listed, directory_start) = parse_directory(archive, limits)?;
+    let mut order = Vec::with_capacity(listed.len());
+    for index in 0..listed.len() {
+        let found = listed.entry(index).map_err(damaged)?;
+        let start = archive.start.saturating_add(found.header_start());
+        order.push((start, found.compressed_size(), index));
+    }
+    order.sort_unstable();
 
-    let mut next = directory_start;
-    for entry in entries.iter_mut().rev() {
-        let least_len = entry.packed_len.saturating_add(LOCAL_HEADER_LEN);
-        if entry.room.start.saturating_add(least_len) > next {
-            return Err(overlaps(&entry.name));
+    let mut rooms = Vec::with_capacity(order.len());
+    for (position, &(start, len, _)) in order.iter().enumerate() {
+        let end = order.get(position + 1).map_or(directory_start, |next| next.0);
+        if start.saturating_add(LOCAL_HEADER_LEN).saturating_add(len) > end.min(directory_start) {
+            return Err(overlaps(start));
         }
-        entry.room.end = next;
-        next = entry.room.start;
+        rooms.push(Room { range: start..end, len });
     }
-    entries.retain(|entry| !entry.name.ends_with('/') && !entry.name.starts_with("__MACOSX/"));
 
-    let (mut packed, mut unpacked) = (0u64, 0u64);
-    for entry in &entries {
-        packed = packed.saturating_add(entry.packed_len);
-        unpacked = unpacked.saturating_add(entry.len);
+    let extents = behind_headers(&archive.source, rooms, skip_local_header)?;
+    let (mut entries, mut unpacked) = (Vec::with_capacity(extents.len()), 0u64);
+    for (packed, (.., index)) in extents.into_iter().zip(order) {
+        let found = listed.entry(index).map_err(damaged)?;
+        // Some Windows tools put backslashes between folders.
+        let name = String::from_utf8_lossy(found.name_raw()).replace('\\', "/");
+        if name.ends_with('/') || name.starts_with("__MACOSX/") {
+            continue;
+        }
+        unpacked = unpacked.saturating_add(found.size());
+        entries.push(Entry {
+            name,
+            len: found.size(),
+            packed,
+            crc32: found.crc32(),
+            method: found.compression(),
+            encrypted: found.encrypted(),
+        });
     }
+    let packed = entries.iter().map(|entry| entry.packed.len).sum();
     limits.check_growth(Limit::Inflation, packed, unpacked)?;
     Ok(entries)
 }
 
-/// The entries as the directory lists them, and the directory's offset in the source.
-fn list_entries(archive: &Extent, limits: &Limits) -> Result<(Vec<Entry>, u64)> {
+/// The directory, and its offset in the source.
+fn parse_directory(archive: &Extent, limits: &Limits) -> Result<(Arc<ZipArchiveMetadata>, u64)> {
     let mut guard =
         Guard { reader: archive.reader(), archive, limits, found_directory: false, failure: None };
     // Left to guess the offset, the package would take an archive inside a cut file for the file.
@@ -74,23 +94,7 @@ fn list_entries(archive: &Extent, limits: &Limits) -> Result<(Vec<Entry>, u64)> 
     if signature == CENTRAL_HEADER {
         return Err(damaged("its central directory has more entries than it states"));
     }
-
-    let mut entries = Vec::with_capacity(listed.len());
-    for index in 0..listed.len() {
-        let found = listed.entry(index).map_err(damaged)?;
-        let start = archive.start.saturating_add(found.header_start());
-        entries.push(Entry {
-            // Some Windows tools put backslashes between folders.
-            name: String::from_utf8_lossy(found.name_raw()).replace('\\', "/"),
-            len: found.size(),
-            packed_len: found.compressed_size(),
-            crc32: found.crc32(),
-            method: found.compression(),
-            encrypted: found.encrypted(),
-            room: start..start,
-        });
-    }
-    Ok((entries, archive.start + directory_start.min(archive.len)))
+    Ok((listed, archive.start + directory_start.min(archive.len)))
 }
 
 /// The reader that the package is given, which holds it to the limits that it does not know of.

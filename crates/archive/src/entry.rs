@@ -2,7 +2,6 @@
 
 use std::fmt::Display;
 use std::io::{self, Read};
-use std::ops::Range;
 use std::sync::Arc;
 
 use byteorder::{ByteOrder, LittleEndian};
@@ -10,7 +9,7 @@ use flate2::bufread::DeflateDecoder;
 use tensorferry_store::{Checksum, Error, Result, Source, StreamSource};
 use zip::CompressionMethod;
 
-use crate::{Extent, LOCAL_HEADER, LOCAL_HEADER_LEN};
+use crate::{Extent, LOCAL_HEADER, LOCAL_HEADER_LEN, Room};
 
 /// One file in an archive.
 #[derive(Debug)]
@@ -19,35 +18,35 @@ pub struct Entry {
     pub name: String,
     /// The size when unpacked.
     pub len: u64,
-    pub(crate) packed_len: u64,
+    pub(crate) packed: Extent,
     pub(crate) crc32: u32,
     pub(crate) method: CompressionMethod,
     pub(crate) encrypted: bool,
-    /// From its local header to whatever comes next in the file.
-    pub(crate) room: Range<u64>,
 }
 
 impl Entry {
-    /// The unpacked bytes. `file` is the source that the directory was read from.
-    pub fn content(&self, file: &Arc<dyn Source>) -> Result<Extent> {
-        let packed = self.packed(file)?;
+    /// The unpacked bytes.
+    pub fn content(&self) -> Result<Extent> {
+        self.check_method()?;
+        let packed = self.packed.clone();
         if self.method == CompressionMethod::STORE {
             return Ok(packed);
         }
-        let source = StreamSource::new(file.name(), self.len, move || {
+        let source = StreamSource::new(self.packed.source.name(), self.len, move || {
             packed.source.will_read(packed.range());
             Ok(inflate(&packed))
         });
+        let source = source.packed_in(self.packed.source.clone(), self.packed.range());
         Ok(Extent { source: Arc::new(source), start: 0, len: self.len })
     }
 
     /// The unpacked bytes as a stream, for reading the first few without unpacking the rest.
-    pub fn stream(&self, file: &Arc<dyn Source>) -> Result<Box<dyn Read>> {
-        let packed = self.packed(file)?;
+    pub fn stream(&self) -> Result<Box<dyn Read>> {
+        self.check_method()?;
         if self.method == CompressionMethod::STORE {
-            return Ok(Box::new(packed.reader()));
+            return Ok(Box::new(self.packed.reader()));
         }
-        Ok(inflate(&packed))
+        Ok(inflate(&self.packed))
     }
 
     /// The stated checksum of its [`content`](Self::content), which errors call `label`.
@@ -57,25 +56,6 @@ impl Entry {
             return None;
         }
         Some(Checksum::crc32(label, content.source.clone(), content.range(), self.crc32))
-    }
-
-    fn packed(&self, file: &Arc<dyn Source>) -> Result<Extent> {
-        self.check_method()?;
-        let (name, room, len) = (self.name.clone(), self.room.clone(), self.packed_len);
-        Extent::behind_header(file, room.clone(), len, move |file| {
-            let mut header = [0; LOCAL_HEADER_LEN as usize];
-            file.read_at(room.start, &mut header)?;
-            if !header.starts_with(LOCAL_HEADER) {
-                return Err(damaged(format_args!("`{name}` is not where the directory says")));
-            }
-            let name_len = u64::from(LittleEndian::read_u16(&header[26..]));
-            let extra_len = u64::from(LittleEndian::read_u16(&header[28..]));
-            let start = room.start + LOCAL_HEADER_LEN + name_len + extra_len;
-            if start + len > room.end {
-                return Err(overlaps(&name));
-            }
-            Ok(start)
-        })
     }
 
     fn check_method(&self) -> Result<()> {
@@ -90,7 +70,7 @@ impl Entry {
         if ![CompressionMethod::STORE, CompressionMethod::DEFLATE].contains(&self.method) {
             return Err(refuse("packed by a method other than deflate"));
         }
-        if self.method == CompressionMethod::STORE && self.len != self.packed_len {
+        if self.method == CompressionMethod::STORE && self.len != self.packed.len {
             return Err(damaged(format_args!("`{name}` has two sizes")));
         }
         Ok(())
@@ -102,8 +82,26 @@ pub(crate) fn damaged(cause: impl Display) -> Error {
         .with_help("fetch the file again")
 }
 
-pub(crate) fn overlaps(name: &str) -> Error {
-    damaged(format_args!("`{name}` overlaps what follows it"))
+/// Reads the local header at the start of `room`, and returns the offset after it.
+pub(crate) fn skip_local_header(file: &dyn Source, _: usize, room: &Room) -> Result<u64> {
+    let (mut header, at) = ([0; LOCAL_HEADER_LEN as usize], room.range.start);
+    file.read_at(at, &mut header)?;
+    if !header.starts_with(LOCAL_HEADER) {
+        return Err(damaged(format_args!(
+            "an entry is not where the directory says, at byte {at}"
+        )));
+    }
+    let name_len = u64::from(LittleEndian::read_u16(&header[26..]));
+    let extra_len = u64::from(LittleEndian::read_u16(&header[28..]));
+    let start = at + LOCAL_HEADER_LEN + name_len + extra_len;
+    if start + room.len > room.range.end {
+        return Err(overlaps(at));
+    }
+    Ok(start)
+}
+
+pub(crate) fn overlaps(at: u64) -> Error {
+    damaged(format_args!("the entry at byte {at} overlaps what follows it"))
 }
 
 fn inflate(packed: &Extent) -> Box<dyn Read> {

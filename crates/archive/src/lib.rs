@@ -14,7 +14,7 @@
 //!
 //! let limits = Limits::default();
 //! let entries = read_directory(&Extent::whole(&file), &limits)?;
-//! assert_eq!(entries[0].content(&file)?.read(&limits)?, b"3\n");
+//! assert_eq!(entries[0].content()?.read(&limits)?, b"3\n");
 //! # Ok::<(), tensorferry_store::Error>(())
 //! ```
 //!
@@ -28,11 +28,13 @@
 
 #![forbid(unsafe_code)]
 
+mod deferred;
 mod directory;
 mod entry;
 mod extent;
 mod write;
 
+pub use deferred::{Locate, Room, behind_headers};
 pub use directory::read_directory;
 pub use entry::Entry;
 pub use extent::Extent;

@@ -179,7 +179,7 @@ mod tests {
                 &Limits::default(),
             )?;
             let found: Vec<_> =
-                entries.iter().map(|entry| (&*entry.name, entry.len, entry.packed_len)).collect();
+                entries.iter().map(|entry| (&*entry.name, entry.len, entry.packed.len)).collect();
             assert_eq!(found, [("big", len, len), ("after", 3, 3)]);
         }
         Ok(())

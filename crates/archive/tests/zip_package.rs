@@ -79,7 +79,7 @@ fn the_package_takes_a_read_to_locate_each_entry_and_extents_take_none() -> Resu
     let remote = Remote::new(archive()?);
     let file: Arc<dyn Source> = remote.clone();
     for entry in read_directory(&Extent::whole(&file), &Limits::default())? {
-        assert_eq!(entry.content(&file)?.len, ENTRY_LEN as u64);
+        assert_eq!(entry.content()?.len, ENTRY_LEN as u64);
     }
     assert!(remote.reads() < 10);
 
@@ -150,6 +150,6 @@ fn an_archive_can_be_a_part_of_a_file() -> Result<()> {
     let file = whole([&inner[..], &inner, &inner].concat()).source;
     let middle = Extent { source: file.clone(), start: len, len };
     let entries = read_directory(&middle, &Limits::default())?;
-    assert_eq!(entries[3].content(&file)?.read(&Limits::default())?, [3; ENTRY_LEN]);
+    assert_eq!(entries[3].content()?.read(&Limits::default())?, [3; ENTRY_LEN]);
     Ok(())
 }

@@ -39,7 +39,7 @@ impl Archive {
                 archive.strangers.push(entry.name.clone());
                 continue;
             };
-            let content = entry.content(&file.source)?;
+            let content = entry.content()?;
             archive.checksums.extend(entry.checksum(format!("the record `{name}`"), &content));
             if archive.records.insert(name.into(), content).is_some() {
                 let message = format!("duplicate name: the archive has `{}` twice", entry.name);

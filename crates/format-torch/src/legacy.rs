@@ -6,7 +6,7 @@
 
 use std::collections::HashMap;
 
-use tensorferry_archive::Extent;
+use tensorferry_archive::{Extent, Room, behind_headers};
 use tensorferry_pickle::Pickle;
 use tensorferry_store::{Error, Limits, Result, Source};
 
@@ -81,24 +81,29 @@ fn locate_storages(
             ids.entry(id.key).or_insert(id);
         }
     }
-    let (mut extents, mut position, file_end) = (HashMap::new(), keys.end(), file.range().end);
+    let (mut position, file_end) = (keys.end(), file.range().end);
+    let (mut names, mut rooms, mut counts) = (Vec::new(), Vec::new(), Vec::new());
     for key in keys.root().items() {
         let Some(id) = key.as_str().and_then(|key| ids.remove(key)) else {
             let message = format!("the storage {key:?} is listed twice, or nothing refers to it");
             return Err(Error::malformed(message));
         };
-        let (header, elements) = (position, id.elements);
+        let header = position;
         position = id.byte_len().saturating_add(header + COUNT_LEN);
         if position > file_end {
             return Err(Error::truncated(format_args!(
                 "it has {file_end} bytes, but a storage ends at {position}"
             )));
         }
-        let locate = move |source: &dyn Source| skip_count(source, header, elements);
-        let extent = Extent::behind_header(&file.source, header..position, id.byte_len(), locate)?;
-        extents.insert(id.key.to_owned(), extent);
+        names.push(id.key.to_owned());
+        rooms.push(Room { range: header..position, len: id.byte_len() });
+        counts.push(id.elements);
     }
-    Ok((extents, position))
+    let locate = move |source: &dyn Source, index: usize, room: &Room| {
+        skip_count(source, room.range.start, counts[index])
+    };
+    let extents = behind_headers(&file.source, rooms, locate)?;
+    Ok((names.into_iter().zip(extents).collect(), position))
 }
 
 /// Checks the number of elements at `header`, and returns the offset after it.

@@ -74,6 +74,7 @@ fn decode_lazily(
     expected: Option<u64>,
 ) -> Result<StreamSource> {
     let (name, text_len) = (source.name().to_owned(), text.end - text.start);
+    let packed = (source.clone(), text.clone());
     let open = move || {
         source.will_read(text.clone());
         Latin1::new(SourceReader::new(source.clone(), text.start).take(text_len))
@@ -82,7 +83,7 @@ fn decode_lazily(
         Some(size) if (text_len.div_ceil(2)..=text_len).contains(&size) => size,
         _ => io::copy(&mut open(), &mut io::sink())?,
     };
-    Ok(StreamSource::new(name, size, move || Ok(Box::new(open()))))
+    Ok(StreamSource::new(name, size, move || Ok(Box::new(open()))).packed_in(packed.0, packed.1))
 }
 
 /// Yields a byte for each character of UTF-8 text. All must be below U+0100.

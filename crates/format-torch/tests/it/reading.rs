@@ -1,7 +1,8 @@
 //! Sound files.
 
-use std::sync::Arc;
+use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex};
 
 use tensorferry_torch::store::{FileSource, LocalFolder, MemorySource, NoticeKind, Source, shards};
 use tensorferry_torch::{ReadOptions, Result, TensorStore};
@@ -52,6 +53,57 @@ fn opening_a_remote_file_takes_no_read_for_each_tensor() -> Result<()> {
         tensorferry_torch::read(source.clone(), &ReadOptions::default())?;
         assert!(source.1.load(Ordering::Relaxed) <= most, "{name}: {:?}", source.1);
     }
+    Ok(())
+}
+
+/// A remote file that fails any read outside the plan, once it has one, and never confirms.
+struct Planned(MemorySource, Mutex<Vec<Range<u64>>>);
+
+impl Source for Planned {
+    fn name(&self) -> &str {
+        "planned"
+    }
+
+    fn size(&self) -> u64 {
+        self.0.size()
+    }
+
+    fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
+        let (plan, end) = (self.1.lock().unwrap(), offset + buffer.len() as u64);
+        assert!(plan.is_empty() || plan.iter().any(|it| it.start <= offset && end <= it.end));
+        self.0.read_at(offset, buffer)
+    }
+
+    fn plan_reads(&self, ranges: &[Range<u64>]) {
+        self.1.lock().unwrap().extend_from_slice(ranges);
+    }
+
+    fn confirm(&self) -> Result<()> {
+        Err(tensorferry_torch::Error::malformed("the hash differs"))
+    }
+}
+
+#[test]
+fn a_remote_file_hears_of_every_read_and_has_the_last_word() -> Result<()> {
+    let folder = tempfile::tempdir()?;
+    for name in ["views.pt", "views-legacy.pt", "views-deflated.pt"] {
+        let source = Arc::new(Planned(MemorySource::new(name, fixture(name)), Mutex::default()));
+        let checkpoint = tensorferry_torch::read(source.clone(), &ReadOptions::default())?;
+        let error = tensorferry_torch::save(&checkpoint, folder.path().join(name)).unwrap_err();
+        assert_eq!(error.message(), "the hash differs");
+        assert!(!source.1.lock().unwrap().is_empty(), "{name}");
+    }
+    Ok(())
+}
+
+#[test]
+fn the_values_beside_the_tensors_are_read_on_request() -> Result<()> {
+    let checkpoint = tensorferry_torch::read(remote("training.pt"), &ReadOptions::default())?;
+    let values = checkpoint.values.to_json(&Default::default())?;
+    assert_eq!(
+        values.to_string(),
+        r#"{"ema":{"shadow":{}},"meter":{},"epoch":3,"model":{},"state_dict":{}}"#
+    );
     Ok(())
 }
 

@@ -5,7 +5,7 @@ use std::io::{self, Read};
 use flate2::read::MultiGzDecoder;
 
 use crate::store::{Limit, Limits, Metadata, Source, text};
-use crate::{Error, Result, keys};
+use crate::{Error, Result, alphabet, keys};
 
 /// CLIP uses only this many of the file's 262,144 merges.
 const MERGES_USED: usize = 48_894;
@@ -17,10 +17,10 @@ pub(crate) fn read(source: &dyn Source, limits: &Limits) -> Result<Metadata> {
     }
     let text = text::decode(bytes)?;
 
-    let mut tokens: Vec<String> = ["", "</w>"]
-        .iter()
-        .flat_map(|end| byte_alphabet().map(move |c| format!("{c}{end}")))
-        .collect();
+    let mut tokens = Vec::new();
+    for end in ["", "</w>"] {
+        tokens.extend(alphabet::characters().map(|byte| format!("{byte}{end}")));
+    }
     let mut merges = Vec::new();
     // The first line is a header.
     for (line, number) in text.trim_end().lines().zip(1..).skip(1).take(MERGES_USED) {
@@ -53,9 +53,4 @@ fn inflate(gzip: &[u8], limits: &Limits) -> Result<Vec<u8>> {
     })?;
     limits.check(Limit::HeaderBytes, bytes.len() as u64)?;
     Ok(bytes)
-}
-
-/// GPT-2's characters for the 256 bytes: those that print as themselves, then stand-ins for the other 68.
-fn byte_alphabet() -> impl Iterator<Item = char> {
-    ('!'..='~').chain('¡'..='¬').chain('®'..='\u{143}')
 }

@@ -7,13 +7,13 @@ use serde_json::value::{RawValue, to_raw_value};
 use serde_json::{Value, json};
 
 use crate::export::{added_token, json_error, to_json};
-use crate::read::base::{Base, SENTENCEPIECE_MODELS, TOKENIZER_JSON};
+use crate::read::base::{Base, TOKENIZER_JSON};
 use crate::read::config::{
     self, ADDED_TOKENS, Configs, FURTHER_SPECIAL, SPECIAL_TOKENS_MAP, TOKENIZER_CONFIG,
 };
-use crate::read::{added, chat};
+use crate::read::{added, chat, ranks, sentencepiece};
 use crate::store::{Folder, Limits, Source, json};
-use crate::{Error, Result, tokens};
+use crate::{Error, Options, Result, tokens};
 
 /// A tokenizer after [`add_special_tokens`].
 #[derive(Clone, Debug)]
@@ -35,10 +35,11 @@ pub fn add_special_tokens(
     pad: Option<&str>,
     limits: &Limits,
 ) -> Result<Extended> {
-    let mut base = Base::read(folder, None, limits)?;
+    let options = Options { limits: limits.clone(), ..Options::default() };
     let mut configs = Configs::read(folder, limits)?;
+    let mut base = Base::read(folder, &configs, &options)?;
     let own = base.tokens.len();
-    added::apply(&mut base, &configs, false, limits).map_err(|error| error.in_file(&base.file))?;
+    added::apply(&mut base, &configs, &options).map_err(|error| error.in_file(&base.file))?;
 
     let pad = pad.filter(|_| configs.named("pad_token").is_none());
     let wanted: Vec<&str> = tokens.iter().copied().chain(pad).collect();
@@ -85,19 +86,23 @@ fn file(name: &str, content: &impl Serialize) -> Result<(String, Vec<u8>)> {
 }
 
 fn unchanged_files(folder: &dyn Folder, limits: &Limits) -> Result<Vec<(String, Vec<u8>)>> {
-    let fixed = SENTENCEPIECE_MODELS.into_iter().chain([
+    let others = [
+        sentencepiece::FAIRSEQ_MODEL,
+        ranks::TEKKEN_JSON,
         "vocab.json",
         "merges.txt",
         "vocab.txt",
         chat::JINJA,
         chat::JSON,
-    ]);
-    let templates = folder
-        .list(chat::NAMED_FOLDER)?
-        .into_iter()
-        .map(|name| format!("{}/{name}", chat::NAMED_FOLDER));
+    ];
+    let mut names: Vec<String> =
+        sentencepiece::MODELS.into_iter().chain(others).map(String::from).collect();
+    names.extend(folder.list("")?.into_iter().filter(|name| ranks::is_tiktoken_name(name)));
+    for name in folder.list(chat::NAMED_FOLDER)? {
+        names.push(format!("{}/{name}", chat::NAMED_FOLDER));
+    }
     let mut files = Vec::new();
-    for name in fixed.map(String::from).chain(templates) {
+    for name in names {
         if let Some(source) = folder.open(&name)? {
             files.push((name, source.read_vec(0, source.size(), limits)?));
         }

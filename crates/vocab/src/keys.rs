@@ -15,6 +15,8 @@ pub(crate) const BOS: &str = "tokenizer.ggml.bos_token_id";
 pub(crate) const EOS: &str = "tokenizer.ggml.eos_token_id";
 pub(crate) const END_OF_TURN: &str = "tokenizer.ggml.eot_token_id";
 pub(crate) const END_OF_MESSAGE: &str = "tokenizer.ggml.eom_token_id";
+/// Every stop token. llama.cpp does not read it; the key is Ollama's.
+pub(crate) const STOPS: &str = "tokenizer.ggml.eos_token_ids";
 pub(crate) const UNKNOWN: &str = "tokenizer.ggml.unknown_token_id";
 // The misspelling is GGUF's.
 pub(crate) const SEPARATOR: &str = "tokenizer.ggml.seperator_token_id";
@@ -32,6 +34,11 @@ pub(crate) const CHARSMAP: &str = "tokenizer.ggml.precompiled_charsmap";
 pub(crate) const NFC: &str = "tokenizer.ggml.normalizer.nfc";
 pub(crate) const LOWERCASE: &str = "tokenizer.ggml.normalizer.lowercase";
 pub(crate) const STRIP_ACCENTS: &str = "tokenizer.ggml.normalizer.strip_accents";
+
+// Settings that llama.cpp cannot follow. They are ours, and are kept for the way back.
+pub(crate) const ORIGINAL_IGNORE_MERGES: &str = "tokenizer.original.ignore_merges";
+pub(crate) const ORIGINAL_PREFIX_SPACE: &str = "tokenizer.original.add_prefix_space";
+pub(crate) const ORIGINAL_SPLIT_CHINESE: &str = "tokenizer.original.tokenize_chinese_chars";
 
 /// The most tokens that the model takes. llama.cpp has no such key; the way back sets it from the context.
 pub(crate) const MAX_LENGTH: &str = "tokenizer.model_max_length";

@@ -24,6 +24,7 @@
 //! error or one of the [`Vocab::notices`].
 #![forbid(unsafe_code)]
 
+mod alphabet;
 mod clip;
 mod export;
 mod extend;
@@ -31,8 +32,11 @@ mod keys;
 mod options;
 mod pre;
 mod read;
+mod stops;
 mod tokens;
 
+pub use export::Exported;
+pub use export::special::ConfigIds;
 pub use extend::{Extended, add_special_tokens};
 pub use options::{Kind, Options};
 pub use tensorferry_store as store;
@@ -45,14 +49,15 @@ use store::{Array, Folder, Limits, Metadata, Notice, Source, Value};
 pub struct Vocab {
     metadata: Metadata,
     notices: Vec<Notice>,
+    found: Vec<usize>,
 }
 
 impl Vocab {
     /// Reads the tokenizer of a Hugging Face folder.
     ///
-    /// The tokens come from the first that is there of `tokenizer.json`, `tokenizer.model`, `spiece.model`,
-    /// `vocab.json` with `merges.txt`, and `vocab.txt`. A SentencePiece model that agrees with
-    /// `tokenizer.json` supplies the scores.
+    /// The tokens come from the first that is there of `tokenizer.json`, `tekken.json`, a
+    /// SentencePiece model, `vocab.json` with `merges.txt`, a tiktoken file, and `vocab.txt`. A
+    /// SentencePiece model that agrees with `tokenizer.json` supplies the scores.
     pub fn read(folder: &dyn Folder, options: &Options) -> Result<Self> {
         read::read(folder, options).map_err(|error| error.in_file(folder.name()))
     }
@@ -62,7 +67,7 @@ impl Vocab {
     /// The metadata is `tokenizer.ggml.tokens` and `tokenizer.ggml.merges`, each merge as `"left right"`.
     pub fn read_clip_merges(source: &dyn Source, limits: &Limits) -> Result<Self> {
         let metadata = clip::read(source, limits).map_err(|error| error.in_file(source.name()))?;
-        Ok(Self { metadata, notices: Vec::new() })
+        Ok(Self { metadata, notices: Vec::new(), found: Vec::new() })
     }
 
     /// Takes the `tokenizer.*` keys of a GGUF file.
@@ -76,6 +81,7 @@ impl Vocab {
         Ok(Self {
             metadata: ours.map(|(key, value)| (key, value.clone())).collect(),
             notices: Vec::new(),
+            found: Vec::new(),
         })
     }
 
@@ -94,15 +100,39 @@ impl Vocab {
         &self.notices
     }
 
+    /// The ids of the tokens in [`Options::find`], in that order.
+    pub fn found(&self) -> &[usize] {
+        &self.found
+    }
+
+    /// The special ids for a model's config, as llama.cpp finds them: an id that has no token is
+    /// ignored, and generation also stops at tokens that it knows by name, such as `<end_of_turn>`.
+    pub fn config_ids(&self) -> ConfigIds {
+        export::special::Special::new(&self.metadata).into_config_ids()
+    }
+
     /// GGUF's `tokenizer.*` keys, with the types that llama.cpp wants.
     pub fn into_metadata(self) -> Metadata {
         self.metadata
     }
 
-    /// The names and contents of the files that transformers and `tokenizers` load: `tokenizer.json`, and
+    /// The files that transformers and `tokenizers` load: `tokenizer.json`, and
     /// `tokenizer_config.json` with the chat templates. Padding at the end is dropped. The key
     /// `tokenizer.model_max_length`, if the metadata was given one, becomes that setting.
-    pub fn to_files(&self) -> Result<Vec<(String, Vec<u8>)>> {
-        export::to_files(&self.metadata)
+    pub fn export(&self) -> Result<Exported> {
+        export::export(&self.metadata)
     }
+
+    /// The names and contents of the files of [`export`](Self::export), without its notices.
+    pub fn to_files(&self) -> Result<Vec<(String, Vec<u8>)>> {
+        Ok(self.export()?.files)
+    }
+}
+
+/// The ids of the tokens in [`Options::find`], in that order.
+///
+/// This does less than [`Vocab::read`], and also serves for a tokenizer whose way of splitting text
+/// llama.cpp lacks.
+pub fn find_tokens(folder: &dyn Folder, options: &Options) -> Result<Vec<usize>> {
+    read::find(folder, options).map_err(|error| error.in_file(folder.name()))
 }

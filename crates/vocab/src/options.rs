@@ -21,15 +21,19 @@ pub enum Kind {
     Unigram,
     /// `wordpiece`: as in BERT.
     WordPiece,
+    /// `gemma4`: SentencePiece's BPE, held as merges in place of scores. It is chosen from the
+    /// files if `config.json` is that of a Gemma 4.
+    Gemma4,
 }
 
 /// In the order of the variants.
-const NAMES: [(&str, Kind); 5] = [
+const NAMES: [(&str, Kind); 6] = [
     ("bpe", Kind::Bpe),
     ("sentencepiece", Kind::SentencePiece),
     ("sentencepiece-plain", Kind::SentencePiecePlain),
     ("unigram", Kind::Unigram),
     ("wordpiece", Kind::WordPiece),
+    ("gemma4", Kind::Gemma4),
 ];
 
 impl Kind {
@@ -44,7 +48,13 @@ impl Kind {
             Self::SentencePiece | Self::SentencePiecePlain => "llama",
             Self::Unigram => "t5",
             Self::WordPiece => "bert",
+            Self::Gemma4 => "gemma4",
         }
+    }
+
+    /// The first kind that has this [`model`](Self::model).
+    pub(crate) fn of_model(model: &str) -> Option<Self> {
+        NAMES.iter().map(|row| row.1).find(|kind| kind.model() == model)
     }
 }
 
@@ -71,6 +81,15 @@ pub struct Options {
     /// llama.cpp's name for a byte-level BPE's pre-tokenizer, such as `llama-bpe`. With `None` it is
     /// identified from the structure of `tokenizer.json`.
     pub pre: Option<String>,
+    /// Tokens whose ids are wanted, spelled as in the tokenizer's own files, as for transformers'
+    /// `convert_tokens_to_ids`. One that is missing is an error.
+    pub find: Vec<String>,
     /// Bounds on what the files may put in memory.
     pub limits: Limits,
+}
+
+impl Options {
+    pub(crate) fn is_plain(&self) -> bool {
+        self.kind == Some(Kind::SentencePiecePlain)
+    }
 }

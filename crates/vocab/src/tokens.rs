@@ -10,6 +10,18 @@ pub(crate) const SPACE: &str = "▁";
 /// What WordPiece puts before a piece that goes on with a word.
 pub(crate) const CONTINUES: &str = "##";
 
+/// Gemma 4's special tokens for thinking and for calling tools. llama.cpp's chat parser must see
+/// them in the output, so GGUF has them as user-defined.
+pub(crate) const GEMMA4_SHOWN: [&str; 7] = [
+    "<|channel>",
+    "<channel|>",
+    "<|tool_call>",
+    "<tool_call|>",
+    "<|tool_response>",
+    "<tool_response|>",
+    "<|\"|>",
+];
+
 /// A token's type. The numbers are SentencePiece's, which GGUF took over.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Type {
@@ -45,6 +57,20 @@ impl Token {
     pub(crate) fn padding(id: usize) -> Self {
         Self { text: format!("[PAD{id}]"), score: -10000.0, ty: Type::Unused }
     }
+
+    pub(crate) fn is_merged(&self) -> bool {
+        is_merged(&self.text, self.ty)
+    }
+}
+
+/// Whether a BPE has to make this token from others.
+pub(crate) fn is_merged(text: &str, ty: Type) -> bool {
+    ty == Type::Normal && text.chars().nth(1).is_some()
+}
+
+/// Every way to cut `text` in two.
+pub(crate) fn splits(text: &str) -> impl Iterator<Item = (&str, &str)> {
+    text.char_indices().skip(1).map(|(at, _)| text.split_at(at))
 }
 
 /// Whether `text` is that of [`Token::padding`].
@@ -75,8 +101,13 @@ pub(crate) fn find(tokens: &[Token], text: &str) -> Option<usize> {
 /// The ids of those of `texts` that are tokens, in one pass.
 pub(crate) fn find_all<'a>(tokens: &[Token], texts: &[&'a str]) -> HashMap<&'a str, usize> {
     let wanted: HashSet<&str> = texts.iter().copied().collect();
-    let found = |(id, token): (usize, &Token)| Some((*wanted.get(token.text.as_str())?, id));
-    tokens.iter().enumerate().rev().filter_map(found).collect()
+    let mut ids = HashMap::new();
+    for (id, token) in tokens.iter().enumerate() {
+        if let Some(&text) = wanted.get(token.text.as_str()) {
+            ids.entry(text).or_insert(id);
+        }
+    }
+    ids
 }
 
 /// Many short strings in one allocation, which takes a fifth of the memory of a `Vec<String>`.
@@ -92,12 +123,13 @@ impl Strings {
         self.ends.push(self.text.len());
     }
 
-    pub(crate) fn len(&self) -> usize {
+    fn len(&self) -> usize {
         self.ends.len()
     }
 
-    pub(crate) fn get(&self, index: usize) -> &str {
-        &self.text[index.checked_sub(1).map_or(0, |before| self.ends[before])..self.ends[index]]
+    fn get(&self, index: usize) -> &str {
+        let start = if index == 0 { 0 } else { self.ends[index - 1] };
+        &self.text[start..self.ends[index]]
     }
 
     pub(crate) fn iter(&self) -> impl ExactSizeIterator<Item = &str> {
@@ -108,6 +140,14 @@ impl Strings {
     pub(crate) fn pairs(&self) -> impl ExactSizeIterator<Item = (&str, &str)> {
         (0..self.len() / 2).map(|pair| (self.get(2 * pair), self.get(2 * pair + 1)))
     }
+}
+
+/// A merge as GGUF has it. The one space is that between its halves; any other is spelled as a byte.
+pub(crate) fn join_merge((left, right): (&str, &str)) -> String {
+    if left.contains(' ') || right.contains(' ') {
+        return [left, right].map(|half| half.replace(' ', "Ġ")).join(" ");
+    }
+    [left, right].join(" ")
 }
 
 /// The halves of a merge that is written as `"left right"`.

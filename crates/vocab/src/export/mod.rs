@@ -1,30 +1,40 @@
 //! From GGUF's metadata to the files that transformers and `tokenizers` load.
+//!
+//! `tokenizer.json` has a [`model`], and [`stages`] that prepare a text for it. GGUF holds the
+//! model, and only hints of the stages: the algorithm's name, a pre-tokenizer's name, and some
+//! flags. Many files leave out more, and rely on llama.cpp's defaults, which [`special`] follows.
+//! [`config`] writes `tokenizer_config.json`.
 
+mod config;
 mod model;
+pub(crate) mod special;
 mod stages;
-
-use std::borrow::Cow;
-use std::collections::HashSet;
+mod table;
 
 use serde::Serialize;
 use serde_json::{Value as Json, json};
 
 use self::model::Model;
+use self::special::Special;
+use self::table::Table;
 use crate::pre::Pre;
 use crate::read::base::TOKENIZER_JSON;
 use crate::read::config::TOKENIZER_CONFIG;
-use crate::store::{Array, Metadata, Value};
-use crate::tokens::{self, CONTINUES, SPACE, Type};
+use crate::store::{Metadata, Notice, Value};
+use crate::tokens::{self, Type};
 use crate::{Error, Kind, Result, keys};
 
-const BERT_TOKENS: [(&str, &str); 5] = [
-    (keys::BOS, "[CLS]"),
-    (keys::SEPARATOR, "[SEP]"),
-    (keys::UNKNOWN, "[UNK]"),
-    (keys::PADDING, "[PAD]"),
-    (keys::MASK, "[MASK]"),
-];
+/// A tokenizer's files, from [`Vocab::export`](crate::Vocab::export).
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Exported {
+    /// The name and content of each file.
+    pub files: Vec<(String, Vec<u8>)>,
+    /// What had to be guessed or left out.
+    pub notices: Vec<Notice>,
+}
 
+/// `tokenizer.json`.
 #[derive(Serialize)]
 struct File<'a> {
     version: &'static str,
@@ -40,250 +50,151 @@ struct File<'a> {
 enum Algorithm {
     ByteLevel(&'static Pre),
     SentencePiece,
+    Gemma4,
     Unigram,
     WordPiece,
 }
 
 struct Export<'a> {
     metadata: &'a Metadata,
-    /// Without the padding at the end.
-    tokens: Cow<'a, [String]>,
-    types: Vec<Type>,
     algorithm: Algorithm,
+    table: Table<'a>,
+    special: Special,
 }
 
-pub(crate) fn to_files(metadata: &Metadata) -> Result<Vec<(String, Vec<u8>)>> {
-    let export = Export::new(metadata)?;
-    let tokenizer = serde_json::to_vec(&export.tokenizer()?).map_err(json_error)?;
-    Ok(vec![
-        (TOKENIZER_JSON.to_owned(), tokenizer),
+pub(crate) fn export(metadata: &Metadata) -> Result<Exported> {
+    let mut notices = Vec::new();
+    let kind = kind(metadata)?;
+    let table = Table::new(metadata, kind)?;
+    let algorithm = match kind {
+        Kind::Bpe => Algorithm::ByteLevel(pre_tokenizer(metadata, &table, &mut notices)?),
+        Kind::SentencePiece | Kind::SentencePiecePlain => Algorithm::SentencePiece,
+        Kind::Gemma4 => Algorithm::Gemma4,
+        Kind::Unigram => Algorithm::Unigram,
+        Kind::WordPiece => Algorithm::WordPiece,
+    };
+    let export = Export { metadata, algorithm, table, special: Special::new(metadata) };
+
+    let stages = export.stages()?;
+    let file = File {
+        version: "1.0",
+        added_tokens: export.added_tokens(),
+        normalizer: stages.normalizer,
+        pre_tokenizer: stages.pre_tokenizer,
+        post_processor: export.post_processor(),
+        decoder: stages.decoder,
+        model: export.model(&mut notices)?,
+    };
+    let files = vec![
+        (TOKENIZER_JSON.to_owned(), serde_json::to_vec(&file).map_err(json_error)?),
         (TOKENIZER_CONFIG.to_owned(), to_json(&export.config())?),
-    ])
+    ];
+    Ok(Exported { files, notices })
 }
 
-impl<'a> Export<'a> {
-    fn new(metadata: &'a Metadata) -> Result<Self> {
-        let string = |key| metadata.get(key).and_then(Value::as_str);
-        let model = string(keys::MODEL).ok_or_else(|| keys::missing(keys::MODEL))?;
-        let algorithm = if model == Kind::Bpe.model() {
-            let name = string(keys::PRE).unwrap_or("default");
-            Algorithm::ByteLevel(Pre::named(name).ok_or_else(|| {
-                Error::unsupported(format!(
-                    "it is unknown how the pre-tokenizer `{name}` splits text"
-                ))
-                .with_help(format!(
-                    "take the tokenizer's files from the original model, or set `{}` to its name",
-                    keys::PRE
-                ))
-            })?)
-        } else if model == Kind::SentencePiece.model() {
-            Algorithm::SentencePiece
-        } else if model == Kind::Unigram.model() {
-            Algorithm::Unigram
-        } else if model == Kind::WordPiece.model() {
-            Algorithm::WordPiece
-        } else {
-            return Err(Error::unsupported(format!(
-                "a `{model}` tokenizer cannot be written as tokenizer.json"
-            ))
-            .with_help("take the tokenizer's files from the original model"));
-        };
+fn kind(metadata: &Metadata) -> Result<Kind> {
+    let Some(model) = metadata.get(keys::MODEL).and_then(Value::as_str) else {
+        return Err(keys::missing(keys::MODEL));
+    };
+    Kind::of_model(model).ok_or_else(|| {
+        Error::unsupported(format!("a `{model}` tokenizer cannot be written as tokenizer.json"))
+            .with_help("take the tokenizer's files from the original model")
+    })
+}
 
-        let all = strings(metadata, keys::TOKENS)?;
-        let number = |value: Value| value.as_integer().and_then(Type::from_number);
-        let types = match metadata.get(keys::TYPES) {
-            Some(_) => per_token(metadata, keys::TYPES, all.len(), |value| {
-                number(value).or(Some(Type::Normal))
-            })?,
-            None => vec![Type::Normal; all.len()],
-        };
-        let len = (0..all.len())
-            .rfind(|&id| !tokens::is_padding(&all[id], id))
-            .map_or(0, |last| last + 1);
-        let tokens: Cow<'_, [String]> = match algorithm {
-            Algorithm::WordPiece => {
-                all[..len].iter().zip(&types).map(|(text, &ty)| as_wordpiece(text, ty)).collect()
-            }
-            _ => all[..len].into(),
-        };
-        let mut seen = HashSet::with_capacity(len);
-        if let Some(token) = tokens.iter().find(|&token| !seen.insert(token)) {
-            return Err(Error::malformed(format!(
-                "`{}` has the token `{token}` twice",
-                keys::TOKENS
-            )));
-        }
-        Ok(Self { metadata, tokens, types, algorithm })
+fn pre_tokenizer(
+    metadata: &Metadata,
+    table: &Table<'_>,
+    notices: &mut Vec<Notice>,
+) -> Result<&'static Pre> {
+    let mut name = metadata.get(keys::PRE).and_then(Value::as_str);
+    // Files from before May 2024 name none, and most of their models split as GPT-2 does.
+    if name.is_none() && table.fits_gpt2() {
+        name = Some("gpt-2");
+        let cause = "the file names no pre-tokenizer, so it gets GPT-2's, which fits its tokens";
+        notices.push(Notice::warning(cause).with_code("pre-tokenizer-assumed"));
     }
+    let name = name.unwrap_or("default");
+    Pre::named(name).ok_or_else(|| {
+        Error::unsupported(format!("it is unknown how the pre-tokenizer `{name}` splits text"))
+            .with_help(format!(
+                "take the tokenizer's files from the original model, or set `{}` to its name",
+                keys::PRE
+            ))
+    })
+}
 
+impl Export<'_> {
     fn flag(&self, key: &str) -> Option<bool> {
         self.metadata.get(key)?.as_bool()
     }
 
-    /// The id and text of a special token. Many files leave out the customary ids.
-    fn special(&self, key: &str) -> Option<(usize, &str)> {
-        let first_three: &[&str] = match self.algorithm {
-            Algorithm::ByteLevel(_) | Algorithm::WordPiece => &[],
-            Algorithm::SentencePiece => &[keys::UNKNOWN, keys::BOS, keys::EOS],
-            Algorithm::Unigram => &[keys::PADDING, keys::EOS, keys::UNKNOWN],
-        };
-        let stated = self.metadata.get(key).map(Value::as_integer);
-        let id = stated.unwrap_or_else(|| match self.algorithm {
-            Algorithm::WordPiece => {
-                let (_, text) = BERT_TOKENS.iter().find(|(other, _)| *other == key)?;
-                self.tokens.iter().position(|token| token == text)
-            }
-            _ if key == keys::UNKNOWN && self.types.contains(&Type::Unknown) => {
-                self.types.iter().position(|&ty| ty == Type::Unknown)
-            }
-            _ => first_three.iter().position(|&other| other == key),
-        })?;
-        Some((id, self.tokens.get(id)?))
+    /// The id and text of the special token that a key is for.
+    fn token(&self, key: &str) -> Option<(usize, &str)> {
+        let id = self.special.id(key)?;
+        Some((id, self.table.texts.get(id)?))
     }
 
-    /// The tokens that a text gets before and after it.
-    fn frame(&self) -> [Option<(usize, &str)>; 2] {
-        let (usual_bos, usual_eos) = match self.algorithm {
-            Algorithm::ByteLevel(pre) => (pre.add_bos, false),
-            Algorithm::SentencePiece => (true, false),
-            Algorithm::Unigram => (false, true),
-            Algorithm::WordPiece => {
-                return [self.special(keys::BOS), self.special(keys::SEPARATOR)];
+    /// The token that a text gets before it.
+    fn leading(&self) -> Option<(usize, &str)> {
+        let adds = match self.algorithm {
+            Algorithm::ByteLevel(pre) => self.flag(keys::ADD_BOS).unwrap_or(pre.add_bos),
+            Algorithm::SentencePiece | Algorithm::Gemma4 => {
+                self.flag(keys::ADD_BOS).unwrap_or(true)
             }
+            Algorithm::Unigram => self.flag(keys::ADD_BOS).unwrap_or(false),
+            Algorithm::WordPiece => true,
         };
-        let add_bos = self.flag(keys::ADD_BOS).unwrap_or(usual_bos);
-        let add_eos = self.flag(keys::ADD_EOS).unwrap_or(usual_eos);
-        [self.special(keys::BOS).filter(|_| add_bos), self.special(keys::EOS).filter(|_| add_eos)]
+        if adds { self.token(keys::BOS) } else { None }
     }
 
-    fn tokenizer(&self) -> Result<File<'_>> {
-        let ([normalizer, pre_tokenizer, decoder], model) = (self.stages()?, self.model()?);
-        let (added_tokens, post_processor) = (self.added_tokens(), self.post_processor());
-        Ok(File {
-            version: "1.0",
-            added_tokens,
-            normalizer,
-            pre_tokenizer,
-            post_processor,
-            decoder,
-            model,
-        })
+    /// The token that a text gets after it.
+    fn trailing(&self) -> Option<(usize, &str)> {
+        let adds = match self.algorithm {
+            Algorithm::WordPiece => return self.token(keys::SEPARATOR),
+            Algorithm::Unigram => self.flag(keys::ADD_EOS).unwrap_or(true),
+            _ => self.flag(keys::ADD_EOS).unwrap_or(false),
+        };
+        if adds { self.token(keys::EOS) } else { None }
+    }
+
+    /// Whether a space is put before a text.
+    fn has_space_prefix(&self) -> bool {
+        match self.algorithm {
+            Algorithm::ByteLevel(_) => self.flag(keys::ORIGINAL_PREFIX_SPACE).unwrap_or(false),
+            Algorithm::SentencePiece => self.flag(keys::ADD_SPACE_PREFIX).unwrap_or(true),
+            Algorithm::Unigram => self.flag(keys::ADD_SPACE_PREFIX).unwrap_or(false),
+            Algorithm::Gemma4 | Algorithm::WordPiece => false,
+        }
     }
 
     fn added_tokens(&self) -> Vec<Json> {
-        let added = |(id, (text, &ty)): (usize, (&String, _))| {
+        let mut added = Vec::new();
+        for (id, text, ty) in self.table.iter() {
             let is_added = matches!(ty, Type::Unknown | Type::Control | Type::UserDefined);
-            (is_added && !text.is_empty() && !tokens::is_padding(text, id)).then(|| {
-                let mut token = added_token(text, ty != Type::UserDefined);
-                token["id"] = id.into();
-                token["normalized"] = (ty == Type::UserDefined
-                    && matches!(self.algorithm, Algorithm::WordPiece))
-                .into();
-                token
-            })
-        };
-        self.tokens.iter().zip(&self.types).enumerate().filter_map(added).collect()
-    }
-
-    fn space_prefix(&self) -> bool {
-        let prefix = self.flag(keys::ADD_SPACE_PREFIX);
-        match self.algorithm {
-            Algorithm::ByteLevel(_) | Algorithm::WordPiece => false,
-            Algorithm::SentencePiece => prefix.unwrap_or(true),
-            Algorithm::Unigram => prefix.unwrap_or(false),
-        }
-    }
-
-    fn config(&self) -> Json {
-        let [bos, eos] = self.frame();
-        // This class takes `tokenizer.json` as it is, where a model's own class would rebuild it.
-        let mut config = json!({
-            "tokenizer_class": "PreTrainedTokenizerFast",
-            "model_input_names": ["input_ids", "attention_mask"],
-            "add_bos_token": bos.is_some(),
-            "add_eos_token": eos.is_some(),
-            "add_prefix_space": self.space_prefix(),
-            "clean_up_tokenization_spaces": self.flag(keys::CLEAN_SPACES).unwrap_or(false),
-        });
-        let number = |key| self.metadata.get(key).and_then(Value::as_integer::<u64>);
-        if let Some(length) = number(keys::MAX_LENGTH) {
-            config["model_max_length"] = length.into();
-        }
-        if matches!(self.algorithm, Algorithm::WordPiece) && number(keys::SEGMENTS) > Some(1) {
-            config["model_input_names"] = json!(["input_ids", "token_type_ids", "attention_mask"]);
-        }
-        if let (Algorithm::WordPiece, Some((_, text))) = (self.algorithm, bos) {
-            config["cls_token"] = text.into();
-        }
-        for (role, key) in keys::ROLES {
-            if let Some((_, text)) = self.special(key) {
-                config[role] = text.into();
+            if !is_added || text.is_empty() || tokens::is_padding(text, id) {
+                continue;
             }
-        }
-        let template = |(key, value): (&'a str, &'a Value)| {
-            let name = key.strip_prefix(keys::CHAT_TEMPLATE)?;
-            Some((
-                if name.is_empty() { "default" } else { name.strip_prefix('.')? },
-                value.as_str()?,
-            ))
-        };
-        match self.metadata.iter().filter_map(template).collect::<Vec<_>>()[..] {
-            [] => {}
-            [("default", text)] => config["chat_template"] = text.into(),
-            ref named => {
-                config["chat_template"] = named
-                    .iter()
-                    .map(|(name, text)| json!({"name": name, "template": text}))
-                    .collect();
+            let is_special = ty != Type::UserDefined || tokens::GEMMA4_SHOWN.contains(&text);
+            let mut token = added_token(text, is_special);
+            token["id"] = id.into();
+            if !is_special && matches!(self.algorithm, Algorithm::WordPiece) {
+                token["normalized"] = true.into();
             }
+            added.push(token);
         }
-        config
-    }
-}
-
-/// llama.cpp marks the pieces that begin a word, and WordPiece those that go on with one.
-fn as_wordpiece(text: &str, ty: Type) -> String {
-    match text.strip_prefix(SPACE) {
-        Some(word) => word.to_owned(),
-        None if ty != Type::Normal || BERT_TOKENS.iter().any(|(_, special)| *special == text) => {
-            text.to_owned()
-        }
-        None => [CONTINUES, text].concat(),
-    }
-}
-
-fn strings<'a>(metadata: &'a Metadata, key: &str) -> Result<&'a [String]> {
-    match metadata.get(key).ok_or_else(|| keys::missing(key))? {
-        Value::Array(Array::String(items)) => Ok(items),
-        Value::Array(Array::Bytes(_)) => {
-            Err(Error::unsupported(format!("`{key}` is not UTF-8, which JSON needs")))
-        }
-        other => Err(keys::wrong_type(key, other, "[string]")),
-    }
-}
-
-/// A list of numbers that has one for each of `len` tokens.
-fn per_token<T>(
-    metadata: &Metadata,
-    key: &str,
-    len: usize,
-    number: impl Fn(Value) -> Option<T>,
-) -> Result<Vec<T>> {
-    let value = metadata.get(key).ok_or_else(|| keys::missing(key))?;
-    let numbers: Option<Vec<T>> =
-        value.as_array().and_then(|items| items.iter().map(number).collect());
-    match numbers.ok_or_else(|| keys::wrong_type(key, value, "a list of numbers"))? {
-        numbers if numbers.len() == len => Ok(numbers),
-        numbers => {
-            Err(Error::malformed(format!("`{key}` has {} items for {len} tokens", numbers.len())))
-        }
+        added
     }
 }
 
 /// An added token that is matched in the text as it was written.
 pub(crate) fn added_token(text: &str, special: bool) -> Json {
     json!({
-        "content": text, "single_word": false, "lstrip": false, "rstrip": false, "normalized": false,
+        "content": text,
+        "single_word": false,
+        "lstrip": false,
+        "rstrip": false,
+        "normalized": false,
         "special": special,
     })
 }

@@ -1,18 +1,21 @@
 //! The `model` of `tokenizer.json`: the tokens, with their merges or scores.
 
+use std::borrow::Cow;
 use std::cmp::Reverse;
 use std::collections::HashSet;
 
 use serde::{Serialize, Serializer};
 
-use super::{Algorithm, Export, per_token, strings};
-use crate::pre::Pre;
-use crate::store::{Limit, Limits};
+use super::table::{per_token, strings};
+use super::{Algorithm, Export};
+use crate::store::{Limit, Limits, Notice, text};
 use crate::tokens::{self, CONTINUES, Type};
 use crate::{Error, Result, keys};
 
 /// SentencePiece makes no piece longer than 512 characters.
 const LONGEST_PIECE: usize = 512 * 4;
+
+type Merges<'a> = Vec<(&'a str, &'a str)>;
 
 /// Added tokens are in its `vocab` too, since `tokenizers` renumbers those that follow a gap.
 #[derive(Serialize)]
@@ -25,8 +28,8 @@ pub(super) enum Model<'a> {
         byte_fallback: bool,
         ignore_merges: bool,
         #[serde(serialize_with = "with_ids")]
-        vocab: &'a [String],
-        merges: Vec<(&'a str, &'a str)>,
+        vocab: &'a [Cow<'a, str>],
+        merges: Merges<'a>,
     },
     Unigram {
         unk_id: Option<usize>,
@@ -38,89 +41,146 @@ pub(super) enum Model<'a> {
         continuing_subword_prefix: &'static str,
         max_input_chars_per_word: usize,
         #[serde(serialize_with = "with_ids")]
-        vocab: &'a [String],
+        vocab: &'a [Cow<'a, str>],
     },
 }
 
-fn with_ids<S: Serializer>(tokens: &&[String], serializer: S) -> Result<S::Ok, S::Error> {
-    serializer.collect_map(tokens.iter().zip(0usize..))
+fn with_ids<S: Serializer>(texts: &&[Cow<'_, str>], serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.collect_map(texts.iter().zip(0usize..))
 }
 
-impl<'a> Export<'a> {
-    pub(super) fn model(&self) -> Result<Model<'_>> {
-        let unknown = self.special(keys::UNKNOWN);
-        let bpe = |merges, pre: Option<&Pre>| Model::Bpe {
-            unk_token: unknown.filter(|_| pre.is_none()).map(|(_, text)| text),
-            fuse_unk: pre.is_none(),
-            byte_fallback: pre.is_none(),
-            ignore_merges: pre.is_some_and(|pre| pre.ignore_merges),
-            vocab: &self.tokens,
+impl Export<'_> {
+    pub(super) fn model(&self, notices: &mut Vec<Notice>) -> Result<Model<'_>> {
+        let unknown = self.token(keys::UNKNOWN);
+        let vocab = &self.table.texts;
+        let with_byte_fallback = |merges| Model::Bpe {
+            unk_token: unknown.map(|(_, text)| text),
+            fuse_unk: true,
+            byte_fallback: true,
+            ignore_merges: false,
+            vocab,
             merges,
         };
         Ok(match self.algorithm {
-            Algorithm::ByteLevel(pre) => bpe(self.listed_merges()?, Some(pre)),
-            Algorithm::SentencePiece => bpe(self.merges_from_scores()?, None),
+            Algorithm::ByteLevel(pre) => Model::Bpe {
+                unk_token: None,
+                fuse_unk: false,
+                byte_fallback: false,
+                ignore_merges: self.flag(keys::ORIGINAL_IGNORE_MERGES).unwrap_or(pre.ignore_merges),
+                vocab,
+                merges: self.listed_merges(notices)?,
+            },
+            Algorithm::SentencePiece => with_byte_fallback(self.sentencepiece_merges(notices)?),
+            Algorithm::Gemma4 => with_byte_fallback(self.listed_merges(notices)?),
             Algorithm::Unigram => Model::Unigram {
                 unk_id: unknown.map(|(id, _)| id),
-                byte_fallback: self.types.contains(&Type::Byte),
+                byte_fallback: self.table.types.contains(&Type::Byte),
                 vocab: self.scored_tokens()?,
             },
             Algorithm::WordPiece => Model::WordPiece {
                 unk_token: unknown.ok_or_else(|| keys::missing(keys::UNKNOWN))?.1,
                 continuing_subword_prefix: CONTINUES,
                 max_input_chars_per_word: 100,
-                vocab: &self.tokens,
+                vocab,
             },
         })
     }
 
-    /// `tokenizers` scores an unknown character by the lowest score, so only real pieces may keep theirs.
-    fn scored_tokens(&self) -> Result<Vec<(&str, f64)>> {
-        let kept = |(score, ty): (f64, &Type)| {
-            if matches!(ty, Type::Normal | Type::Byte) { score } else { 0.0 }
-        };
-        let scores = self.scores()?.into_iter().zip(&self.types).map(kept);
-        Ok(self.tokens.iter().map(String::as_str).zip(scores).collect())
-    }
-
     fn scores(&self) -> Result<Vec<f64>> {
-        per_token(self.metadata, keys::SCORES, self.types.len(), |value| value.as_f64())
+        per_token(self.metadata, keys::SCORES, self.table.types.len(), |value| value.as_f64())
     }
 
-    fn listed_merges(&self) -> Result<Vec<(&'a str, &'a str)>> {
-        let split = |merge: &'a String| {
-            tokens::split_merge(merge).ok_or_else(|| {
-                Error::malformed(format!("`{merge}` in `{}` is not two tokens", keys::MERGES))
-            })
-        };
-        strings(self.metadata, keys::MERGES)?.iter().map(split).collect()
+    /// `tokenizers` scores an unknown character by the lowest score, so only real pieces may keep
+    /// theirs.
+    fn scored_tokens(&self) -> Result<Vec<(&str, f64)>> {
+        let scores = self.scores()?;
+        let mut scored = Vec::with_capacity(scores.len());
+        for (id, text, ty) in self.table.iter() {
+            let is_piece = matches!(ty, Type::Normal | Type::Byte);
+            scored.push((text, if is_piece { scores[id] } else { 0.0 }));
+        }
+        Ok(scored)
+    }
+
+    /// The file's merges. `tokenizers` refuses one that has or makes something that is no token.
+    fn listed_merges(&self, notices: &mut Vec<Notice>) -> Result<Merges<'_>> {
+        let known: HashSet<&str> = self.table.iter().map(|(_, text, _)| text).collect();
+        let listed = strings(self.metadata, keys::MERGES)?;
+        let mut merges = Vec::with_capacity(listed.len());
+        let mut left_out = Vec::new();
+        let mut joined = String::new();
+        for merge in listed {
+            let Some((left, right)) = tokens::split_merge(merge) else {
+                let cause = format!("`{merge}` in `{}` is not two tokens", keys::MERGES);
+                return Err(Error::malformed(cause));
+            };
+            joined.clear();
+            joined.extend([left, right]);
+            if [left, right, &joined].iter().all(|text| known.contains(text)) {
+                merges.push((left, right));
+            } else {
+                left_out.push(merge);
+            }
+        }
+        if !left_out.is_empty() {
+            let names = text::list(left_out);
+            let cause = format!("merges of tokens that the file lacks are left out: {names}");
+            notices.push(Notice::warning(cause).with_code("merges-left-out"));
+        }
+        Ok(merges)
+    }
+
+    /// A converter that has only `tokenizer.json` may give every piece the same score, or none. The
+    /// order of joining is then only in the list of merges, if it wrote one.
+    fn sentencepiece_merges(&self, notices: &mut Vec<Notice>) -> Result<Merges<'_>> {
+        let has_merges = strings(self.metadata, keys::MERGES).is_ok_and(|list| !list.is_empty());
+        if has_merges && self.metadata.get(keys::SCORES).is_none() {
+            return self.listed_merges(notices);
+        }
+        let scores = self.scores()?;
+        if self.are_flat(&scores) {
+            if has_merges {
+                return self.listed_merges(notices);
+            }
+            let cause = "every piece has the same score and the file has no merges, so text may \
+                         get other ids than from the original tokenizer";
+            notices.push(Notice::warning(cause).with_code("scores-flat"));
+        }
+        self.merges_from_scores(&scores)
+    }
+
+    fn are_flat(&self, scores: &[f64]) -> bool {
+        let merged = self.table.iter().filter(|&(_, text, ty)| tokens::is_merged(text, ty));
+        let distinct: HashSet<u64> = merged.map(|(id, _, _)| scores[id].to_bits()).collect();
+        distinct.len() == 1
     }
 
     /// Every way to make a piece from two others, best score first.
-    fn merges_from_scores(&self) -> Result<Vec<(&str, &str)>> {
-        let scores = self.scores()?;
-        let is_piece = |id: &usize| {
-            matches!(self.types[*id], Type::Normal | Type::UserDefined)
-                && self.tokens[*id].len() <= LONGEST_PIECE
+    fn merges_from_scores(&self, scores: &[f64]) -> Result<Merges<'_>> {
+        let pieces = || {
+            self.table.iter().filter(|&(_, text, ty)| {
+                matches!(ty, Type::Normal | Type::UserDefined) && text.len() <= LONGEST_PIECE
+            })
         };
-        let ids = || (0..self.tokens.len()).filter(is_piece);
-        let pieces: HashSet<&str> = ids().map(|id| self.tokens[id].as_str()).collect();
-        let (mut merges, mut bytes, limits) = (Vec::new(), 0, Limits::default());
-        for id in ids() {
-            let text = &self.tokens[id];
-            for (left, right) in text.char_indices().skip(1).map(|(at, _)| text.split_at(at)) {
-                if pieces.contains(left) && pieces.contains(right) {
-                    merges.push((id, left.len()));
+        let known: HashSet<&str> = pieces().map(|(_, text, _)| text).collect();
+        let limits = Limits::default();
+        let mut bytes = 0;
+        let mut ways = Vec::new();
+        for (id, text, _) in pieces() {
+            for (left, right) in tokens::splits(text) {
+                if known.contains(left) && known.contains(right) {
+                    ways.push((scores[id], left, right));
                     bytes += text.len() as u64;
                 }
             }
             limits.check(Limit::HeaderBytes, bytes)?;
         }
-        // Among equal scores SentencePiece takes the leftmost pair, so a run of spaces grows from its left.
-        let longest_left = |&(id, at): &(usize, usize)| Reverse((at, self.tokens[id].len()));
-        merges.sort_by(|a, b| {
-            scores[b.0].total_cmp(&scores[a.0]).then_with(|| longest_left(a).cmp(&longest_left(b)))
+        // Among equal scores SentencePiece takes the leftmost pair, so a run of spaces grows from
+        // its left.
+        let longest_left = |left: &str, right: &str| Reverse((left.len(), right.len()));
+        ways.sort_by(|a, b| {
+            b.0.total_cmp(&a.0).then(longest_left(a.1, a.2).cmp(&longest_left(b.1, b.2)))
         });
-        Ok(merges.into_iter().map(|(id, at)| self.tokens[id].split_at(at)).collect())
+        Ok(ways.into_iter().map(|(_, left, right)| (left, right)).collect())
     }
 }

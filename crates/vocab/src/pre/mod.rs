@@ -24,9 +24,7 @@ enum Step {
 impl Step {
     fn to_json(self) -> Value {
         match self {
-            Self::Split(regex) => {
-                json!({"type": "Split", "pattern": {"Regex": regex}, "behavior": "Isolated", "invert": false})
-            }
+            Self::Split(regex) => split(regex),
             Self::Digit | Self::Digits => {
                 json!({"type": "Digits", "individual_digits": matches!(self, Self::Digit)})
             }
@@ -36,9 +34,18 @@ impl Step {
     }
 }
 
+fn split(regex: &str) -> Value {
+    json!({"type": "Split", "pattern": {"Regex": regex}, "behavior": "Isolated", "invert": false})
+}
+
 /// `ByteLevel`, which serves as a pre-tokenizer and as a decoder.
 pub(crate) fn byte_level(use_regex: bool) -> Value {
-    json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": true, "use_regex": use_regex})
+    json!({
+        "type": "ByteLevel",
+        "add_prefix_space": false,
+        "trim_offsets": true,
+        "use_regex": use_regex,
+    })
 }
 
 /// What a step does, however it was written.
@@ -56,8 +63,8 @@ fn effects(steps: &[&Value]) -> Option<Vec<Effect>> {
     for step in steps {
         match step["type"].as_str()? {
             "Split" => {
-                // Keeping only the matches is the same as setting them apart when they cover the text, as
-                // those of each known regex that works alone and ends this way do.
+                // Keeping only the matches is the same as setting them apart when they cover the
+                // text, as those of each known regex that works alone and ends this way do.
                 let regex = step["pattern"]["Regex"].as_str()?;
                 let covers = steps.len() == 2 && regex.ends_with(r"|\s+");
                 let keeps_matches = step["behavior"] == "Removed" && step["invert"] == true;
@@ -69,8 +76,12 @@ fn effects(steps: &[&Value]) -> Option<Vec<Effect>> {
             "Digits" if step["individual_digits"] == true => effects.push(isolate(r"\p{N}")),
             "Digits" => effects.push(isolate(r"\p{N}+")),
             "Punctuation" if step["behavior"] == "Contiguous" => effects.push(Effect::Punctuation),
-            "ByteLevel" if step["add_prefix_space"] != true => {
-                effects.extend((step["use_regex"] != false).then(|| isolate(table::GPT2)));
+            // After another step, the space would go before every word.
+            "ByteLevel" if step["add_prefix_space"] == true && !effects.is_empty() => return None,
+            "ByteLevel" => {
+                if step["use_regex"] != false {
+                    effects.push(isolate(table::GPT2));
+                }
                 effects.push(Effect::Bytes);
             }
             _ => return None,
@@ -91,11 +102,14 @@ pub(crate) struct Pre {
     pub(crate) add_bos: bool,
     /// Whether text is normalised to NFC, in a file that does not say.
     pub(crate) nfc: bool,
+    /// Whether llama.cpp leaves digits together that the steps set apart. That changes nothing
+    /// unless some token has a digit beside another character.
+    pub(crate) joins_digits: bool,
 }
 
 impl Pre {
     const fn new(names: &'static str, steps: &'static [Step]) -> Self {
-        Self { names, steps, ignore_merges: false, add_bos: false, nfc: false }
+        Self { names, steps, ignore_merges: false, add_bos: false, nfc: false, joins_digits: false }
     }
 
     const fn ignoring_merges(self) -> Self {
@@ -108,6 +122,14 @@ impl Pre {
 
     const fn with_nfc(self) -> Self {
         Self { nfc: true, ..self }
+    }
+
+    const fn joining_digits(self) -> Self {
+        Self { joins_digits: true, ..self }
+    }
+
+    pub(crate) fn tekken() -> &'static Self {
+        &table::TEKKEN_ROW
     }
 
     pub(crate) fn named(name: &str) -> Option<&'static Self> {
@@ -126,8 +148,17 @@ impl Pre {
             .min_by_key(|pre| pre.ignore_merges != ignore_merges)
     }
 
+    /// The one that does as tiktoken does with this regex.
+    pub(crate) fn splitting_by(regex: &str) -> Option<&'static Self> {
+        Self::identify(&[&split(regex), &byte_level(false)], true)
+    }
+
+    pub(crate) fn splits_as_llama3(&self) -> bool {
+        matches!(self.steps, [Step::Split(table::LLAMA3), Step::Bytes])
+    }
+
     pub(crate) fn name(&self) -> &'static str {
-        self.names.split_once(' ').map_or(self.names, |(first, _)| first)
+        self.names.split(' ').next().unwrap_or_default()
     }
 
     /// The steps, as `tokenizer.json` has them.

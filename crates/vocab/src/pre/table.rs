@@ -1,7 +1,7 @@
 //! The pre-tokenizers that llama.cpp has names for, each as its model's `tokenizer.json` states it.
 
-use super::Pre;
 use super::Step::{Bytes, Digit, Digits, Punctuation, Split, WordsAsBytes};
+use super::{Pre, Step};
 
 /// What `ByteLevel` splits by when it has `use_regex`.
 pub(super) const GPT2: &str =
@@ -37,13 +37,34 @@ macro_rules! o200k {
     };
 }
 
-const LLAMA3: &str = cl100k!(r"\p{L}+", r"\p{N}{1,3}", r"[^\s\p{L}\p{N}]+[\r\n]*");
+pub(super) const LLAMA3: &str = cl100k!(r"\p{L}+", r"\p{N}{1,3}", r"[^\s\p{L}\p{N}]+[\r\n]*");
 const QWEN2: &str = cl100k!(r"\p{L}+", r"\p{N}", r"[^\s\p{L}\p{N}]+[\r\n]*");
 const QWEN35: &str = cl100k!(r"[\p{L}\p{M}]+", r"\p{N}", r"[^\s\p{L}\p{M}\p{N}]+[\r\n]*");
 const SEED_CODER: &str = cl100k!(r"\p{L}+", r"\p{N}{1}", r"[^\s\p{L}\p{N}\r\n]+");
 const MINICPM5: &str = cl100k!(r"\p{L}+", r"\p{N}+", r"[^\s\p{L}\p{N}]+[\r\n]*");
 const TEKKEN: &str = o200k!("", r"\p{N}");
 const GPT4O: &str = o200k!("(?i:'s|'t|'re|'ve|'m|'ll|'d)?", r"\p{N}{1,3}");
+const JAIS2: &str = concat!(
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*",
+    r"|\s*[\r\n]+|\s{512}(?!\S)|\s{256}(?!\S)|\s{128}(?!\S)|\s{64}(?!\S)|\s{32}(?!\S)",
+    r"|\s{16}(?!\S)|\s{8}(?!\S)|\s{4}(?!\S)|\s{1,2}(?!\S)|\s{1}"
+);
+const KIMI: &str = concat!(
+    r"[\p{Han}]+|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]*",
+    r"[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]+(?i:'s|'t|'re|'ve|'m|'ll|'d)?",
+    r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]+",
+    r"[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]*(?i:'s|'t|'re|'ve|'m|'ll|'d)?",
+    r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+);
+// AFMoE groups digits in threes from the right, in three steps.
+const LONG_NUMBERS: &str = r"\p{Nd}{1,510}(?=(?>\p{Nd}{510})*(?:\P{Nd}|$))|\G\p{Nd}{510}";
+const LEADING_DIGITS: &str = r"\A\p{Nd}{1,2}(?=\p{Nd}{3}+\z)";
+const THOUSANDS: &str = r"\A\p{Nd}{3}|\G\p{Nd}{3}";
+const ASIAN_SCRIPTS: &str = concat!(
+    r"(?:[\u4E00-\u9FFF\u3040-\u309F\u30A0-\u30FF\u3400-\u4DBF\uf900-\uFAFF\uFF65-\uFF9F",
+    r"\u2F00-\u2FDF]+|[\u0E00-\u0E7F]+|[\u0E80-\u0EFF]+|[\u1780-\u17FF]+",
+    r"|[\u1000-\u109F\uAA60-\uAA7F\uA9E0-\uA9FF]+|[\uAC00-\uD7AF\u1100-\u11FF]+)"
+);
 const BAILING: &str = concat!(
     r"'(?i:[sdmt]|ll|ve|re)|[^\r\n\p{L}\p{N}]?+\p{L}+|\p{N}",
     r"| ?[^\s\p{L}\p{N}]++[\r\n]*|\s*[\r\n]|\s+(?!\S)|\s+"
@@ -78,6 +99,20 @@ const DEEPSEEK_LETTERS: &str = "\
     -\u{1044f}\u{104b0}-\u{104d3}\u{104d8}-\u{104fb}\u{10c80}-\u{10cb2}\u{10cc0}-\u{10cf2}\u{118a0}-\
     \u{118df}\u{1e900}-\u{1e943}]+";
 
+/// The first step only saves time, so a file may lack it.
+const AFMOE: &[Step] = &[
+    Digits,
+    Split(LONG_NUMBERS),
+    Split(LEADING_DIGITS),
+    Split(THOUSANDS),
+    Split(ASIAN_SCRIPTS),
+    Split(DEEPSEEK_V3),
+    Bytes,
+];
+
+pub(super) const TEKKEN_ROW: Pre =
+    Pre::new("tekken pixtral", &[Split(TEKKEN), Bytes]).ignoring_merges().adding_bos();
+
 /// Of rows that split alike, the first whose `ignore_merges` fits is the one identified.
 pub(super) const KNOWN: &[Pre] = &[
     Pre::new(
@@ -90,17 +125,19 @@ pub(super) const KNOWN: &[Pre] = &[
         &[Digit, WordsAsBytes],
     ),
     Pre::new(
-        "llama-bpe llama3 llama-v3 falcon3 falcon-h1 midm-2.0 lfm2 jina-v5-nano",
+        "llama-bpe llama3 llama-v3 falcon-h1 midm-2.0 lfm2 jina-v5-nano",
         &[Split(LLAMA3), Bytes],
     )
     .ignoring_merges()
     .adding_bos(),
     Pre::new("glm4 glm5", &[Split(LLAMA3), Bytes]).ignoring_merges(),
     Pre::new("dbrx smaug-bpe chatglm-bpe", &[Split(LLAMA3), Bytes]),
-    Pre::new("qwen2 deepseek-r1-qwen", &[Split(QWEN2), Bytes]).with_nfc(),
+    Pre::new("qwen2 deepseek-r1-qwen f2llmv2", &[Split(QWEN2), Bytes]).with_nfc(),
     Pre::new("stablelm2 hunyuan solar-open megrez kormo grok-2", &[Split(QWEN2), Bytes]),
     Pre::new("qwen35", &[Split(QWEN35), Bytes]).with_nfc(),
-    Pre::new("tekken pixtral", &[Split(TEKKEN), Bytes]).ignoring_merges().adding_bos(),
+    TEKKEN_ROW,
+    Pre::new("jais-2", &[Split(JAIS2), Bytes]),
+    Pre::new("kimi-k2", &[Split(KIMI), Bytes]),
     Pre::new("gpt-4o llama4 kanana2 minimax-m2", &[Split(GPT4O), Bytes]),
     Pre::new("tiny_aya cohere2moe", &[Split(r"\d{1,3}(?=(?:\d{3})*\b)"), Split(GPT4O), Bytes]),
     Pre::new("seed-coder", &[Split(SEED_CODER), Bytes]),
@@ -110,6 +147,11 @@ pub(super) const KNOWN: &[Pre] = &[
     Pre::new("bloom poro-chat gpt3-finnish", &[Split(BLOOM), Bytes]),
     Pre::new("viking", &[Split(BLOOM), Digit, Bytes]),
     Pre::new("falcon", &[Punctuation, WordsAsBytes, Digits, Split("[0-9][0-9][0-9]")]),
+    // Falcon3. llama.cpp's own `falcon3` splits as Llama 3 does, which gives other ids.
+    Pre::new("falcon falcon3", &[Punctuation, WordsAsBytes, Digit]).joining_digits(),
+    Pre::new("falcon", &[Punctuation, WordsAsBytes, Digits, Split("[0-9]")]).joining_digits(),
+    Pre::new("afmoe", AFMOE),
+    Pre::new("afmoe", AFMOE.split_at(1).1),
     Pre::new(
         "deepseek-v3 hunyuan-dense joyai-llm",
         &[Split(r"\p{N}{1,3}"), Split(HAN_AND_KANA), Split(DEEPSEEK_V3), Bytes],

@@ -7,18 +7,14 @@ use super::config::Configs;
 use super::tokenizer_json::Added;
 use crate::store::Limits;
 use crate::tokens::{self, SPACE, Token, Type};
-use crate::{Kind, Result};
+use crate::{Kind, Options, Result};
 
 /// The score that llama.cpp's converter gives an added token.
 const SCORE: f32 = -1000.0;
 
 /// Puts the added tokens in `base`, and returns those that the files list, sorted by id.
-pub(crate) fn apply(
-    base: &mut Base,
-    configs: &Configs,
-    plain: bool,
-    limits: &Limits,
-) -> Result<Vec<Added>> {
+pub(crate) fn apply(base: &mut Base, configs: &Configs, options: &Options) -> Result<Vec<Added>> {
+    let (plain, limits) = (options.is_plain(), &options.limits);
     let own = base.tokens.len();
     let special = configs.all_special();
     let is_special: HashSet<&str> = special.iter().copied().collect();
@@ -81,7 +77,7 @@ fn sentinels(base: &Base, configs: &Configs, limits: &Limits) -> Result<Vec<Adde
     if base.kind != Kind::Unigram || base.json.is_some() || has_them() {
         return Ok(Vec::new());
     }
-    let default = if configs.class().starts_with("t5") { 100 } else { 0 };
+    let default = if configs.class_is(&["t5"]) { 100 } else { 0 };
     let count = configs.tokenizer["extra_ids"].as_u64().map_or(default, |count| count as usize);
     tokens::check_len(count, limits)?;
     let sentinel = |(n, id)| Added {

@@ -33,7 +33,10 @@ pub(crate) fn read_or_default<T>(folder: &dyn Folder, name: &str, limits: &Limit
 where
     T: Default + for<'de> Deserialize<'de>,
 {
-    folder.open(name)?.map_or_else(|| Ok(T::default()), |source| json::read(&*source, limits))
+    match folder.open(name)? {
+        Some(source) => json::read(&*source, limits),
+        None => Ok(T::default()),
+    }
 }
 
 impl Configs {
@@ -63,11 +66,35 @@ impl Configs {
         self.tokenizer[name].as_bool()
     }
 
-    /// The tokenizer's class in lower case, else the model's type. It decides what the files leave unsaid.
+    pub(crate) fn tokenizer_class(&self) -> Option<&str> {
+        self.tokenizer["tokenizer_class"].as_str().or(self.model["tokenizer_class"].as_str())
+    }
+
+    pub(crate) fn model_type(&self) -> &str {
+        self.model["model_type"].as_str().unwrap_or_default()
+    }
+
+    /// The tokenizer's class, else the model's type, as lower-case letters and digits. It decides
+    /// what the files leave unsaid.
     pub(crate) fn class(&self) -> String {
-        let class =
-            self.tokenizer["tokenizer_class"].as_str().or(self.model["model_type"].as_str());
-        class.unwrap_or_default().to_lowercase()
+        simplify(self.tokenizer_class().unwrap_or(self.model_type()))
+    }
+
+    /// Whether the [`class`](Self::class) begins with one of `prefixes`.
+    pub(crate) fn class_is(&self, prefixes: &[&str]) -> bool {
+        let class = self.class();
+        prefixes.iter().any(|prefix| class.starts_with(prefix))
+    }
+
+    /// The same for the model's type alone.
+    pub(crate) fn type_is(&self, prefixes: &[&str]) -> bool {
+        let model_type = simplify(self.model_type());
+        prefixes.iter().any(|prefix| model_type.starts_with(prefix))
+    }
+
+    /// Whether no class is named but the one that takes any `tokenizer.json` as it is.
+    pub(crate) fn is_generic(&self) -> bool {
+        self.tokenizer_class().is_none() || self.class_is(&["pretrained", "tokenizersbackend"])
     }
 
     /// The token that has a role, such as `bos_token`.
@@ -94,15 +121,29 @@ impl Configs {
     }
 
     /// The ids that the model's own configs give a role. `eos_token` can have several.
-    pub(crate) fn ids(&self, role: &str) -> impl Iterator<Item = usize> {
-        let key = format!("{role}_id");
-        let values =
-            [&self.model, &self.model["text_config"], &self.generation].map(|file| &file[&key]);
-        let ids = values
-            .into_iter()
-            .flat_map(|ids| ids.as_array().map_or(std::slice::from_ref(ids), |ids| ids));
-        ids.filter_map(token_id)
+    pub(crate) fn ids(&self, role: &str) -> Vec<usize> {
+        ids_in([&self.model, &self.model["text_config"], &self.generation], &format!("{role}_id"))
     }
+
+    /// The ids of the EOS tokens, in the order in which generation has them.
+    pub(crate) fn stop_ids(&self) -> Vec<usize> {
+        ids_in([&self.generation, &self.model, &self.model["text_config"]], "eos_token_id")
+    }
+}
+
+fn simplify(name: &str) -> String {
+    name.to_lowercase().replace(['-', '_'], "")
+}
+
+fn ids_in(files: [&Value; 3], key: &str) -> Vec<usize> {
+    let mut ids = Vec::new();
+    for file in files {
+        match &file[key] {
+            Value::Array(list) => ids.extend(list.iter().filter_map(token_id)),
+            one => ids.extend(token_id(one)),
+        }
+    }
+    ids
 }
 
 pub(crate) fn token_id(id: &Value) -> Option<usize> {

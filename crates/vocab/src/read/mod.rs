@@ -1,18 +1,35 @@
 //! From a Hugging Face folder to GGUF's metadata.
+//!
+//! A tokenizer is spread over up to ten files, which may disagree. Reading goes in steps:
+//!
+//! 1. [`base`] takes the model's own tokens from the best file that the folder has.
+//! 2. [`added`] puts in the tokens that were added later, and the table is fitted to the embedding.
+//! 3. [`roles`], [`frame`] and [`stops`] name the special tokens.
+//! 4. [`byte_level`], [`pieces`] or [`wordpiece`] says how the algorithm prepares a text, and
+//!    respells tokens where llama.cpp spells them otherwise.
+//!
+//! Wherever the files leave room, the rule is to do what transformers does.
 
 pub(crate) mod added;
-mod algorithm;
 pub(crate) mod base;
+mod byte_level;
 pub(crate) mod chat;
 pub(crate) mod config;
-mod sentencepiece;
-mod special;
+mod frame;
+mod lists;
+mod pieces;
+pub(crate) mod ranks;
+mod roles;
+pub(crate) mod sentencepiece;
+mod stops;
 mod tokenizer_json;
+mod wordpiece;
 
 use std::collections::HashSet;
 
 use base::Base;
 use config::Configs;
+use serde_json::Value;
 use tokenizer_json::Added;
 
 use crate::store::{Array, Folder, Metadata, Notice, text};
@@ -24,140 +41,216 @@ struct Reader<'a> {
     options: &'a Options,
     configs: Configs,
     base: Base,
+    /// How many tokens the model had before any was added.
+    own: usize,
+    /// The added tokens that the files list, sorted by id.
+    added: Vec<Added>,
     metadata: Metadata,
 }
 
 pub(crate) fn read(folder: &dyn Folder, options: &Options) -> Result<Vocab> {
-    let base = Base::read(folder, options.kind, &options.limits)?;
-    let configs = Configs::read(folder, &options.limits)?;
-    let templates = chat::read(folder, &configs, &options.limits)?;
-    let file = base.file.clone();
-    let mut reader = Reader { options, configs, base, metadata: Metadata::new() };
-    reader.describe().map_err(|error| error.in_file(file))?;
-    reader.metadata.extend(templates.iter().map(|(key, value)| (key, value.clone())));
-    Ok(reader.finish())
+    let mut reader = Reader::new(folder, options)?;
+    let templates = chat::read(folder, &reader.configs, &options.limits)?;
+    // This comes first, because describing respells some tokens.
+    let found = reader.find()?;
+    reader.describe().map_err(|error| error.in_file(&reader.base.file))?;
+    for (key, template) in &templates {
+        reader.metadata.insert(key, template.clone());
+    }
+    Ok(reader.finish(found))
 }
 
-impl Reader<'_> {
-    fn warn(&mut self, message: impl Into<String>) {
-        self.base.notices.push(Notice::warning(message));
+pub(crate) fn find(folder: &dyn Folder, options: &Options) -> Result<Vec<usize>> {
+    Reader::new(folder, options)?.find()
+}
+
+impl<'a> Reader<'a> {
+    fn new(folder: &dyn Folder, options: &'a Options) -> Result<Self> {
+        let configs = Configs::read(folder, &options.limits)?;
+        let mut base = Base::read(folder, &configs, options)?;
+        let own = base.tokens.len();
+        let added = added::apply(&mut base, &configs, options);
+        let added = added.map_err(|error| error.in_file(&base.file))?;
+        Ok(Self { options, configs, base, own, added, metadata: Metadata::new() })
+    }
+
+    fn warn(&mut self, code: &'static str, message: impl Into<String>) {
+        self.base.notices.push(Notice::warning(message).with_code(code));
+    }
+
+    fn note(&mut self, code: &'static str, message: impl Into<String>) {
+        self.base.notices.push(Notice::note(message).with_code(code));
+    }
+
+    fn find(&self) -> Result<Vec<usize>> {
+        let mut ids = Vec::new();
+        for text in &self.options.find {
+            let Some(id) = self.base.id(text) else {
+                return Err(Error::not_found(format!("the tokenizer has no token `{text}`"))
+                    .in_file(&self.base.file)
+                    .with_help("check that the tokenizer's files belong to this model"));
+            };
+            ids.push(id);
+        }
+        Ok(ids)
     }
 
     fn describe(&mut self) -> Result<()> {
-        let (kind, own) = (self.base.kind, self.base.tokens.len());
-        let plain = self.options.kind == Some(Kind::SentencePiecePlain);
-        self.metadata.extend([(keys::MODEL, kind.model()), (keys::PRE, "default")]);
+        let kind = self.base.kind;
+        self.metadata.insert(keys::MODEL, kind.model());
+        self.metadata.insert(keys::PRE, "default");
 
-        let added = added::apply(&mut self.base, &self.configs, plain, &self.options.limits)?;
-        self.fit(own, &added)?;
-        self.special_tokens()?;
+        self.fit()?;
+        self.describe_roles();
+        self.describe_frame()?;
+        self.describe_stops();
         match kind {
-            Kind::Bpe => self.byte_level_bpe()?,
-            Kind::SentencePiece | Kind::SentencePiecePlain => self.sentencepiece(&added, plain),
-            Kind::Unigram => self.unigram()?,
-            Kind::WordPiece => self.wordpiece(),
+            Kind::Bpe => self.describe_byte_level()?,
+            Kind::SentencePiece | Kind::SentencePiecePlain => self.describe_sentencepiece(),
+            Kind::Gemma4 => self.describe_gemma4()?,
+            Kind::Unigram => self.describe_unigram()?,
+            Kind::WordPiece => self.describe_wordpiece(),
         }
         self.blank_repeats();
-        for (id, token) in self.base.tokens.iter_mut().enumerate() {
-            if plain && tokens::is_padding(&token.text, id) {
-                token.ty = Type::Unknown;
+        if self.options.is_plain() {
+            for (id, token) in self.base.tokens.iter_mut().enumerate() {
+                if tokens::is_padding(&token.text, id) {
+                    token.ty = Type::Unknown;
+                }
             }
         }
 
-        self.metadata.extend(
-            self.configs.flag("clean_up_tokenization_spaces").map(|on| (keys::CLEAN_SPACES, on)),
-        );
+        if let Some(cleans) = self.configs.flag("clean_up_tokenization_spaces") {
+            self.metadata.insert(keys::CLEAN_SPACES, cleans);
+        }
         if self.options.pre.is_some() && kind != Kind::Bpe {
-            self.warn(format!(
-                "`pre` is ignored, because a {} tokenizer has no pre-tokenizer",
-                kind.name()
-            ));
+            let kind = kind.name();
+            let cause =
+                format!("`pre` is ignored, because a {kind} tokenizer has no pre-tokenizer");
+            self.warn("pre-tokenizer-ignored", cause);
         }
-        // WordPiece and unigram models drop that whitespace anyway.
-        let stripping =
-            text::list(added.iter().filter(|t| t.lstrip || t.rstrip).map(|token| &token.content));
-        if !stripping.is_empty() && matches!(kind, Kind::Bpe | Kind::SentencePiece) {
-            let note = format!(
-                "GGUF cannot say that these tokens take the whitespace beside them: {stripping}"
-            );
-            self.base.notices.push(Notice::note(note));
-        }
+        self.check_stripping();
         Ok(())
     }
 
-    /// Makes the table as long as the embedding. The model has `own` tokens of its own.
-    fn fit(&mut self, own: usize, added: &[Added]) -> Result<()> {
+    /// Makes the table as long as the embedding.
+    fn fit(&mut self) -> Result<()> {
         let Some(size) = self.options.size else { return Ok(()) };
-        let tokens = &mut self.base.tokens;
+        let tokens = &self.base.tokens;
         let len = tokens.len();
-        let listed: HashSet<usize> = added.iter().map(|token| token.id).collect();
         let beyond: Vec<usize> =
             (size..len).filter(|&id| !tokens::is_padding(&tokens[id].text, id)).collect();
-        let names = text::list(beyond.iter().map(|&id| &tokens[id].text));
-        let may_go = |id: &usize| match self.base.kind {
-            Kind::Bpe | Kind::WordPiece => *id >= own && !listed.contains(id),
-            _ => *id >= own || self.base.spec.is_none() && listed.contains(id),
-        };
-        if !beyond.iter().all(may_go) {
-            let cause = format!(
+        let names = self.names(&beyond);
+        if !beyond.iter().all(|&id| self.may_be_left_out(id)) {
+            return Err(Error::invalid(format!(
                 "the tokenizer has {len} tokens, but the embedding has {size} rows, none for {names}"
-            );
-            return Err(Error::invalid(cause).with_help(
+            ))
+            .with_help(
                 "check that the tokenizer belongs to this model; if tokens were added, call \
                  `resize_token_embeddings` and save the model again",
             ));
         }
-        tokens.truncate(size);
-        tokens::pad(tokens, size, &self.options.limits)?;
+        self.base.tokens.truncate(size);
+        tokens::pad(&mut self.base.tokens, size, &self.options.limits)?;
         if !beyond.is_empty() {
-            self.warn(format!(
-                "added tokens beyond the embedding's {size} rows are left out: {names}"
-            ));
+            let cause =
+                format!("added tokens beyond the embedding's {size} rows are left out: {names}");
+            self.warn("tokens-left-out", cause);
         } else if size > len {
-            self.base.notices.push(Notice::note(format!(
-                "the {len} tokens are padded to the embedding's {size} rows"
-            )));
+            let cause = format!("the {len} tokens are padded to the embedding's {size} rows");
+            self.note("tokens-padded", cause);
         }
         Ok(())
     }
 
-    /// llama.cpp aborts on a vocabulary that has a token twice.
-    fn blank_repeats(&mut self) {
-        let tokens = &mut self.base.tokens;
-        let mut seen = HashSet::with_capacity(tokens.len());
-        let repeats: Vec<usize> =
-            (0..tokens.len()).filter(|&id| !seen.insert(tokens[id].text.as_str())).collect();
-        let names = text::list(repeats.iter().map(|&id| &tokens[id].text));
-        for &id in &repeats {
-            tokens[id] = Token::padding(id);
-        }
-        if !repeats.is_empty() {
-            self.warn(format!("tokens with several ids keep only the first: {names}"));
+    /// Whether a token may lack a row. Gemma 3's text models have none for the image token.
+    fn may_be_left_out(&self, id: usize) -> bool {
+        let is_own = id < self.own;
+        match self.base.kind {
+            Kind::Bpe | Kind::WordPiece => !is_own && !self.is_listed(id),
+            // `tokenizer.json` may have added tokens among the model's own.
+            _ => !is_own || self.base.spec.is_none() && self.is_listed(id),
         }
     }
 
-    fn finish(self) -> Vocab {
-        let Self { base: Base { kind, tokens, merges, notices, .. }, mut metadata, .. } = self;
-        // Each list is collected straight into its shared allocation, so that none is ever held twice.
-        metadata
-            .insert(keys::TYPES, Array::I32(tokens.iter().map(|token| token.ty as i32).collect()));
-        if matches!(kind, Kind::SentencePiece | Kind::Unigram) {
-            metadata
-                .insert(keys::SCORES, Array::F32(tokens.iter().map(|token| token.score).collect()));
+    /// Whether the files list this token as an added one.
+    fn is_listed(&self, id: usize) -> bool {
+        self.added.binary_search_by_key(&id, |token| token.id).is_ok()
+    }
+
+    /// Some tokens, for a message.
+    fn names(&self, ids: &[usize]) -> String {
+        text::list(ids.iter().map(|&id| &self.base.tokens[id].text))
+    }
+
+    /// Warns of the normalizers and pre-tokenizers that llama.cpp will not apply.
+    fn check_steps(&mut self, is_followed: impl Fn(&str, &Value) -> bool) {
+        let mut names = Vec::new();
+        for step in self.base.steps() {
+            let name = step["type"].as_str().unwrap_or("untyped");
+            if !is_followed(name, step) {
+                names.push(name);
+            }
         }
-        metadata.insert(
-            keys::TOKENS,
-            Array::String(tokens.into_iter().map(|token| token.text).collect()),
+        if !names.is_empty() {
+            let names = text::list(names);
+            let cause = format!(
+                "llama.cpp does not apply the tokenizer's {names}, so some text gets other ids"
+            );
+            self.warn("tokenizer-step-lost", cause);
+        }
+    }
+
+    fn check_stripping(&mut self) {
+        // These drop that whitespace anyway.
+        if matches!(self.base.kind, Kind::WordPiece | Kind::Unigram) {
+            return;
+        }
+        let stripping = self.added.iter().filter(|token| token.lstrip || token.rstrip);
+        let names = text::list(stripping.map(|token| &token.content));
+        if !names.is_empty() {
+            let cause = format!(
+                "GGUF cannot say that these tokens take the whitespace beside them: {names}"
+            );
+            self.note("token-strip-lost", cause);
+        }
+    }
+
+    /// llama.cpp aborts on a vocabulary that has a token twice.
+    fn blank_repeats(&mut self) {
+        let tokens = &self.base.tokens;
+        let mut seen = HashSet::with_capacity(tokens.len());
+        let repeats: Vec<usize> =
+            (0..tokens.len()).filter(|&id| !seen.insert(tokens[id].text.as_str())).collect();
+        if repeats.is_empty() {
+            return;
+        }
+        let names = self.names(&repeats);
+        self.warn(
+            "tokens-repeated",
+            format!("tokens with several ids keep only the first: {names}"),
         );
-        if kind == Kind::Bpe {
-            // The one space in a merge is the one between its halves; any other is spelled as a byte.
-            let join = |(left, right): (&str, &str)| match left.contains(' ') || right.contains(' ')
-            {
-                true => [left, right].map(|half| half.replace(' ', "Ġ")).join(" "),
-                false => [left, right].join(" "),
-            };
-            metadata.insert(keys::MERGES, Array::String(merges.pairs().map(join).collect()));
+        for id in repeats {
+            self.base.tokens[id] = Token::padding(id);
         }
-        Vocab { metadata, notices }
+    }
+
+    fn finish(self, found: Vec<usize>) -> Vocab {
+        let Base { kind, tokens, merges, notices, .. } = self.base;
+        let mut metadata = self.metadata;
+        // Each list is collected straight into its shared allocation, so none is ever held twice.
+        let types = tokens.iter().map(|token| token.ty as i32);
+        metadata.insert(keys::TYPES, Array::I32(types.collect()));
+        if matches!(kind, Kind::SentencePiece | Kind::Unigram) {
+            let scores = tokens.iter().map(|token| token.score);
+            metadata.insert(keys::SCORES, Array::F32(scores.collect()));
+        }
+        let texts = tokens.into_iter().map(|token| token.text);
+        metadata.insert(keys::TOKENS, Array::String(texts.collect()));
+        if matches!(kind, Kind::Bpe | Kind::Gemma4) {
+            let merges = merges.pairs().map(tokens::join_merge);
+            metadata.insert(keys::MERGES, Array::String(merges.collect()));
+        }
+        Vocab { metadata, notices, found }
     }
 }

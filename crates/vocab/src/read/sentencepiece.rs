@@ -1,8 +1,15 @@
 //! SentencePiece's model file: a protocol buffer whose field numbers are in `sentencepiece_model.proto`.
 
-use crate::store::Limits;
+use super::base::{Base, Habits};
+use super::config::Configs;
+use super::ranks;
+use crate::store::{Folder, Limits, Source};
 use crate::tokens::{self, Token, Type};
-use crate::{Error, Kind, Result};
+use crate::{Error, Kind, Options, Result};
+
+pub(crate) const MODELS: [&str; 2] = ["tokenizer.model", "spiece.model"];
+/// The name in models that were trained with fairseq, which numbers the pieces in its own way.
+pub(crate) const FAIRSEQ_MODEL: &str = "sentencepiece.bpe.model";
 
 /// What a model says besides its pieces.
 #[derive(Debug)]
@@ -16,12 +23,64 @@ pub(crate) struct Spec {
     pub(crate) charsmap: Vec<u8>,
 }
 
-pub(crate) fn parse(bytes: &[u8], limits: &Limits) -> Result<(Vec<Token>, Spec)> {
+pub(super) fn read(folder: &dyn Folder, _: &Configs, options: &Options) -> Result<Option<Base>> {
+    for name in MODELS {
+        let Some(source) = folder.open(name)? else { continue };
+        let bytes = source.read_vec(0, source.size(), &options.limits)?;
+        // Llama 3's file of the same name is tiktoken's.
+        if !ranks::is_tiktoken(&bytes) {
+            return Ok(Some(to_base(&*source, &bytes, &options.limits)?));
+        }
+    }
+    Ok(None)
+}
+
+/// fairseq puts its own special tokens first and `<mask>` last, so the pieces' ids shift.
+pub(super) fn read_fairseq(
+    folder: &dyn Folder,
+    configs: &Configs,
+    options: &Options,
+) -> Result<Option<Base>> {
+    let Some(source) = folder.open(FAIRSEQ_MODEL)? else { return Ok(None) };
+    // The tokens that fairseq has, and how many of the model's first pieces they replace.
+    let (first, replaced): (&[&str], usize) = if configs.class_is(&["xlmroberta"]) {
+        (&["<s>", "<pad>", "</s>", "<unk>"], 3)
+    } else if configs.class_is(&["camembert"]) {
+        (&["<s>NOTUSED", "<pad>", "</s>NOTUSED", "<unk>", "<unk>NOTUSED"], 1)
+    } else {
+        let class = configs.tokenizer_class().unwrap_or("this tokenizer");
+        return Err(Error::unsupported(format!("it is unknown how {class} numbers the pieces"))
+            .in_file(source.name())
+            .with_help(
+                "load the tokenizer in transformers and save it, which writes tokenizer.json",
+            ));
+    };
+    let bytes = source.read_vec(0, source.size(), &options.limits)?;
+    let mut base = to_base(&*source, &bytes, &options.limits)?;
+    let special = |text: &str| {
+        let ty = if text == "<unk>" { Type::Unknown } else { Type::Control };
+        Token { text: text.to_owned(), score: 0.0, ty }
+    };
+    let replaced = replaced.min(base.tokens.len());
+    base.tokens.splice(..replaced, first.iter().copied().map(special));
+    base.tokens.push(special("<mask>"));
+    base.habits = Habits::FAIRSEQ;
+    Ok(Some(base))
+}
+
+fn to_base(source: &dyn Source, bytes: &[u8], limits: &Limits) -> Result<Base> {
+    let (pieces, spec) = parse(bytes, limits).map_err(|error| error.in_file(source.name()))?;
+    let mut base = Base::new(spec.kind, source, pieces);
+    base.spec = Some(spec);
+    Ok(base)
+}
+
+fn parse(bytes: &[u8], limits: &Limits) -> Result<(Vec<Token>, Spec)> {
     if bytes.starts_with(b"version https://git-lfs") {
         return Err(Error::malformed("it is a Git LFS pointer, not the model that it stands for")
             .with_help("run `git lfs pull`"));
     }
-    // A model opens with its first piece. Llama 3's file of the same name is tiktoken's text.
+    // A model opens with its first piece.
     if bytes.first().is_some_and(|&tag| tag != 0x0a) {
         return Err(Error::unsupported("it is not a SentencePiece model")
             .with_help("put the model's `tokenizer.json` beside it"));

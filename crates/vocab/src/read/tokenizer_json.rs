@@ -1,5 +1,6 @@
 //! `tokenizer.json`. It can be tens of megabytes, so tokens and merges go straight into compact lists.
 
+use std::collections::HashSet;
 use std::fmt;
 
 use serde::Deserialize;
@@ -65,11 +66,25 @@ impl TokenizerJson {
         flatten(&self.post_processor, "processors")
     }
 
-    pub(crate) fn kind(&self) -> Result<Kind> {
+    pub(crate) fn unknown_id(&self, tokens: &[Token]) -> Option<usize> {
+        match (self.model.unk_id, &self.model.unk_token) {
+            (Some(id), _) if id < tokens.len() => Some(id),
+            (_, Some(text)) => tokens::find(tokens, text),
+            _ => None,
+        }
+    }
+
+    /// The texts that a pre-tokenizer lists and sets apart.
+    pub(crate) fn isolated_texts(&self) -> HashSet<String> {
+        self.pre_tokenizers().into_iter().filter_map(literals).flatten().collect()
+    }
+
+    /// The algorithm, given the vocabulary that was taken out of the model.
+    pub(crate) fn kind(&self, vocab: &Entries) -> Result<Kind> {
         let model = &self.model;
         let implied = match model {
             Model { merges: Some(_), .. } => "BPE",
-            Model { vocab, .. } if !vocab.scores.is_empty() => "Unigram",
+            _ if !vocab.scores.is_empty() => "Unigram",
             Model { continuing_subword_prefix: Some(_), .. } => "WordPiece",
             _ => "WordLevel",
         };
@@ -87,14 +102,30 @@ impl TokenizerJson {
         let steps = [self.normalizers(), self.pre_tokenizers(), flatten(&self.decoder, "decoders")]
             .concat();
         let marks_spaces = |step: &&Value| step["type"] == "Metaspace" || step["content"] == SPACE;
-        step(&steps, "ByteLevel").is_none()
+        !steps.iter().any(|step| step["type"] == "ByteLevel")
             && (self.model.byte_fallback == Some(true) || steps.iter().any(marks_spaces))
     }
 }
 
-/// The first of `steps` that has the type `name`.
-pub(crate) fn step<'a>(steps: &[&'a Value], name: &str) -> Option<&'a Value> {
-    steps.iter().copied().find(|step| step["type"] == name)
+/// The texts that a `Split` step sets apart, if its regex is only a list of them.
+pub(crate) fn literals(step: &Value) -> Option<Vec<String>> {
+    if step["behavior"] != "Isolated" {
+        return None;
+    }
+    let mut texts = Vec::new();
+    let mut text = String::new();
+    let mut characters = step["pattern"]["Regex"].as_str()?.chars();
+    while let Some(character) = characters.next() {
+        match character {
+            '|' => texts.push(std::mem::take(&mut text)),
+            // An escaped letter is a class of characters.
+            '\\' => text.push(characters.next().filter(|c| !c.is_ascii_alphanumeric())?),
+            '.' | '^' | '$' | '*' | '+' | '?' | '(' | '[' | '{' => return None,
+            _ => text.push(character),
+        }
+    }
+    texts.push(text);
+    Some(texts)
 }
 
 /// The steps of a stage, with each `Sequence` opened. The JSON parser bounds the depth.

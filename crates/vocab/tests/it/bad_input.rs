@@ -46,7 +46,12 @@ fn each_fault_is_named() {
             empty().with("tokenizer.model", "version https://git-lfs.github.com/spec/v1"),
             "git lfs pull",
         ),
-        (empty().with("tokenizer.model", "IQ== 0\n"), "not a SentencePiece model"),
+        (empty().with("tokenizer.model", "<html>"), "not a SentencePiece model"),
+        (
+            empty().with("tokenizer.model", "IQ== 0\nIg== 2\n"),
+            "line 2 is not a token with the rank 1",
+        ),
+        (empty().with("sentencepiece.bpe.model", ""), "how this tokenizer numbers the pieces"),
         (gpt2().without("tokenizer.json").without("merges.txt"), "`merges.txt` is missing"),
         (gpt2().without("tokenizer.json").with("merges.txt", "x y"), "merges.txt: line 1"),
         (gpt2().edit(|json| json["model"]["type"] = "WordLevel".into()), "`WordLevel`"),

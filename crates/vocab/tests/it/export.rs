@@ -116,3 +116,54 @@ fn metadata_that_makes_no_tokenizer_is_refused() {
         assert_has(&read.export().unwrap_err().to_string(), cause);
     }
 }
+
+fn notices(metadata: &Metadata) -> Vec<String> {
+    let exported = Vocab::from_metadata(metadata).unwrap().export().unwrap();
+    exported.notices.iter().map(|notice| notice.code().to_owned()).collect()
+}
+
+#[test]
+fn flat_scores_yield_to_listed_merges() {
+    let mut read = Files::fixture("llama").read();
+    assert!(notices(&read.metadata).is_empty());
+    read.metadata.insert("tokenizer.ggml.scores", vec![-1000f32; 310]);
+    assert_eq!(notices(&read.metadata), ["scores-flat"]);
+    let merges = Files::fixture("llama").json("tokenizer.json")["model"]["merges"].take();
+    let pairs: Vec<[String; 2]> = serde_json::from_value(merges.clone()).unwrap();
+    let listed: Vec<String> = pairs.iter().map(|pair| pair.join(" ")).collect();
+    read.metadata.insert("tokenizer.ggml.merges", listed);
+    assert_eq!(read.export().unwrap().json("tokenizer.json")["model"]["merges"], merges);
+}
+
+#[test]
+fn a_file_that_names_no_pre_tokenizer_gets_gpt2s_only_if_its_tokens_fit() {
+    let mut old = Files::fixture("gpt2").read();
+    old.metadata.remove("tokenizer.ggml.pre");
+    assert_eq!(notices(&old.metadata), ["pre-tokenizer-assumed"]);
+
+    let mut later =
+        Files::fixture("gpt2").edit(|json| json["model"]["vocab"][".Ċ"] = 287.into()).read();
+    later.metadata.remove("tokenizer.ggml.pre");
+    assert_has(&later.export().unwrap_err().to_string(), "pre-tokenizer `default`");
+}
+
+#[test]
+fn a_decoded_line_feed_is_spelled_again() {
+    let mut read = Files::fixture("gpt2").read();
+    let tokens: Vec<String> =
+        read.list("tokens").iter().map(|text| text.replace('Ċ', "\n")).collect();
+    read.metadata.insert("tokenizer.ggml.tokens", tokens);
+    let vocab = |files: Files| files.json("tokenizer.json")["model"]["vocab"].take();
+    assert_eq!(vocab(read.export().unwrap()), vocab(Files::fixture("gpt2")));
+}
+
+#[test]
+fn a_merge_of_what_is_no_token_is_left_out() {
+    let mut read = Files::fixture("gpt2").read();
+    read.metadata.insert("tokenizer.ggml.merges", vec!["t h".to_owned(), "q q".to_owned()]);
+    assert_eq!(notices(&read.metadata), ["merges-left-out"]);
+    assert_eq!(
+        read.export().unwrap().json("tokenizer.json")["model"]["merges"],
+        json!([["t", "h"]])
+    );
+}

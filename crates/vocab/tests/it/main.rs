@@ -5,6 +5,7 @@ mod clip;
 mod export;
 mod extend;
 mod pre;
+mod ranks;
 mod read;
 mod special;
 mod support;

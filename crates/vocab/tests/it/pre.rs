@@ -39,10 +39,12 @@ fn the_structure_gives_the_name() {
 #[test]
 fn a_name_survives_the_way_back() {
     let names = "gpt-2 smollm llama-bpe dbrx qwen2 qwen35 tekken gpt-4o tiny_aya seed-coder minicpm5 \
-                 bailingmoe exaone-moe bloom viking falcon deepseek-v3 deepseek-coder deepseek-llm";
+                 bailingmoe exaone-moe bloom viking falcon deepseek-v3 deepseek-coder deepseek-llm \
+                 jais-2 kimi-k2 afmoe";
     for name in names.split(' ') {
-        let named =
+        let mut named =
             Files::fixture("gpt2").try_read(|options| options.pre = Some(name.into())).unwrap();
+        named.metadata.remove("tokenizer.original.ignore_merges");
         assert_eq!(named.export().unwrap().read().show("pre"), name);
     }
 }
@@ -53,7 +55,9 @@ fn an_unknown_structure_must_be_named() {
         splitting(split(r"\w+"), false, false),
         splitting(split(LLAMA3), true, true),
         Files::fixture("gpt2").edit(|json| json["normalizer"] = json!({"type": "Lowercase"})),
-        Files::fixture("gpt2").edit(|json| json["pre_tokenizer"]["add_prefix_space"] = true.into()),
+        splitting(split(LLAMA3), false, true).edit(|json| {
+            json["pre_tokenizer"]["pretokenizers"][1]["add_prefix_space"] = true.into()
+        }),
         Files::fixture("gpt2")
             .without("tokenizer.json")
             .config(json!({"tokenizer_class": "CLIPTokenizer"})),
@@ -71,7 +75,59 @@ fn doubts_about_the_name_are_noticed() {
     let misspelt =
         Files::fixture("gpt2").try_read(|options| options.pre = Some("gpt2".into())).unwrap();
     assert_has(&misspelt.notices, "check that llama.cpp has it");
-    assert_has(&splitting(split(r"\p{N}"), true, true).read().notices, "ignore_merges");
+}
+
+#[test]
+fn ignore_merges_matters_only_for_tokens_that_merging_misses() {
+    let files = splitting(split(r"\p{N}"), true, true);
+    assert_eq!(files.read().notices, "");
+    let read = files.edit(|json| json["model"]["vocab"]["Ġquay"] = 287.into()).read();
+    assert_has(&read.notices, "`ignore_merges`, so these words may get other ids: Ġquay");
+    assert_eq!(read.export().unwrap().json("tokenizer.json")["model"]["ignore_merges"], true);
+}
+
+#[test]
+fn a_prefix_space_is_noticed_and_comes_back() {
+    let in_json =
+        Files::fixture("gpt2").edit(|json| json["pre_tokenizer"]["add_prefix_space"] = true.into());
+    let config = |on| json!({"tokenizer_class": "GPT2Tokenizer", "add_prefix_space": on});
+    let in_config = Files::fixture("gpt2").config(config(true));
+    for files in [in_json.clone(), in_config.clone().without("tokenizer.json"), in_config] {
+        let read = files.read();
+        assert_has(&read.notices, "add_prefix_space");
+        let json = read.export().unwrap().json("tokenizer.json");
+        assert_eq!(json["pre_tokenizer"]["pretokenizers"][0]["add_prefix_space"], true);
+    }
+    assert_eq!(in_json.config(config(false)).read().notices, "");
+}
+
+#[test]
+fn only_a_mistral_has_llama_3s_regex_corrected() {
+    let llama3 = splitting(split(LLAMA3), false, true);
+    let of_type =
+        |files: &Files, name| files.clone().with("config.json", json!({"model_type": name}));
+    let with_bos = llama3.clone().with("added_tokens.json", json!({"<s>": 287}));
+    let corrected = of_type(&with_bos, "mistral3").read();
+    assert_eq!(corrected.show("pre"), "tekken");
+    assert_has(&corrected.notices, "fix_mistral_regex");
+    assert_eq!(of_type(&with_bos, "llama").read().show("pre"), "llama-bpe");
+    assert_eq!(of_type(&llama3, "mistral").read().show("pre"), "llama-bpe");
+    assert_eq!(llama3.config(json!({"fix_mistral_regex": true})).read().show("pre"), "tekken");
+}
+
+#[test]
+fn falcon3_splits_as_falcon_does_unless_a_token_joins_digits() {
+    let steps = json!([
+        {"type": "Punctuation", "behavior": "Contiguous"},
+        {"type": "ByteLevel", "add_prefix_space": false, "use_regex": true},
+        {"type": "Digits", "individual_digits": true},
+    ]);
+    let files = Files::fixture("gpt2")
+        .edit(|json| json["pre_tokenizer"] = json!({"type": "Sequence", "pretokenizers": steps}));
+    let read = files.read();
+    assert_eq!((read.show("pre").as_str(), read.notices.as_str()), ("falcon", ""));
+    let joined = files.edit(|json| json["model"]["vocab"]["42"] = 287.into());
+    assert_has(&joined.read().notices, "each digit");
 }
 
 #[test]

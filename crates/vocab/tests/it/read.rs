@@ -1,6 +1,6 @@
 use serde_json::json;
-use tensorferry_vocab::Kind;
 use tensorferry_vocab::store::Value;
+use tensorferry_vocab::{Kind, Options, Vocab, find_tokens};
 
 use crate::support::{Files, assert_has};
 
@@ -175,4 +175,103 @@ fn byte_order_marks_and_nan_are_tolerated() {
         .0
         .insert("tokenizer.json".into(), text.encode_utf16().flat_map(u16::to_le_bytes).collect());
     assert_eq!(files.read().show("pre padding_token_id"), "gpt-2 0");
+}
+
+#[test]
+fn tokens_are_found_as_their_own_files_spell_them() {
+    let files = Files::fixture("bert").with("added_tokens.json", json!({"[IMG]": 9}));
+    let mut options = Options::default();
+    options.find = ["[IMG]", "##man", "ferry"].map(String::from).into();
+    assert_eq!(Vocab::read(&files, &options).unwrap().found(), [9, 7, 6]);
+    assert_eq!(find_tokens(&files, &options).unwrap(), [9, 7, 6]);
+    options.find.push("quay".into());
+    assert_has(&find_tokens(&files, &options).unwrap_err().to_string(), "no token `quay`");
+}
+
+#[test]
+fn gemma_4_keeps_its_merges_and_shows_its_tool_tokens() {
+    let original = Files::fixture("llama")
+        .config(json!({"additional_special_tokens": ["<|turn>", "<|tool_call>"]}))
+        .with("config.json", json!({"model_type": "gemma4_text"}));
+    let read = original.read();
+    assert_eq!(read.show("model scores add_space_prefix"), "gemma4 - false");
+    assert_eq!([5, 310, 311].map(|id| read.token(id)), ["<0x00>:6", "<|turn>:3", "<|tool_call>:4"]);
+    let back = read.export().unwrap().json("tokenizer.json");
+    assert_eq!(back["model"]["merges"], original.json("tokenizer.json")["model"]["merges"]);
+    assert_eq!(back["added_tokens"].as_array().unwrap().last().unwrap()["special"], true);
+}
+
+#[test]
+fn an_added_token_that_spells_whitespace_is_ordinary() {
+    let files = Files::fixture("gpt2");
+    let id = |text: &str| files.json("tokenizer.json")["model"]["vocab"][text].as_u64().unwrap();
+    let (line_feed, letter) = (id("Ċ"), id("ā"));
+    let read = files.clone().with("added_tokens.json", json!({"Ċ": line_feed, "ā": letter})).read();
+    assert_eq!([line_feed, letter].map(|id| read.token(id as usize)), ["Ċ:1", "ā:4"]);
+}
+
+#[test]
+fn fairseq_shifts_the_pieces() {
+    let pieces = Files::fixture("t5").without("tokenizer.json").read().list("tokens");
+    let model = Files::fixture("t5").0["spiece.model"].clone();
+    let read = Files::new([("sentencepiece.bpe.model".to_owned(), model)])
+        .with("config.json", json!({"model_type": "xlm-roberta"}))
+        .read();
+    let tokens = read.list("tokens");
+    assert_eq!(tokens[..4], ["<s>", "<pad>", "</s>", "<unk>"]);
+    assert_eq!(tokens[4..], [&pieces[3..], &["<mask>".to_owned()]].concat());
+    assert_eq!(read.show("bos_token_id eos_token_id unknown_token_id padding_token_id"), "0 2 3 1");
+    assert_eq!(read.show("add_bos_token add_eos_token add_sep_token"), "true true true");
+}
+
+#[test]
+fn a_vocab_txt_of_another_algorithm_is_refused() {
+    let list = Files::fixture("bert").without("tokenizer.json");
+    let of_class = |class| list.clone().config(json!({"tokenizer_class": class}));
+    for class in ["PhobertTokenizer", "BertweetTokenizer", "BertJapaneseTokenizer"] {
+        assert_has(&of_class(class).error(), class);
+    }
+    assert_has(&list.clone().config(json!({"word_tokenizer_type": "mecab"})).error(), "`mecab`");
+    assert_has(&Files::default().with("vocab.txt", "x@@ 9\nin 8\n").error(), "fastBPE");
+    assert_has(&of_class("FerryTokenizer").read().notices, "`FerryTokenizer` may not be");
+    assert_eq!(of_class("DistilBertTokenizerFast").read().notices, "");
+}
+
+#[test]
+fn berts_class_follows_its_config_and_the_generic_one_does_not() {
+    let read = |class| {
+        let config = json!({"tokenizer_class": class, "do_lower_case": false, "tokenize_chinese_chars": false});
+        Files::fixture("bert").config(config).read()
+    };
+    assert_eq!(read("PreTrainedTokenizerFast").show("normalizer.lowercase"), "true");
+    let bert = read("BertTokenizer");
+    assert_eq!(bert.show("normalizer.lowercase normalizer.strip_accents"), "false false");
+    assert_has(&bert.notices, "tokenize_chinese_chars");
+    let back = bert.export().unwrap().json("tokenizer.json");
+    assert_eq!(back["normalizer"]["handle_chinese_chars"], false);
+}
+
+#[test]
+fn an_added_wordpiece_of_several_words_has_no_mark() {
+    let added = json!({"Ro-Ro": 9, "car deck": 10, "渡船": 11, "quay": 12});
+    let read = Files::fixture("bert").with("added_tokens.json", added).read();
+    assert_eq!(read.list("tokens")[9..], ["ro-ro", "car deck", "渡船", "▁quay"]);
+}
+
+#[test]
+fn the_steps_that_transformers_5_writes_for_sentencepiece_are_followed() {
+    let saved = |regex: &str| {
+        Files::fixture("llama").without("tokenizer.model").edit(|json| {
+            json["normalizer"] = json!({"type": "Sequence", "normalizers": [
+                {"type": "Replace", "pattern": {"String": " "}, "content": "▁"},
+                {"type": "Replace", "pattern": {"Regex": r"\A▁"}, "content": "▁▁"},
+            ]});
+            json["pre_tokenizer"] = json!({"type": "Sequence", "pretokenizers": [
+                {"type": "Metaspace", "prepend_scheme": "always", "split": false},
+                {"type": "Split", "pattern": {"Regex": regex}, "behavior": "Isolated"},
+            ]});
+        })
+    };
+    assert_eq!(saved(r"<turn>|a\.b").read().notices, "");
+    assert_has(&saved(r"\d+").read().notices, "does not apply the tokenizer's Split");
 }

@@ -1,4 +1,5 @@
 use serde_json::{Value as Json, json};
+use tensorferry_vocab::Vocab;
 
 use crate::support::{Files, assert_has};
 
@@ -117,4 +118,44 @@ fn a_pair_is_joined_as_the_post_processor_joins_it() {
             with_added(&["<a>", "<b>"]).edit(|json| json["post_processor"] = processor).read();
         assert_eq!(read.show("add_eos_token add_sep_token seperator_token_id"), "true true 288");
     }
+}
+
+#[test]
+fn the_whole_list_of_stop_tokens_comes_back() {
+    let files = with_added(&["<|end_of_text|>", "<|eom_id|>", "<|eot_id|>"]);
+    let back =
+        |files: Files| Vocab::from_metadata(&files.read().metadata).unwrap().config_ids().eos;
+    let chat = files
+        .clone()
+        .config(json!({"eos_token": "<|eot_id|>"}))
+        .with("generation_config.json", json!({"eos_token_id": [287, 288, 289]}));
+    assert_eq!(back(chat), [287, 288, 289]);
+    assert_eq!(back(files.config(json!({"eos_token": "<|end_of_text|>"}))), [287]);
+}
+
+#[test]
+fn another_tools_file_stops_where_llama_cpp_does() {
+    let stops = |tokens: &[&str]| {
+        let mut metadata = with_added(tokens).read().metadata;
+        metadata.remove("tokenizer.ggml.eos_token_ids");
+        Vocab::from_metadata(&metadata).unwrap().config_ids().eos
+    };
+    assert_eq!(stops(&["<a>", "<end_of_turn>", "<|end|>"]), [0, 288, 289]);
+    assert_eq!(stops(&["<|return|>", "<|end|>", "<|call|>"]), [0, 287, 289]);
+}
+
+#[test]
+fn an_id_without_a_token_yields_to_the_default() {
+    let mut metadata = Files::fixture("llama").read().metadata;
+    for role in ["bos", "eos", "padding"] {
+        metadata.insert(format!("tokenizer.ggml.{role}_token_id"), 310u32);
+    }
+    let ids = Vocab::from_metadata(&metadata).unwrap().config_ids();
+    assert_eq!((ids.bos, ids.eos, ids.pad), (Some(1), vec![2], None));
+}
+
+#[test]
+fn codellama_stops_at_the_end_of_an_infill() {
+    let files = Files::fixture("llama").with("added_tokens.json", json!({"▁<EOT>": 310}));
+    assert_eq!(files.read().show("eos_token_id eot_token_id"), "2 310");
 }

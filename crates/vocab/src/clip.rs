@@ -12,6 +12,7 @@ const MERGES_USED: usize = 48_894;
 
 pub(crate) fn read(source: &dyn Source, limits: &Limits) -> Result<Metadata> {
     let mut bytes = source.read_vec(0, source.size(), limits)?;
+    text::refuse_lfs_pointer(&bytes)?;
     if bytes.starts_with(&[0x1f, 0x8b]) {
         bytes = inflate(&bytes, limits)?;
     }
@@ -31,7 +32,7 @@ pub(crate) fn read(source: &dyn Source, limits: &Limits) -> Result<Metadata> {
         tokens.push([left, right].concat());
         merges.push([left, right].join(" "));
     }
-    if merges.is_empty() || text.starts_with("version https://git-lfs") {
+    if merges.is_empty() {
         return Err(not_merges("it holds no merges"));
     }
     tokens.extend(["<start_of_text>", "<end_of_text>"].map(String::from));

@@ -59,16 +59,16 @@ fn tokenizer_files(call: &Call<'_>) -> Result<Built> {
     };
     let vocab = Vocab::from_metadata(&metadata).map_err(with_ways_out)?;
 
+    let ids = vocab.config_ids();
     let mut built = Built::default();
     if call.args.get("write").and_then(Value::as_bool) != Some(false) {
         let exported = vocab.export().map_err(with_ways_out)?;
         built.files = exported.files;
         built.notices = exported.notices;
-    }
-    let ids = vocab.config_ids();
-    if generates(&metadata) {
-        let config = generation_config(&metadata, &ids, &mut built.notices);
-        built.files.push(("generation_config.json".to_owned(), format!("{config:#}\n").into()));
+        if generates(&metadata) {
+            let config = generation_config(&metadata, &ids, &mut built.notices);
+            built.files.push(("generation_config.json".into(), format!("{config:#}\n").into()));
+        }
     }
     for (key, id) in [("bos_token_id", ids.bos), ("pad_token_id", ids.pad)] {
         if let Some(id) = id {

@@ -15,7 +15,7 @@ pub(crate) const NAMED_FOLDER: &str = "additional_chat_templates";
 pub(crate) fn read(folder: &dyn Folder, configs: &Configs, limits: &Limits) -> Result<Metadata> {
     let mut templates = from_files(folder, limits)?;
     if templates.is_empty() {
-        let json: Value = config::read_or_default(folder, JSON, limits)?;
+        let json = config::read_object(folder, JSON, limits)?;
         let (file, value) = match &json["chat_template"] {
             Value::Null => (config::TOKENIZER_CONFIG, &configs.tokenizer["chat_template"]),
             value => (JSON, value),
@@ -26,8 +26,10 @@ pub(crate) fn read(folder: &dyn Folder, configs: &Configs, limits: &Limits) -> R
         })?;
     }
 
-    let mut metadata: Metadata =
-        templates.remove("default").map(|text| (keys::CHAT_TEMPLATE, text)).into_iter().collect();
+    let mut metadata = Metadata::new();
+    if let Some(template) = templates.remove("default") {
+        metadata.insert(keys::CHAT_TEMPLATE, template);
+    }
     let mut names = Vec::new();
     for (name, template) in templates {
         let name = name.replace(|c: char| !c.is_ascii_alphanumeric(), "_");

@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 
-use serde::Deserialize;
 use serde_json::{Map, Value};
 
 use super::tokenizer_json::Added;
@@ -28,37 +27,39 @@ pub(crate) struct Configs {
     generation: Value,
 }
 
-/// The content of a JSON file, or the default if there is no such file.
-pub(crate) fn read_or_default<T>(folder: &dyn Folder, name: &str, limits: &Limits) -> Result<T>
-where
-    T: Default + for<'de> Deserialize<'de>,
-{
-    match folder.open(name)? {
-        Some(source) => json::read(&*source, limits),
-        None => Ok(T::default()),
+/// The object in a JSON file, which is empty if there is no such file.
+pub(crate) fn read_object(folder: &dyn Folder, name: &str, limits: &Limits) -> Result<Value> {
+    let Some(source) = folder.open(name)? else { return Ok(Map::new().into()) };
+    let tree = json::read_tree(&*source, limits)?;
+    if !tree.is_object() {
+        return Err(Error::malformed("it is not a JSON object").in_file(source.name()));
     }
+    Ok(tree)
 }
 
 impl Configs {
     pub(crate) fn read(folder: &dyn Folder, limits: &Limits) -> Result<Self> {
-        let object = |name| read_or_default::<Map<_, _>>(folder, name, limits).map(Value::Object);
-        let tokenizer = object(TOKENIZER_CONFIG)?;
-        let entries = tokenizer["added_tokens_decoder"].as_object().into_iter().flatten();
-        let decoder = entries.map(|(id, entry)| {
-            decoder_entry(id, entry).ok_or_else(|| {
-                Error::malformed(format!(
-                    "`{id}` in `added_tokens_decoder` is not an id with a token"
-                ))
-                .in_file(format_args!("{}/{TOKENIZER_CONFIG}", folder.name()))
-            })
-        });
+        let tokenizer = read_object(folder, TOKENIZER_CONFIG, limits)?;
+        let mut decoder = Vec::new();
+        for (id, entry) in tokenizer["added_tokens_decoder"].as_object().into_iter().flatten() {
+            let Some(token) = decoder_entry(id, entry) else {
+                let cause = format!("`{id}` in `added_tokens_decoder` is not an id with a token");
+                let file = format!("{}/{TOKENIZER_CONFIG}", folder.name());
+                return Err(Error::malformed(cause).in_file(file));
+            };
+            decoder.push(token);
+        }
+        let added_tokens = match folder.open(ADDED_TOKENS)? {
+            Some(source) => json::read(&*source, limits)?,
+            None => BTreeMap::new(),
+        };
         Ok(Self {
-            decoder: decoder.collect::<Result<_>>()?,
             tokenizer,
-            special_tokens: object(SPECIAL_TOKENS_MAP)?,
-            added_tokens: read_or_default(folder, ADDED_TOKENS, limits)?,
-            model: object("config.json")?,
-            generation: object("generation_config.json")?,
+            special_tokens: read_object(folder, SPECIAL_TOKENS_MAP, limits)?,
+            added_tokens,
+            decoder,
+            model: read_object(folder, "config.json", limits)?,
+            generation: read_object(folder, "generation_config.json", limits)?,
         })
     }
 

@@ -12,7 +12,7 @@ use serde::Deserialize;
 use super::base::{Base, Habits};
 use super::config::Configs;
 use crate::pre::Pre;
-use crate::store::{Folder, Limit, Limits, Notice, Source, json};
+use crate::store::{Folder, Limit, Limits, Notice, Source, json, text};
 use crate::tokens::{self, Strings, Token, Type};
 use crate::{Error, Kind, Options, Result, alphabet};
 
@@ -100,7 +100,8 @@ pub(super) fn read_tiktoken(
         return Ok(None);
     }
     let in_file = |error: Error| error.in_file(source.name());
-    let text = crate::store::text::decode(bytes).map_err(in_file)?;
+    text::refuse_lfs_pointer(&bytes).map_err(in_file)?;
+    let text = text::decode(bytes).map_err(in_file)?;
     let tokens = parse_tiktoken(&text, &options.limits).map_err(in_file)?;
     let mut base = with_merges(&*source, tokens, &options.limits).map_err(in_file)?;
 
@@ -260,7 +261,7 @@ fn decode(base64: &str) -> Option<Token> {
 }
 
 fn damaged(cause: impl Into<String>) -> Error {
-    Error::malformed(cause).with_help("fetch the file again; in a Git clone, run `git lfs pull`")
+    Error::malformed(cause).with_help("fetch the file again")
 }
 
 /// A tokenizer of these tokens, with the merges that their order implies.

@@ -3,7 +3,7 @@
 use super::base::{Base, Habits};
 use super::config::Configs;
 use super::ranks;
-use crate::store::{Folder, Limits, Source};
+use crate::store::{Folder, Limits, Source, text};
 use crate::tokens::{self, Token, Type};
 use crate::{Error, Kind, Options, Result};
 
@@ -76,10 +76,7 @@ fn to_base(source: &dyn Source, bytes: &[u8], limits: &Limits) -> Result<Base> {
 }
 
 fn parse(bytes: &[u8], limits: &Limits) -> Result<(Vec<Token>, Spec)> {
-    if bytes.starts_with(b"version https://git-lfs") {
-        return Err(Error::malformed("it is a Git LFS pointer, not the model that it stands for")
-            .with_help("run `git lfs pull`"));
-    }
+    text::refuse_lfs_pointer(bytes)?;
     // A model opens with its first piece.
     if bytes.first().is_some_and(|&tag| tag != 0x0a) {
         return Err(Error::unsupported("it is not a SentencePiece model")

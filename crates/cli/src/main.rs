@@ -85,7 +85,7 @@ fn run(command: Command, out: &mut String) -> Result<ExitCode> {
 }
 
 fn opener(limits: &args::Limits) -> Opener {
-    Opener::new().with_limits(
+    Opener::new().on_notice(|notice| show::notices([notice])).with_limits(
         limits
             .changes
             .iter()
@@ -98,7 +98,7 @@ fn open(opener: &Opener, path: &Path, root: Option<String>) -> Result<Model> {
 }
 
 fn open_pair(pair: args::Pair) -> Result<(Model, Model)> {
-    let opener = opener(&pair.limits);
+    let opener = opener(&pair.limits).keep_downloads(true);
     Ok((
         open(&opener, &pair.a, pair.root_a.or(pair.root.clone()))?,
         open(&opener, &pair.b, pair.root_b.or(pair.root))?,
@@ -136,8 +136,7 @@ fn convert(args: args::Convert) -> Result<String> {
             .threads(args.threads.unwrap_or(0).into()),
     );
 
-    let model =
-        open(&opener(&args.limits).cancel_on(progress.interrupted()), &args.input, args.root)?;
+    let model = open(&progress.listen(opener(&args.limits)), &args.input, args.root)?;
     let conversion = Conversion::plan(&model, &args.output, &options)?;
     show::notices(
         conversion

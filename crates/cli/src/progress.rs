@@ -5,7 +5,7 @@ use std::sync::{Arc, Once};
 
 use indicatif::{ProgressBar, ProgressStyle};
 use signal_hook::consts::signal;
-use tensorferry::Writer;
+use tensorferry::{Opener, Writer};
 
 #[cfg(unix)]
 const STOPPING: [i32; 4] = [signal::SIGINT, signal::SIGTERM, signal::SIGHUP, signal::SIGQUIT];
@@ -31,6 +31,13 @@ impl Progress {
 
     pub(crate) fn interrupted(&self) -> Arc<AtomicBool> {
         self.interrupted.clone()
+    }
+
+    /// Shows the Hub's notices above the bar, and lets a signal end its waits.
+    pub(crate) fn listen(&self, opener: Opener) -> Opener {
+        let bar = self.bar.clone();
+        let show = move |notice: &_| bar.suspend(|| crate::show::notices([notice]));
+        opener.cancel_on(self.interrupted()).on_notice(show)
     }
 
     pub(crate) fn watch(&self, writer: Writer) -> Writer {

@@ -33,9 +33,14 @@ pub(crate) fn read_set(
     let Some(first) = part else { return Ok(set) };
     let (folder, whole) = find_set(first, place)?;
 
+    // The count is the file's word, so it must not size an allocation.
+    let name = |index| shards::part_name(&whole, index, first.count);
+    let names: Vec<String> = (1..first.count).take(1000).map(name).collect();
+    folder.will_open(&Vec::from_iter(names.iter().map(String::as_str)));
+
     let mut ignored = BTreeSet::new();
     for index in 1..first.count {
-        let source = folder.require(&shards::part_name(&whole, index, first.count))?;
+        let source = folder.require(&name(index))?;
         append(&mut set, &source, Part { index, ..first }, &mut budget, &mut ignored)
             .map_err(|error| error.in_file(source.name()))?;
     }

@@ -1,6 +1,11 @@
 //! One model's folder in the Hugging Face cache, which is only ever read.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
+
+use serde::Deserialize;
+use serde::de::IgnoredAny;
+use tensorferry_store::json;
 
 use crate::Address;
 use crate::settings::Settings;
@@ -14,11 +19,24 @@ impl Cache {
         ))
     }
 
-    /// The commit that `revision` stood for when it was last downloaded, if any of its files are here.
+    /// The commit that `revision` stood for when last downloaded, if any of its files are here.
     pub(crate) fn commit(&self, revision: &str) -> Option<String> {
         let recorded = std::fs::read_to_string(self.0.join("refs").join(revision));
-        let commit = recorded.as_deref().map_or(revision, str::trim);
-        (is_hash(commit) && self.snapshot(commit).is_dir()).then(|| commit.to_owned())
+        let commit = recorded.as_deref().unwrap_or(revision).trim().to_owned();
+        Some(commit).filter(|commit| is_hash(commit) && self.snapshot(commit).is_dir())
+    }
+
+    /// The paths of all the model's files, here or not, if `hf download` has recorded them.
+    pub(crate) fn all_paths(&self, commit: &str) -> Option<BTreeSet<String>> {
+        #[derive(Deserialize)]
+        struct Tree {
+            format_version: u32,
+            files: BTreeMap<String, IgnoredAny>,
+        }
+
+        let text = std::fs::read_to_string(self.0.join(format!("trees/{commit}.json"))).ok()?;
+        let tree = json::parse::<Tree>(&text).ok().filter(|tree| tree.format_version == 1)?;
+        Some(tree.files.into_keys().collect())
     }
 
     pub(crate) fn snapshot(&self, commit: &str) -> PathBuf {
@@ -27,8 +45,8 @@ impl Cache {
 
     /// The same content, downloaded for another commit.
     pub(crate) fn blob(&self, etag: &str, size: u64) -> Option<PathBuf> {
-        let path = is_hash(etag).then(|| self.0.join("blobs").join(etag))?;
-        (path.metadata().ok()?.len() == size).then_some(path)
+        let path = self.0.join("blobs").join(etag);
+        if is_hash(etag) && path.metadata().ok()?.len() == size { Some(path) } else { None }
     }
 }
 

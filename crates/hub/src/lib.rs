@@ -3,7 +3,7 @@
 //! ```no_run
 //! use tensorferry_hub::{Address, Folder, Hub};
 //!
-//! let hub = Hub::from_env();
+//! let hub = Hub::from_env().on_notice(|notice| eprintln!("{notice}"));
 //! let repo = hub.repo(&"hf://openai-community/gpt2".parse::<Address>()?)?;
 //! println!("{:?} at {}", repo.list("")?, repo.commit());
 //!
@@ -15,32 +15,30 @@
 //! # Ok::<(), tensorferry_hub::Error>(())
 //! ```
 //!
-//! A file that is already in the Hugging Face cache is read from there. Nothing is added to that cache.
+//! A file that is already in the Hugging Face cache is read from there. Nothing is added to that
+//! cache.
 //!
-//! Inside a range that [`Source::will_read`](store::Source::will_read) has announced, as reading a tensor
-//! does, bytes are fetched ahead in large, parallel requests. Elsewhere little more is fetched than is read.
-//! Fetched bytes wait in one nameless file in the temporary folder (`TMPDIR`), which stays at about 100 MiB
-//! or less while tensors are read in order. It grows to hold a tensor that is read across its rows, but never
-//! past 256 MiB plus twice the largest tensor. Only a server that ignores ranges has its files kept whole.
+//! Ranges announced by [`Source::plan_reads`](store::Source::plan_reads) or
+//! [`Source::will_read`](store::Source::will_read) are fetched ahead of the reader, in large
+//! requests on several connections. Elsewhere little more is fetched than is read. Fetched bytes
+//! wait in one nameless file in the temporary folder (`TMPDIR`), of at most 600 MiB plus twice the
+//! largest tensor. Only under [`Hub::keep_downloads`], or from a server that ignores ranges, is
+//! everything kept.
 //!
-//! Dropped connections are resumed, and server errors and rate limits are waited out. The token goes only to
-//! the endpoint's own scheme, host and port, wherever that redirects.
+//! [`Source::confirm`](store::Source::confirm) checks a file that was read whole against the Hub's
+//! SHA-256. Dropped connections are resumed, and outages and rate limits are waited out. The token
+//! goes only to the endpoint's own scheme, host and port, wherever that redirects.
 
 #![forbid(unsafe_code)]
 
 mod address;
 mod cache;
-mod client;
-mod download;
-mod fault;
+mod fetch;
+mod http;
 mod hub;
-mod remote;
+mod listing;
 mod repo;
-mod resolver;
 mod settings;
-mod spool;
-mod url;
-mod whole;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 

@@ -2,18 +2,20 @@
 
 use std::collections::{BTreeSet, HashMap};
 use std::fmt;
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
-use serde::Deserialize;
-use tensorferry_store::{Error, FileSource, Folder, LocalFolder, Result, Source, json};
+use tensorferry_store::text::{count, list};
+use tensorferry_store::{Error, FileSource, Folder, LocalFolder, Notice, Result, Source, Workers};
 
-use crate::cache::{Cache, is_hash};
-use crate::client::Client;
-use crate::download::HostedFile;
-use crate::remote::RemoteSource;
+use crate::cache::Cache;
+use crate::fetch::{CONNECTIONS, Fetcher, RemoteSource};
+use crate::http::HostedFile;
+use crate::listing::Listing;
 use crate::settings::Settings;
-use crate::spool::Spool;
-use crate::{Address, lock, url};
+use crate::{Address, lock};
+
+const GO_ONLINE: &str = "unset `HF_HUB_OFFLINE`, or download the model first";
 
 /// A model's files at one commit; see [`Hub::repo`](crate::Hub::repo). Cloning it is cheap.
 #[derive(Clone)]
@@ -26,31 +28,31 @@ struct Inner {
 }
 
 enum Files {
-    Cached(LocalFolder),
+    Offline(Offline),
     Online(Online),
 }
 
+struct Offline {
+    snapshot: PathBuf,
+    folder: LocalFolder,
+    /// The files that the model has and the cache lacks, if the cache knows.
+    missing: Option<BTreeSet<String>>,
+}
+
 struct Online {
-    client: Arc<Client>,
-    spool: Arc<Spool>,
+    fetcher: Arc<Fetcher>,
     cache: Option<Cache>,
     /// `org/name`.
     repo: String,
     paths: BTreeSet<String>,
     /// A file that is opened twice is fetched once.
-    opened: Mutex<HashMap<String, Arc<dyn Source>>>,
+    opened: Mutex<HashMap<String, Opened>>,
 }
 
-/// The Hub's answer to `/api/models/{repo}/revision/{revision}`.
-#[derive(Deserialize)]
-struct ModelInfo {
-    sha: String,
-    siblings: Vec<Sibling>,
-}
-
-#[derive(Deserialize)]
-struct Sibling {
-    rfilename: String,
+#[derive(Clone)]
+enum Opened {
+    Cached(Arc<FileSource>),
+    Remote(Arc<RemoteSource>),
 }
 
 impl Repo {
@@ -59,57 +61,114 @@ impl Repo {
         &self.0.commit
     }
 
-    pub(crate) fn remote(
-        address: &Address,
-        client: &Arc<Client>,
-        spool: &Arc<Spool>,
-    ) -> Result<Self> {
-        let path =
-            format!("api/models/{}/revision/{}", address.repo, url::escape(address.revision()));
-        let info =
-            json::parse::<ModelInfo>(&client.text(&path)?).ok().filter(|info| is_hash(&info.sha));
-        let info = info.ok_or_else(|| {
-            Error::malformed("the server's answer does not describe a model")
-                .with_help("check `HF_ENDPOINT`, and whether a proxy or a login page is in the way")
-        })?;
+    /// A warning if, offline, the cache may have only some of the files in the sub-folder `under`
+    /// (`""` for the top). Listing leaves the others out. Opening one is an error if the cache
+    /// knows that the model has it.
+    pub fn incompleteness(&self, under: &str) -> Option<Notice> {
+        let Files::Offline(offline) = &self.0.files else { return None };
+        let Some(missing) = &offline.missing else {
+            let message = format!(
+                "offline, {} is read, and the cache does not record whether the model has more \
+                 files; `hf download` fetches them all",
+                offline.snapshot.join(under).display()
+            );
+            return Some(Notice::warning(message).with_code("hub-cache-unlisted"));
+        };
+        let missing: Vec<&str> = below(missing, under).filter(|it| !it.starts_with('.')).collect();
+        if missing.is_empty() {
+            return None;
+        }
+        let message = format!(
+            "offline, the model is incomplete: the cache lacks {}: {}",
+            count(missing.len(), "file"),
+            list(missing)
+        );
+        Some(Notice::warning(message).with_code("hub-cache-incomplete"))
+    }
+
+    pub(crate) fn remote(address: &Address, fetcher: &Arc<Fetcher>) -> Result<Self> {
+        let (client, own_address) = (fetcher.client.clone(), address.clone());
+        let fetch = move || Listing::fetch(&client, &own_address);
+        let Listing { commit, paths } = fetcher.client.patience.cancellable(fetch)?;
         let files = Files::Online(Online {
-            client: client.clone(),
-            spool: spool.clone(),
-            cache: Cache::of(address, &client.settings),
+            fetcher: fetcher.clone(),
+            cache: Cache::of(address, &fetcher.client.settings),
             repo: address.repo.clone(),
-            paths: info.siblings.into_iter().map(|sibling| sibling.rfilename).collect(),
+            paths,
             opened: Mutex::default(),
         });
-        Ok(Self(Arc::new(Inner { name: address.top().to_string(), commit: info.sha, files })))
+        Ok(Self(Arc::new(Inner { name: address.top().to_string(), commit, files })))
     }
 
     pub(crate) fn cached(address: &Address, settings: &Settings) -> Result<Self> {
-        let found = Cache::of(address, settings)
-            .and_then(|cache| Some((cache.commit(address.revision())?, cache)));
-        let (commit, cache) = found.ok_or_else(|| {
+        let absent = || {
             Error::not_found("the model is not in the Hugging Face cache, and offline mode is on")
-                .with_help("unset `HF_HUB_OFFLINE`, or download the model first")
-        })?;
-        let files = Files::Cached(LocalFolder::new(cache.snapshot(&commit)));
+                .with_help(GO_ONLINE)
+        };
+        let cache = Cache::of(address, settings).ok_or_else(absent)?;
+        let commit = cache.commit(address.revision()).ok_or_else(absent)?;
+        let snapshot = cache.snapshot(&commit);
+        let mut missing = cache.all_paths(&commit);
+        if let Some(paths) = &mut missing {
+            paths.retain(|path| !snapshot.join(path).is_file());
+        }
+        let folder = LocalFolder::new(&snapshot);
+        let files = Files::Offline(Offline { snapshot, folder, missing });
         // The name explains why a file that the Hub has may be reported missing.
         Ok(Self(Arc::new(Inner { name: format!("{} (offline)", address.top()), commit, files })))
     }
 
-    fn open_listed(&self, online: &Online, path: &str) -> Result<Arc<dyn Source>> {
-        let (commit, cache) = (self.commit(), online.cache.as_ref());
-        if let Some(file) =
-            cache.map(|cache| cache.snapshot(commit).join(path)).filter(|file| file.is_file())
-        {
-            return Ok(Arc::new(FileSource::open(file)?));
+    fn open_offline(&self, offline: &Offline, path: &str) -> Result<Option<Arc<dyn Source>>> {
+        // To say that there is no such file would give another result than online, in silence.
+        if offline.missing.as_ref().is_some_and(|missing| missing.contains(path)) {
+            return Err(Error::not_found(format!(
+                "the model has `{path}`, but the cache lacks it"
+            ))
+            .in_file(self.name())
+            .with_help(GO_ONLINE));
         }
-        let name = format!("{}/{path}", self.name());
-        let file = HostedFile::find(&online.client, &online.repo, commit, path)
-            .map_err(|error| error.in_file(&name))?;
-        Ok(match cache.and_then(|cache| cache.blob(file.etag.as_ref()?, file.size)) {
-            Some(blob) => Arc::new(FileSource::open(blob)?),
-            None => Arc::new(RemoteSource::new(name, file, online.spool.clone())),
-        })
+        // A sub-folder is no file, offline as online.
+        if offline.snapshot.join(path).is_dir() {
+            return Ok(None);
+        }
+        offline.folder.open(path)
     }
+
+    fn open_online(&self, online: &Online, path: &str) -> Result<Option<Opened>> {
+        if !online.paths.contains(path) {
+            return Ok(None);
+        }
+        if let Some(opened) = lock(&online.opened).get(path) {
+            return Ok(Some(opened.clone()));
+        }
+        let opened = self.find(online, path)?;
+        Ok(Some(lock(&online.opened).entry(path.to_owned()).or_insert(opened).clone()))
+    }
+
+    /// Looks for a listed file in the cache, and then on the server.
+    fn find(&self, online: &Online, path: &str) -> Result<Opened> {
+        if let Some(cache) = &online.cache
+            && let file = cache.snapshot(self.commit()).join(path)
+            && file.is_file()
+        {
+            return Ok(Opened::Cached(Arc::new(FileSource::open(file)?)));
+        }
+        let (client, name) = (&online.fetcher.client, format!("{}/{path}", self.name()));
+        let file = HostedFile::find(client, name.clone(), &online.repo, self.commit(), path)
+            .map_err(|error| error.in_file(name))?;
+        if let (Some(cache), Some(etag)) = (&online.cache, &file.etag)
+            && let Some(blob) = cache.blob(etag, file.size)
+        {
+            return Ok(Opened::Cached(Arc::new(FileSource::open(blob)?)));
+        }
+        Ok(Opened::Remote(Arc::new(RemoteSource::new(file, online.fetcher.clone()))))
+    }
+}
+
+/// The paths anywhere below the folder `under`, relative to it.
+fn below<'a>(paths: &'a BTreeSet<String>, under: &str) -> impl Iterator<Item = &'a str> {
+    let prefix = if under.is_empty() { String::new() } else { format!("{under}/") };
+    paths.iter().filter_map(move |path| path.strip_prefix(&prefix))
 }
 
 impl Folder for Repo {
@@ -119,44 +178,48 @@ impl Folder for Repo {
 
     fn list(&self, under: &str) -> Result<Vec<String>> {
         let paths = match &self.0.files {
-            Files::Cached(folder) => return folder.list(under),
+            Files::Offline(offline) => return offline.folder.list(under),
             Files::Online(online) => &online.paths,
         };
-        let mut prefix = under.to_owned();
         if !under.is_empty() {
             <dyn Folder>::check_path(under).map_err(|error| error.in_file(self.name()))?;
-            prefix.push('/');
         }
-        let names = paths.iter().filter_map(|path| path.strip_prefix(&prefix));
-        Ok(names.filter(|name| !name.contains('/')).map(str::to_owned).collect())
+        Ok(below(paths, under).filter(|name| !name.contains('/')).map(str::to_owned).collect())
     }
 
     fn sub_folders(&self) -> Result<Vec<String>> {
         let paths = match &self.0.files {
-            Files::Cached(folder) => return folder.sub_folders(),
+            Files::Offline(offline) => return offline.folder.sub_folders(),
             Files::Online(online) => &online.paths,
         };
-        let mut tops: Vec<String> =
-            paths.iter().filter_map(|path| Some(path.split_once('/')?.0.to_owned())).collect();
-        tops.sort();
-        tops.dedup();
-        Ok(tops)
+        let tops: BTreeSet<&str> =
+            paths.iter().filter_map(|path| Some(path.split_once('/')?.0)).collect();
+        Ok(tops.into_iter().map(str::to_owned).collect())
     }
 
     fn open(&self, path: &str) -> Result<Option<Arc<dyn Source>>> {
         <dyn Folder>::check_path(path).map_err(|error| error.in_file(self.name()))?;
         let online = match &self.0.files {
-            // A sub-folder is no file, offline as online.
-            Files::Cached(folder) if !folder.list(path)?.is_empty() => return Ok(None),
-            Files::Cached(folder) => return folder.open(path),
-            Files::Online(online) if !online.paths.contains(path) => return Ok(None),
+            Files::Offline(offline) => return self.open_offline(offline, path),
             Files::Online(online) => online,
         };
-        if let Some(source) = lock(&online.opened).get(path) {
-            return Ok(Some(source.clone()));
-        }
-        let source = self.open_listed(online, path)?;
-        Ok(Some(lock(&online.opened).entry(path.to_owned()).or_insert(source).clone()))
+        Ok(match self.open_online(online, path)? {
+            Some(Opened::Cached(source)) => Some(source),
+            Some(Opened::Remote(source)) => Some(source),
+            None => None,
+        })
+    }
+
+    fn will_open(&self, paths: &[&str]) {
+        let Files::Online(online) = &self.0.files else { return };
+        // A failure ends this early, and shows again when the file is opened.
+        let _ = Workers::new().threads(CONNECTIONS).map(paths, |path| {
+            <dyn Folder>::check_path(path)?;
+            match self.open_online(online, path)? {
+                Some(Opened::Remote(source)) => source.fetch_header(),
+                _ => Ok(()),
+            }
+        });
     }
 }
 

@@ -1,10 +1,14 @@
-//! What a [`Hub`](crate::Hub) is told, and the environment variables that `huggingface_hub` defines for it.
+//! What a [`Hub`](crate::Hub) is told, and `huggingface_hub`'s environment variables for it.
 
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::time::Duration;
+
+use tensorferry_store::Notice;
+
+type Listener = dyn Fn(&Notice) + Send + Sync;
 
 /// It has no `Debug`, which would show the token.
 #[derive(Clone)]
@@ -13,9 +17,11 @@ pub(crate) struct Settings {
     pub(crate) token: Option<String>,
     pub(crate) cache: Option<PathBuf>,
     pub(crate) offline: bool,
+    pub(crate) keeps_downloads: bool,
     pub(crate) backoff: Duration,
     pub(crate) timeout: Duration,
     pub(crate) cancel: Arc<AtomicBool>,
+    pub(crate) listener: Option<Arc<Listener>>,
 }
 
 impl Default for Settings {
@@ -25,14 +31,22 @@ impl Default for Settings {
             token: None,
             cache: None,
             offline: false,
+            keeps_downloads: false,
             backoff: Duration::from_millis(500),
             timeout: Duration::from_secs(30),
             cancel: Arc::default(),
+            listener: None,
         }
     }
 }
 
 impl Settings {
+    pub(crate) fn notify(&self, notice: Notice) {
+        if let Some(listener) = &self.listener {
+            listener(&notice);
+        }
+    }
+
     pub(crate) fn from_variables(
         variable: impl Fn(&str) -> Option<OsString>,
         home: Option<&Path>,
@@ -65,16 +79,18 @@ impl Settings {
         } else {
             text(&["HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"]).or_else(saved_token)
         };
-        let seconds = text(&["HF_HUB_DOWNLOAD_TIMEOUT"]).and_then(|text| text.parse::<u32>().ok());
-        let defaults = Self::default();
+        let mut defaults = Self::default();
+        if let Some(seconds) = text(&["HF_HUB_DOWNLOAD_TIMEOUT"])
+            && let Ok(seconds) = seconds.parse::<u32>()
+        {
+            defaults.timeout = Duration::from_secs(seconds.max(1).into());
+        }
         Self {
             endpoint: text(&["HF_ENDPOINT"]).unwrap_or(defaults.endpoint),
             token: token.filter(|token| !token.is_empty()),
             cache: path(&["HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"])
                 .or_else(|| Some(hf_home?.join("hub"))),
             offline: flag(&["HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"]),
-            timeout: seconds
-                .map_or(defaults.timeout, |seconds| Duration::from_secs(seconds.max(1).into())),
             ..defaults
         }
     }

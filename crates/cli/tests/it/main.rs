@@ -3,10 +3,16 @@
 mod contract;
 #[cfg(unix)]
 mod docs;
+#[cfg(feature = "hub")]
+mod hub;
 #[cfg(all(unix, feature = "hub"))]
 mod proxy;
 #[cfg(target_os = "linux")]
 mod safety;
+#[cfg(feature = "hub")]
+#[expect(dead_code, reason = "the Hub's own tests use the rest")]
+#[path = "../../../hub/tests/it/server.rs"]
+mod server;
 
 use std::fs;
 use std::path::{Path, PathBuf};

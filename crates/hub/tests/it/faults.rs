@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use tensorferry_hub::store::ErrorKind;
 
 use crate::server::{Answer, COMMIT, ETAG, Request, Server, ordinary};
-use crate::{content, open, read_all, repo};
+use crate::{content, listened, open, read_all, repo};
 
 #[test]
 fn a_download_resumes_where_it_broke_off_however_often() {
@@ -42,12 +42,110 @@ fn a_broken_listing_is_fetched_again() {
 fn a_lasting_fault_is_an_error_and_a_later_read_tries_again() {
     let server = Server::bending(
         b"data",
-        |answer, earlier| if earlier < 7 { Answer::new(502) } else { answer },
+        |answer, earlier| if earlier <= 80 { Answer::new(502) } else { answer },
     );
     let hub = server.hub();
     let error = read_all(&hub).unwrap_err().to_string();
     assert!(error.starts_with("hf://org/name/model.bin: the server answered 502"), "{error}");
     assert_eq!(read_all(&hub).unwrap(), b"data");
+}
+
+#[test]
+fn an_outage_is_waited_out_with_a_notice_while_it_lasts() {
+    let is_over = Arc::new(AtomicBool::new(false));
+    let seen = is_over.clone();
+    let server = Server::bending(b"data", move |answer, earlier| {
+        if earlier > 40 && seen.load(SeqCst) { answer } else { Answer { cut: Some(0), ..answer } }
+    });
+    // Only the notice ends the outage.
+    let hub = server.hub().on_notice(move |_| is_over.store(true, SeqCst));
+    assert_eq!(read_all(&hub).unwrap(), b"data");
+
+    let server =
+        Server::bending(b"data", |answer, n| if n < 20 { Answer::new(503) } else { answer });
+    let (hub, notices) = listened(server.hub());
+    read_all(&hub).unwrap();
+    assert_eq!(
+        notices(),
+        [
+            "hub-outage: the server answered 503 Service Unavailable; trying again for up to 10 \
+             minutes",
+            "hub-restored: the Hub answers again"
+        ]
+    );
+}
+
+#[test]
+fn a_hub_that_has_never_worked_is_soon_given_up() {
+    let server = Server::new(|_, _| Answer::new(503));
+    assert!(repo(&server.hub()).is_err());
+    assert_eq!(server.requests().len(), 7);
+}
+
+#[test]
+fn a_silent_server_does_not_delay_a_cancellation() {
+    let stages: [fn(&Request, usize) -> bool; 4] = [
+        |_, _| true,
+        |request, _| request.method == "HEAD",
+        |request, _| request.range().is_some(),
+        // By now the server is known to ignore ranges.
+        |_, earlier| earlier > 0,
+    ];
+    for is_silent in stages {
+        let cancel = Arc::new(AtomicBool::new(false));
+        let (flag, has_answered) = (cancel.clone(), Arc::new(AtomicBool::new(false)));
+        let late = has_answered.clone();
+        let server = Server::new(move |request, earlier| {
+            if is_silent(request, earlier) {
+                flag.store(true, SeqCst);
+                std::thread::sleep(std::time::Duration::from_secs(20));
+                late.store(true, SeqCst);
+            }
+            ordinary(&Request { headers: Default::default(), ..request.clone() }, &[0; 100_000])
+        });
+        let hub = server.hub().cancel_on(cancel);
+        let error = open(&hub).and_then(|source| source.read_at(9, &mut [0])).unwrap_err();
+        assert_eq!((error.kind(), has_answered.load(SeqCst)), (ErrorKind::Cancelled, false));
+    }
+}
+
+#[test]
+fn a_rate_limits_wait_is_taken_from_the_limit_that_is_used_up() {
+    let limits = r#""pages";r=9;t=7000, "api" ; r=0 ; t=0"#;
+    let server = Server::bending(b"data", move |answer, earlier| match earlier {
+        0 => Answer::new(429).with("ratelimit", limits).with("retry-after", 7000),
+        _ => answer,
+    });
+    let (hub, notices) = listened(server.hub());
+    assert_eq!(read_all(&hub).unwrap(), b"data");
+    let notice =
+        "hub-rate-limit: the server answered 429 Too Many Requests; waiting 0 s, as it asks";
+    assert_eq!(notices(), [notice]);
+}
+
+#[test]
+fn a_size_that_head_does_not_give_is_found_out() {
+    for (honours_ranges, len) in [(true, 50_000), (false, 50_000), (false, 0)] {
+        let content = content(len);
+        let served = content.clone();
+        let server = Server::new(move |request, _| {
+            let mut request = request.clone();
+            request.headers.retain(|_, _| honours_ranges);
+            Answer { is_unmeasured: true, ..ordinary(&request, &served) }
+        });
+        assert!(read_all(&server.hub()).unwrap() == content);
+    }
+    // The length of a redirect is not the file's, and nor is a proxy's 0.
+    for status in [302, 200] {
+        let server = Server::new(move |request, _| match &*request.method {
+            "HEAD" if status == 302 => Answer { body: b"Found".to_vec(), ..Answer::new(302) }
+                .with("location", "/blob")
+                .with("x-linked-etag", ETAG),
+            "HEAD" => Answer::new(200),
+            _ => ordinary(request, b"data"),
+        });
+        assert_eq!(read_all(&server.hub()).unwrap(), b"data");
+    }
 }
 
 #[test]
@@ -150,7 +248,7 @@ fn the_token_follows_a_redirect_only_on_the_endpoint() {
     assert_eq!(read_all(&server.hub().with_token("secret")).unwrap(), b"data");
     let has_token =
         |request: &Request| request.headers.values().any(|value| value.contains("secret"));
-    assert_eq!(server.requests().iter().map(has_token).collect::<Vec<_>>(), [true; 3]);
+    assert_eq!(server.requests().iter().map(has_token).collect::<Vec<_>>(), [true; 4]);
     assert_eq!(storage.requests().iter().map(has_token).collect::<Vec<_>>(), [false]);
 }
 

@@ -1,14 +1,48 @@
 //! The public API, against a server on loopback.
 
 mod faults;
+mod integrity;
 mod repos;
 mod server;
 mod streaming;
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use tensorferry_hub::store::{Limits, Source};
 use tensorferry_hub::{Folder, Hub, Repo, Result};
+
+use crate::server::Server;
+
+const MIB: usize = 1 << 20;
+
+impl Server {
+    fn hub(&self) -> Hub {
+        Hub::new().with_endpoint(&self.url).with_backoff(Duration::from_micros(50))
+    }
+}
+
+/// The Hub, and a function that gives its notices so far, each after its code.
+fn listened(hub: Hub) -> (Hub, impl Fn() -> Vec<String>) {
+    let notices = Arc::new(Mutex::new(Vec::new()));
+    let heard = notices.clone();
+    let hub = hub.on_notice(move |it| heard.lock().unwrap().push(format!("{}: {it}", it.code())));
+    (hub, move || notices.lock().unwrap().clone())
+}
+
+/// Reads `range` front to back, a piece at a time.
+fn read(source: &dyn Source, range: std::ops::Range<usize>) -> Result<Vec<u8>> {
+    let mut bytes = vec![0; range.len()];
+    for (index, part) in bytes.chunks_mut(MIB).enumerate() {
+        source.read_at((range.start + index * MIB) as u64, part)?;
+    }
+    Ok(bytes)
+}
+
+fn plan(source: &dyn Source, ranges: impl IntoIterator<Item = (usize, usize)>) {
+    let ranges = ranges.into_iter().map(|(start, end)| start as u64..end as u64);
+    source.plan_reads(&Vec::from_iter(ranges));
+}
 
 /// Bytes in which no stretch looks like another.
 fn content(len: usize) -> Vec<u8> {

@@ -1,6 +1,7 @@
 use std::fs;
 use std::path::Path;
 
+use serde_json::json;
 use tensorferry_hub::Folder;
 use tensorferry_hub::store::{ErrorKind, Limits};
 
@@ -24,13 +25,13 @@ fn lists_and_opens_files_at_one_commit() {
     assert!(repo.open("sub").unwrap().is_none() && repo.open("absent").unwrap().is_none());
     assert!(repo.open("../x").is_err());
     assert_eq!(hub.repo(&"hf://org/name@main/sub".parse().unwrap()).unwrap().commit(), COMMIT);
-    assert_eq!(server.requests().len(), 1);
+    assert_eq!(server.requests().len(), 2);
 
     let file = repo.open("sub/a é#.json").unwrap().unwrap();
     assert_eq!(file.name(), "hf://org/name/sub/a é#.json");
     assert_eq!(file.read_text(&Limits::default()).unwrap(), "{}");
     assert_eq!(
-        server.requests()[2].path,
+        server.requests()[3].path,
         format!("/org/name/resolve/{COMMIT}/sub/a%20%C3%A9%23.json")
     );
     assert_eq!(file.read_at(1, &mut [0; 2]).unwrap_err().kind(), ErrorKind::Truncated);
@@ -78,6 +79,74 @@ fn offline_makes_no_request() {
     assert_eq!(pinned.list("").unwrap(), ["model.bin"]);
     assert!(pinned.open("sub").unwrap().is_none());
     assert!(server.requests().is_empty());
+}
+
+#[test]
+fn offline_a_part_of_a_model_does_not_pass_for_the_whole() {
+    let (server, cache) = (Server::plain(b""), tempfile::tempdir().unwrap());
+    let open = || repo(&server.hub().with_cache(cache.path()).with_offline(true)).unwrap();
+    put(cache.path(), "refs/main", COMMIT);
+    put(cache.path(), &format!("snapshots/{COMMIT}/model.bin"), "");
+    assert_eq!(open().incompleteness("").unwrap().code(), "hub-cache-unlisted");
+
+    let files = r#"{"model.bin": {}, "config.json": {}, ".gitattributes": {}}"#;
+    let tree = format!(r#"{{"format_version": 1, "files": {files}}}"#);
+    put(cache.path(), &format!("trees/{COMMIT}.json"), &tree);
+    let notice = open().incompleteness("").unwrap();
+    assert_eq!(notice.code(), "hub-cache-incomplete");
+    assert!(notice.message.ends_with("lacks 1 file: config.json"), "{notice}");
+    assert!(open().open("config.json").unwrap_err().message().contains("the cache lacks it"));
+    assert!(open().open("vocab.txt").unwrap().is_none());
+
+    put(cache.path(), &format!("snapshots/{COMMIT}/config.json"), "");
+    assert!(open().incompleteness("").is_none());
+}
+
+/// A Hub whose description names one file, and whose tree `pages` gives by their number.
+fn with_tree(pages: impl Fn(usize) -> Answer + Send + Sync + 'static) -> Server {
+    Server::new(move |request, _| match request.path.split_once("page=") {
+        Some((_, number)) => pages(number.parse().unwrap()),
+        None if request.path.ends_with(&format!("/tree/{COMMIT}?recursive=true")) => pages(0),
+        None => Answer::json(&json!({"sha": COMMIT, "siblings": [{"rfilename": "described"}]})),
+    })
+}
+
+fn page(number: usize) -> Answer {
+    let file = json!({"type": "file", "path": number.to_string()});
+    Answer::json(&json!([file, {"type": "directory", "path": "folder"}]))
+}
+
+fn linked(number: usize) -> Answer {
+    page(number).with("link", format!("<?page={}>; rel=\"next\"", number + 1))
+}
+
+#[test]
+fn a_listing_is_followed_through_all_its_pages_or_fails() {
+    let list = |server: Server| repo(&server.hub())?.list("");
+    let three = with_tree(|number| if number < 2 { linked(number) } else { page(number) });
+    assert_eq!(list(three).unwrap(), ["0", "1", "2"]);
+    assert_eq!(list(with_tree(|_| Answer::new(404))).unwrap(), ["described"]);
+    for broken in [404, 200] {
+        assert!(
+            list(with_tree(move |n| if n < 1 { linked(n) } else { Answer::new(broken) })).is_err()
+        );
+    }
+    assert_eq!(list(with_tree(linked)).unwrap_err().kind(), ErrorKind::Limit);
+}
+
+#[test]
+fn the_servers_own_words_are_in_the_error() {
+    let error = |answer: fn() -> Answer| {
+        repo(&Server::new(move |_, _| answer()).hub()).unwrap_err().to_string()
+    };
+    let said = error(|| Answer::new(403).with("x-error-message", "Désactivé."));
+    assert!(said.contains("(403 Forbidden); the server says: Désactivé."), "{said}");
+    let said = error(|| Answer { status: 503, ..Answer::json(&json!({"error": "Back at ten"})) });
+    assert!(said.contains("the server says: Back at ten"), "{said}");
+    let said = error(|| {
+        Answer::new(401).with("x-error-message", "Invalid credentials in Authorization header")
+    });
+    assert!(said.contains("the token is not valid"), "{said}");
 }
 
 #[test]

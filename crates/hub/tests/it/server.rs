@@ -1,13 +1,11 @@
-//! A small Hub on loopback, whose answers a test can bend.
+//! A small Hub on loopback, whose answers a test can bend. The binary's tests use it too.
 
 use std::collections::HashMap;
 use std::io::{BufRead, BufReader, Write};
 use std::net::{TcpListener, TcpStream};
 use std::ops::Range;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Condvar, Mutex};
 use std::time::Duration;
-
-use tensorferry_hub::Hub;
 
 pub(crate) const COMMIT: &str = "1111111111111111111111111111111111111111";
 pub(crate) const ETAG: &str = "2222222222222222222222222222222222222222";
@@ -33,11 +31,17 @@ pub(crate) struct Answer {
     pub(crate) body: Vec<u8>,
     /// Hang up after this many bytes of the body.
     pub(crate) cut: Option<usize>,
+    /// State no length, and end the body by hanging up.
+    pub(crate) is_unmeasured: bool,
 }
 
 impl Answer {
     pub(crate) fn new(status: u16) -> Self {
         Self { status, ..Self::default() }
+    }
+
+    pub(crate) fn json(value: &serde_json::Value) -> Self {
+        Self { body: value.to_string().into_bytes(), ..Self::new(200) }
     }
 
     pub(crate) fn with(mut self, name: &'static str, value: impl ToString) -> Self {
@@ -48,21 +52,60 @@ impl Answer {
 
 /// What the Hub would answer for `org/name`, each of whose files holds `content`.
 pub(crate) fn ordinary(request: &Request, content: &[u8]) -> Answer {
-    if request.path.starts_with("/api/models/org/name/revision/") {
-        let files = ["model.bin", "sub/a é#.json", "sub/deep/x", "config.json"];
-        let siblings = files.map(|name| serde_json::json!({ "rfilename": name }));
-        let body =
-            serde_json::json!({ "sha": COMMIT, "siblings": siblings }).to_string().into_bytes();
-        return Answer { body, ..Answer::new(200) };
+    if request.path.starts_with("/api/models/org/name/") {
+        return listing(request, ["model.bin", "sub/a é#.json", "sub/deep/x", "config.json"]);
     }
+    file(request, content).with("etag", format!("\"{ETAG}\""))
+}
+
+/// What the Hub would answer for a model of these files, each tagged with its SHA-256.
+pub(crate) fn model(files: &[(String, Vec<u8>)]) -> impl Fn(&Request) -> Answer + use<> {
+    let tagged = |(name, content): &(String, Vec<u8>)| {
+        let digest = ring::digest::digest(&ring::digest::SHA256, content);
+        let tag: String = digest.as_ref().iter().map(|byte| format!("{byte:02x}")).collect();
+        (name.clone(), (content.clone(), tag))
+    };
+    let files: HashMap<_, _> = files.iter().map(tagged).collect();
+    move |request| match request.path.split_once(&format!("/resolve/{COMMIT}/")) {
+        Some((_, name)) => file(request, &files[name].0).with("x-linked-etag", &files[name].1),
+        None => listing(request, files.keys().map(String::as_str)),
+    }
+}
+
+fn listing<'a>(request: &Request, files: impl IntoIterator<Item = &'a str>) -> Answer {
+    if request.path.contains("/revision/") {
+        return Answer::json(&serde_json::json!({ "sha": COMMIT }));
+    }
+    let entry = |name| serde_json::json!({ "type": "file", "path": name });
+    Answer::json(&files.into_iter().map(entry).collect())
+}
+
+fn file(request: &Request, content: &[u8]) -> Answer {
     let answer = match request.range() {
+        Some(range) if range.end > content.len() => Answer::new(416),
         Some(range) => Answer { body: content[range.clone()].to_vec(), ..Answer::new(206) }.with(
             "content-range",
             format!("bytes {}-{}/{}", range.start, range.end - 1, content.len()),
         ),
         None => Answer { body: content.to_vec(), ..Answer::new(200) },
     };
-    answer.with("etag", format!("\"{ETAG}\"")).with("x-repo-commit", COMMIT)
+    answer.with("x-repo-commit", COMMIT)
+}
+
+/// Holds back the first requests until enough have come, which shows that they run side by side.
+#[derive(Default)]
+pub(crate) struct Gate(Mutex<usize>, Condvar);
+
+impl Gate {
+    /// Gives `answer` once `count` threads have come, or a refusal if they never do.
+    pub(crate) fn pass(&self, count: usize, answer: Answer) -> Answer {
+        let mut arrived = self.0.lock().unwrap();
+        *arrived += 1;
+        self.1.notify_all();
+        let patience = Duration::from_secs(60);
+        let (arrived, _) = self.1.wait_timeout_while(arrived, patience, |n| *n < count).unwrap();
+        if *arrived < count { Answer::new(400).with("x-error-message", "alone") } else { answer }
+    }
 }
 
 pub(crate) struct Server {
@@ -109,10 +152,6 @@ impl Server {
         Self::bending(content, |answer, _| answer)
     }
 
-    pub(crate) fn hub(&self) -> Hub {
-        Hub::new().with_endpoint(&self.url).with_backoff(Duration::from_millis(1))
-    }
-
     pub(crate) fn requests(&self) -> Vec<Request> {
         self.log.lock().unwrap().clone()
     }
@@ -134,15 +173,22 @@ fn serve(mut stream: &TcpStream, answer: &dyn Fn(&Request) -> Answer) -> Option<
         let headers = lines.by_ref().map_while(pair).collect();
         let request = Request { method: words.next()?, path: words.next()?, headers };
 
-        let Answer { status, headers, body, cut } = answer(&request);
+        let Answer { status, headers, body, cut, is_unmeasured } = answer(&request);
         let headers: String =
             headers.iter().map(|(name, value)| format!("{name}: {value}\r\n")).collect();
-        let head =
-            format!("HTTP/1.1 {status} X\r\n{headers}content-length: {}\r\n\r\n", body.len());
+        let framing = if is_unmeasured {
+            "connection: close".to_owned()
+        } else {
+            format!("content-length: {}", body.len())
+        };
+        let head = format!("HTTP/1.1 {status} X\r\n{headers}{framing}\r\n\r\n");
         stream.write_all(head.as_bytes()).ok()?;
         if request.method != "HEAD" {
             let len = cut.map_or(body.len(), |cut| cut.min(body.len()));
             stream.write_all(&body[..len]).ok().filter(|()| len == body.len())?;
+        }
+        if is_unmeasured {
+            return None;
         }
     }
 }

@@ -118,6 +118,7 @@ pub(super) fn read(folder: &dyn Folder, options: &ReadOptions) -> Result<Option<
     {
         Some((_, _, parts)) if !whole.ends_with(".gguf") => {
             // Shards without an index: their names say how many there are.
+            folder.will_open(&found);
             let shards = (0..parts).map(|index| read(&shards::part_name(&whole, index, parts)));
             shards::join(shards, &options.limits).map_err(|error| error.in_file(folder.name()))?
         }

@@ -1,12 +1,16 @@
 //! From what the user typed to a folder, and perhaps a file in it.
 
+#[cfg(feature = "hub")]
+mod hub;
+
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
 use tensorferry_store::{FileSource, Folder, LocalFolder, Source};
 
-use crate::Result;
+use super::Opener;
+use crate::{Notice, Result};
 
 pub(super) struct Location {
     /// As it was given.
@@ -15,49 +19,66 @@ pub(super) struct Location {
     pub(super) name: String,
     pub(super) folder: Arc<dyn Folder>,
     pub(super) file: Option<(String, Arc<dyn Source>)>,
+    /// What the user should know of the place, such as that it has only part of the model.
+    pub(super) notices: Vec<Notice>,
 }
 
 /// The way to the Hub, which is set up when first needed.
 #[derive(Clone, Debug, Default)]
 pub(super) struct Remote {
-    #[cfg_attr(not(feature = "hub"), expect(dead_code, reason = "only the Hub is waited for"))]
-    cancel: Arc<AtomicBool>,
     #[cfg(feature = "hub")]
-    hub: Arc<std::sync::OnceLock<tensorferry_hub::Hub>>,
+    hub: hub::Lazy,
+}
+
+/// How the Hub is read. Without the feature `hub` these have no effect.
+#[cfg_attr(not(feature = "hub"), expect(unused_mut, unused_variables, reason = "there is no Hub"))]
+impl Opener {
+    /// Makes reads from the Hub stop waiting once `flag` is set.
+    #[must_use]
+    pub fn cancel_on(mut self, flag: Arc<AtomicBool>) -> Self {
+        #[cfg(feature = "hub")]
+        self.remote.hub.change(|settings| settings.cancel = flag);
+        self
+    }
+
+    /// Whether to keep all that is downloaded for as long as its model is open, so that
+    /// [`diff`](crate::diff) and [`infer`](crate::infer), which read tensors more than once,
+    /// download nothing twice. The temporary folder then needs room for all that is read.
+    #[must_use]
+    pub fn keep_downloads(mut self, keep: bool) -> Self {
+        #[cfg(feature = "hub")]
+        self.remote.hub.change(|settings| settings.keeps_downloads = keep);
+        self
+    }
+
+    /// Calls `listener`, from any thread, with what cannot wait for a report: that an outage or a
+    /// rate limit of the Hub is being waited out.
+    #[must_use]
+    pub fn on_notice(mut self, listener: impl Fn(&Notice) + Send + Sync + 'static) -> Self {
+        #[cfg(feature = "hub")]
+        self.remote.hub.change(|settings| settings.listener = Some(Arc::new(listener)));
+        self
+    }
 }
 
 impl Remote {
-    pub(super) fn cancelled_by(cancel: Arc<AtomicBool>) -> Self {
-        Self {
-            cancel,
-            #[cfg(feature = "hub")]
-            hub: Arc::default(),
-        }
-    }
-
     pub(super) fn locate(&self, path: &Path) -> Result<Location> {
         let shown = path.display().to_string();
-        if shown.starts_with("hf://") {
+        if is_address(&shown) {
             return self.locate_on_hub(shown);
         }
         if path.is_dir() {
-            return Ok(Location {
-                shown,
-                name: folder_name(path),
-                folder: Arc::new(LocalFolder::new(path)),
-                file: None,
-            });
+            let (name, folder) = (folder_name(path), Arc::new(LocalFolder::new(path)));
+            return Ok(Location { shown, name, folder, file: None, notices: Vec::new() });
         }
         let source = Arc::new(FileSource::open(path)?);
         let file = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
-        let name = model_name(&file)
-            .unwrap_or_else(|| folder_name(&Path::new(".").join(path).with_file_name("")));
-        Ok(Location {
-            shown,
-            name,
-            folder: Arc::new(LocalFolder::containing(path)),
-            file: Some((file, source)),
-        })
+        let name = match model_name(&file) {
+            Some(name) => name.to_owned(),
+            None => folder_name(&Path::new(".").join(path).with_file_name("")),
+        };
+        let folder = Arc::new(LocalFolder::containing(path));
+        Ok(Location { shown, name, folder, file: Some((file, source)), notices: Vec::new() })
     }
 
     #[cfg(not(feature = "hub"))]
@@ -69,46 +90,27 @@ impl Remote {
 
     #[cfg(feature = "hub")]
     fn locate_on_hub(&self, shown: String) -> Result<Location> {
-        let address: tensorferry_hub::Address = shown.parse()?;
-        let hub = self
-            .hub
-            .get_or_init(|| tensorferry_hub::Hub::from_env().cancel_on(self.cancel.clone()));
-        let repo: Arc<dyn Folder> = Arc::new(hub.repo(&address)?);
-        let name = shown
-            .split('/')
-            .nth(3)
-            .and_then(|name| name.split('@').next())
-            .unwrap_or("model")
-            .to_owned();
-        let under = |prefix: &str| match prefix {
-            "" => repo.clone(),
-            _ => Arc::new(SubFolder {
-                name: format!("{}/{prefix}", repo.name()),
-                top: repo.clone(),
-                prefix: prefix.to_owned(),
-            }),
-        };
-        let path = address.path().unwrap_or("");
-        if path.is_empty() || !repo.list(path)?.is_empty() {
-            return Ok(Location { shown, name, folder: under(path), file: None });
-        }
-        let (prefix, file) = path.rsplit_once('/').unwrap_or(("", path));
-        let missing =
-            || crate::Error::not_found("the repository has no such file or folder").in_file(&shown);
-        let source = repo.open(path)?.ok_or_else(missing)?;
-        Ok(Location {
-            shown,
-            name: model_name(file).unwrap_or(name),
-            folder: under(prefix),
-            file: Some((file.to_owned(), source)),
-        })
+        self.hub.locate(shown)
     }
 }
 
+/// Whether `text` is meant for the Hub. A page's address may be copied without `https://`.
+fn is_address(text: &str) -> bool {
+    let lower = text.to_ascii_lowercase();
+    let starts = |prefixes: &[&str]| prefixes.iter().any(|prefix| lower.starts_with(prefix));
+    starts(&["hf://", "https://", "http://"])
+        || starts(&["huggingface.co/", "hf.co/"]) && !Path::new(text).exists()
+}
+
 /// The name that a file gives its model; an index gives none.
-fn model_name(file: &str) -> Option<String> {
-    (!file.ends_with(".index.json"))
-        .then(|| file.rsplit_once('.').map_or(file, |(stem, _)| stem).to_owned())
+fn model_name(file: &str) -> Option<&str> {
+    if file.ends_with(".index.json") {
+        return None;
+    }
+    match file.rsplit_once('.') {
+        Some((stem, _)) => Some(stem),
+        None => Some(file),
+    }
 }
 
 fn folder_name(path: &Path) -> String {
@@ -125,26 +127,4 @@ fn folder_name(path: &Path) -> String {
     }
     .unwrap_or("model")
     .to_owned()
-}
-
-#[cfg(feature = "hub")]
-struct SubFolder {
-    name: String,
-    top: Arc<dyn Folder>,
-    prefix: String,
-}
-
-#[cfg(feature = "hub")]
-impl Folder for SubFolder {
-    fn name(&self) -> &str {
-        &self.name
-    }
-
-    fn list(&self, under: &str) -> Result<Vec<String>> {
-        self.top.list(format!("{}/{under}", self.prefix).trim_end_matches('/'))
-    }
-
-    fn open(&self, path: &str) -> Result<Option<Arc<dyn Source>>> {
-        self.top.open(&format!("{}/{path}", self.prefix))
-    }
 }

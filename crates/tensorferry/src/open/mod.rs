@@ -6,7 +6,6 @@ mod location;
 
 use std::path::Path;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 
 use tensorferry_remap::{Input, InputKind};
 use tensorferry_store::{Folder, ReadOptions, Source, json, shards};
@@ -48,20 +47,14 @@ impl Opener {
         self
     }
 
-    /// Makes reads from the Hub stop waiting once `flag` is set.
-    #[must_use]
-    pub fn cancel_on(mut self, flag: Arc<AtomicBool>) -> Self {
-        self.remote = Remote::cancelled_by(flag);
-        self
-    }
-
     /// Opens a file, a folder, an index, or with the feature `hub`, `hf://org/name[@revision][/file]`. The
     /// format is found from the content.
     pub fn open(&self, path: impl AsRef<Path>) -> Result<Model> {
         let location = self.remote.locate(path.as_ref())?;
         let found = self.read(&location)?;
-        let (checkpoint, is_folder) = found
+        let (mut checkpoint, is_folder) = found
             .ok_or_else(|| diagnose::no_weights(&*location.folder).in_file(&location.shown))?;
+        checkpoint.notices.extend(location.notices);
         let opener = Self {
             options: ReadOptions::default().with_limits(self.options.limits.clone()),
             ..self.clone()

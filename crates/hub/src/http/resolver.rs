@@ -1,7 +1,7 @@
 //! Host names, looked up once a minute.
 //!
-//! ureq looks one up for each request, even on an open connection. A model takes hundreds of requests, and
-//! each query that a name server drops stalls the download for five seconds.
+//! ureq looks one up for each request, even on an open connection. A model takes hundreds of
+//! requests, and each query that a name server drops stalls the download for five seconds.
 
 use std::collections::HashMap;
 use std::net::SocketAddr;

@@ -13,8 +13,17 @@
 //! This crate is internal to `tensorferry`, and may change in any release.
 #![forbid(unsafe_code)]
 
+mod adapter;
+mod arithmetic;
+mod average;
 mod files;
 mod model;
+mod quantised;
 
+pub use adapter::{
+    Change, LowRankChanges, adapter_alone, is_adapter, low_rank_changes, merge_adapter,
+};
+pub use average::average;
 pub use files::Files;
 pub use model::{Model, Origin};
+pub use quantised::{dequantize, dequantize_except_mxfp4, quantisation};

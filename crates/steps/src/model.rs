@@ -4,7 +4,9 @@ use std::collections::HashMap;
 use std::sync::{Arc, OnceLock};
 
 use serde_json::Value as Json;
-use tensorferry_store::{Checkpoint, Folder, Limits, MemorySource, Notice, Result, Source, json};
+use tensorferry_store::{
+    Checkpoint, Folder, Limits, MemorySource, Notice, Result, Source, TensorMap, json,
+};
 
 use crate::Files;
 
@@ -40,6 +42,11 @@ impl Model {
     /// A model as it was opened.
     pub fn new(path: String, checkpoint: Checkpoint, files: Files, limits: Limits) -> Self {
         Self { path, checkpoint, limits, files, config: OnceLock::new(), origins: HashMap::new() }
+    }
+
+    /// Its tensors.
+    pub fn tensors(&self) -> &TensorMap {
+        &self.checkpoint.tensors
     }
 
     /// Its config, tokenizer and so on.
@@ -83,6 +90,15 @@ impl Model {
     /// Tells the user something.
     pub fn notify(&mut self, notice: Notice) {
         self.checkpoint.notices.push(notice);
+    }
+
+    /// Passes on what the user should know of `other`, which a step has drawn on.
+    pub(crate) fn adopt_notices(&mut self, other: &Self) {
+        for notice in &other.checkpoint.notices {
+            let mut notice = notice.clone();
+            notice.message = format!("{}: {}", other.path, notice.message);
+            self.notify(notice);
+        }
     }
 
     /// Records, for `--dry-run` and the report, that `step` made the tensor `name` from `sources`.

@@ -86,6 +86,12 @@ impl TensorMap {
         }
     }
 
+    /// Replaces a tensor in its place, or appends it.
+    #[doc(hidden)]
+    pub fn set(&mut self, name: &str, tensor: Tensor) {
+        self.tensors.insert(name.to_owned(), tensor);
+    }
+
     /// Removes a tensor, keeping the order of the others.
     pub fn remove(&mut self, name: &str) -> Option<Tensor> {
         self.tensors.shift_remove(name)

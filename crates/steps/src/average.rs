@@ -1,0 +1,153 @@
+//! The mean of several checkpoints of one model, as in a model soup or the end of a training run.
+
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+
+use tensorferry_store::text::folded_list;
+use tensorferry_store::{
+    Buffer, DType, Element, Error, Notice, Operation, Result, Tensor, TensorStore, Tile,
+};
+
+use crate::arithmetic::{exact, is_plain_float};
+use crate::{Model, dequantize, quantisation};
+
+/// How many values of each checkpoint are compared at a time.
+const COMPARED_AT_ONCE: usize = 1 << 18;
+
+/// The mean of `models`, with the first one's dtypes, config and files. Quantised ones are
+/// unpacked first.
+///
+/// All must have the same names and shapes. Integers have no mean: where they differ, the result
+/// has a tensor that can be left out, and that fails with the reason if it is not.
+pub fn average(models: Vec<Model>) -> Result<Model> {
+    let mut plain = Vec::new();
+    for model in models {
+        plain.push(if quantisation(&model)?.is_some() { dequantize(model)? } else { model });
+    }
+    let Some((first, others)) = plain.split_first() else {
+        return Err(Error::invalid("there are no checkpoints to average"));
+    };
+    let mut result = first.clone();
+    for other in others {
+        check_alike(first, other).map_err(|error| error.in_file(&other.path))?;
+        result.adopt_notices(other);
+    }
+
+    // Tensors that are tied in every checkpoint stay tied.
+    let mut means = HashMap::new();
+    for (name, _) in first.tensors() {
+        let tensors = plain.iter().map(|model| model.tensors().tensor(name));
+        let tensors = tensors.collect::<Result<Vec<_>>>()?;
+        let mean = match means.entry(tensors.iter().map(Tensor::identity).collect::<Vec<_>>()) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(new) => new.insert(mean(&tensors).map_err(|e| e.in_tensor(name))?),
+        };
+        if has_mean(mean.dtype()) {
+            result.record(name, &[name], format!("mean of {}", plain.len()));
+        }
+        result.checkpoint.tensors.set(name, mean.clone());
+    }
+    let text = format!("averaged {} checkpoints", plain.len());
+    result.notify(Notice::note(text).with_code("averaged"));
+    Ok(result)
+}
+
+fn has_mean(dtype: DType) -> bool {
+    dtype.is_float() || dtype.is_quantised()
+}
+
+fn check_alike(first: &Model, other: &Model) -> Result<()> {
+    const HELP: &str = "only checkpoints of one model can be averaged; `diff` shows how two differ";
+    let unlike = |problem: String| Err(Error::invalid(problem).with_help(HELP));
+    let path = &first.path;
+    let only_in = |one: &Model, other: &Model| -> Vec<String> {
+        let names = one.tensors().names();
+        names.filter(|name| other.tensors().get(name).is_none()).map(str::to_owned).collect()
+    };
+    let (missing, extra) = (only_in(first, other), only_in(other, first));
+    if !missing.is_empty() {
+        return unlike(format!("it lacks {}, which {path} has", folded_list(missing)));
+    }
+    if !extra.is_empty() {
+        return unlike(format!("it has {}, which {path} lacks", folded_list(extra)));
+    }
+    for (name, ours) in first.tensors() {
+        let theirs = other.tensors().tensor(name)?;
+        let both_average = has_mean(ours.dtype()) && has_mean(theirs.dtype());
+        if ours.shape() != theirs.shape() || !(both_average || ours.dtype() == theirs.dtype()) {
+            let [ours, theirs] = [ours, &theirs].map(|t| format!("{} {:?}", t.dtype(), t.shape()));
+            return unlike(format!("`{name}` is {theirs} here, and {ours} in {path}"));
+        }
+    }
+    Ok(())
+}
+
+fn mean(tensors: &[Tensor]) -> Result<Tensor> {
+    let (dtype, shape) = (tensors[0].dtype(), tensors[0].shape());
+    if let Some(unreadable) = tensors.iter().find(|tensor| tensor.check_readable().is_err()) {
+        return Ok(unreadable.clone());
+    }
+    if !has_mean(dtype) {
+        if all_equal(tensors)? {
+            return Ok(tensors[0].clone());
+        }
+        let reason = format!(
+            "it differs between the checkpoints, and {dtype} values cannot be averaged; \
+             `--exclude` leaves it out"
+        );
+        return Tensor::unreadable(dtype, shape, reason);
+    }
+    if dtype == DType::F64 {
+        return Tensor::computed(dtype, shape, tensors.to_vec(), Mean);
+    }
+    let inputs = tensors.iter().map(exact).collect::<Result<_>>()?;
+    let mean = Tensor::computed(DType::F32, shape, inputs, Mean)?;
+    // A mean of codes is seldom a code.
+    if is_plain_float(dtype) { mean.cast(dtype) } else { Ok(mean) }
+}
+
+fn all_equal(tensors: &[Tensor]) -> Result<bool> {
+    for region in tensors[0].regions(COMPARED_AT_ONCE) {
+        let first = tensors[0].read_region_bytes(&region)?;
+        for other in &tensors[1..] {
+            if *other.read_region_bytes(&region)? != *first {
+                return Ok(false);
+            }
+        }
+    }
+    Ok(true)
+}
+
+/// Sums in `f64`, so that nothing overflows and a weight that was frozen keeps its bits.
+struct Mean;
+
+impl Operation for Mean {
+    fn fill(&self, inputs: &[Tensor], tile: Tile<'_>) -> Result<()> {
+        if inputs[0].dtype() == DType::F64 {
+            fill_mean(inputs, tile, |mean| mean)
+        } else {
+            fill_mean(inputs, tile, |mean| mean as f32)
+        }
+    }
+}
+
+fn fill_mean<T: Element + Into<f64>>(
+    inputs: &[Tensor],
+    tile: Tile<'_>,
+    round: impl Fn(f64) -> T,
+) -> Result<()> {
+    let mut sums = Buffer::<f64>::new(tile.bytes.len() / size_of::<T>());
+    // Unlike 0.0, this leaves the sign of a zero alone.
+    sums.fill(-0.0);
+    for input in inputs {
+        for (sum, &value) in sums.iter_mut().zip(&*input.read_region::<T>(tile.region)?) {
+            *sum += value.into();
+        }
+    }
+    tile.fill_as(|means: &mut [T]| {
+        for (mean, sum) in means.iter_mut().zip(&*sums) {
+            *mean = round(sum / inputs.len() as f64);
+        }
+        Ok(())
+    })
+}

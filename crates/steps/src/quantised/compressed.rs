@@ -1,0 +1,211 @@
+//! compressed-tensors, which llm-compressor writes and vLLM reads.
+//!
+//! Codes of 8 bits are `weight` itself, and narrower ones are `weight_packed`: integers in 32-bit
+//! words, or 4-bit floats in bytes. Each of the config's *groups* has a width and a block size.
+//!
+//! A group names its layers by their Python classes, which a file does not record. So a weight
+//! takes the group that its tensors fit, and it is an error if that leaves a doubt.
+
+use serde_json::Value as Json;
+use tensorferry_store::{DType, Error, Result, Tensor};
+
+use super::{Named, Parts, Scheme, fp8, mxfp4, positive, require_one_of};
+use crate::arithmetic::{Packing, Scales, is_plain_float};
+
+pub(super) const SCHEME: Scheme = Scheme {
+    methods: &["compressed-tensors", "compressed_tensors", "sparseml"],
+    check,
+    unpack,
+    endings: &[
+        "weight_packed",
+        "weight_scale",
+        "weight_shape",
+        "weight_zero_point",
+        "weight_g_idx",
+        "weight_global_scale",
+    ],
+};
+
+const FORMATS: [&str; 9] = [
+    "pack-quantized",
+    "float-quantized",
+    "int-quantized",
+    "naive-quantized",
+    "nvfp4-pack-quantized",
+    "mxfp4-pack-quantized",
+    "mxfp8-quantized",
+    "mixed-precision",
+    "dense",
+];
+
+fn check(settings: &Json) -> Result<()> {
+    require_one_of(settings, "format", &FORMATS)?;
+    require_one_of(&settings["sparsity_config"], "format", &["dense"])?;
+    for group in entries(&settings["config_groups"]) {
+        require_one_of(group, "format", &FORMATS)?;
+        require_one_of(&group["weights"], "type", &["int", "float"])?;
+    }
+    // A rotation anywhere else is not in the weights, and has to be applied as the model runs.
+    for transform in entries(&settings["transform_config"]["config_groups"]) {
+        for place in transform["apply"].as_array().into_iter().flatten() {
+            require_one_of(place, "location", &["weight_input", "weight_output"])?;
+        }
+    }
+    Ok(())
+}
+
+fn entries(object: &Json) -> impl Iterator<Item = &Json> {
+    object.as_object().into_iter().flat_map(|object| object.values())
+}
+
+fn unpack(parts: &mut Parts<'_>, settings: &Json) -> Result<Option<Named>> {
+    let Some(module) = parts.module_of("weight_packed").or(parts.module_of("weight")) else {
+        return Ok(None);
+    };
+    if is_plain_float(parts.tensor.dtype()) {
+        return Ok(None);
+    }
+    let stored = Stored::take(parts, module)?;
+
+    let groups = || entries(&settings["config_groups"]).filter(|g| g["weights"].is_object());
+    let names_it = |group: &&Json| {
+        let mut targets = group["targets"].as_array().into_iter().flatten();
+        targets.any(|target| target.as_str() == module.strip_suffix('.'))
+    };
+    let candidates: Vec<_> = match groups().find(names_it) {
+        Some(group) => vec![group],
+        None => groups().collect(),
+    };
+    let mut error = Error::malformed("no group of the config quantises weights");
+    let mut found = None;
+    for group in candidates {
+        match (stored.read_as(&group["weights"]), &found) {
+            (Err(misfit), _) => error = misfit,
+            (Ok((reading, _)), Some((other, _))) if reading != *other => {
+                return Err(Error::unsupported("it fits two of the config's groups, which differ"));
+            }
+            (Ok(fitting), _) => found = Some(fitting),
+        }
+    }
+    let (_, values) = found.ok_or(error)?;
+    Ok(Some((format!("{module}weight"), values)))
+}
+
+/// The tensors of one weight.
+struct Stored {
+    codes: Tensor,
+    /// The length of a row, if the codes are in words.
+    columns: Option<usize>,
+    scales: Tensor,
+    zeros: Option<Tensor>,
+    groups: Option<Tensor>,
+}
+
+/// The width and the block that a weight is read with.
+type Reading = (usize, Vec<usize>);
+
+impl Stored {
+    fn take(parts: &mut Parts<'_>, module: &str) -> Result<Self> {
+        let codes = parts.tensor.clone();
+        let mut scales = fp8::as_floats(&parts.required(module, "weight_scale")?)?;
+        if codes.dtype() == DType::U8 && fp8::is_fp8(scales.dtype()) {
+            // NVFP4's second scale divides.
+            let global = parts.required(module, "weight_global_scale")?.cast(DType::F32)?;
+            scales =
+                Scales::broadcast(&global.map_bytes(invert)?, scales.shape())?.apply(&scales)?;
+        }
+        let mut columns = None;
+        if codes.dtype() == DType::I32 {
+            columns = Some(row_length(&parts.required(module, "weight_shape")?, &codes)?);
+        } else {
+            parts.optional(module, "weight_shape");
+        }
+        let zeros = parts.optional(module, "weight_zero_point");
+        Ok(Self { codes, columns, scales, zeros, groups: parts.optional(module, "weight_g_idx") })
+    }
+
+    /// The weight by the `weights` settings of one group, if it fits them.
+    fn read_as(&self, settings: &Json) -> Result<(Reading, Tensor)> {
+        let (bits, dtype) = (positive(&settings["num_bits"]).unwrap_or(8), self.codes.dtype());
+        let is_float = settings["type"] == "float";
+        let codes = match (self.columns, dtype, is_float) {
+            (Some(columns), _, false) => signed(&self.codes, bits, columns)?,
+            (None, DType::I8, false) => self.codes.clone(),
+            (None, DType::U8, true) if bits == 4 => mxfp4::fp4_values(&self.codes)?,
+            (None, _, true) if fp8::is_fp8(dtype) => self.codes.clone(),
+            _ => return Err(Error::malformed(format!("no group of the config has {dtype} codes"))),
+        };
+        if settings["symmetric"] == false && self.zeros.is_none() {
+            return Err(Error::not_found("it is asymmetric, but has no `weight_zero_point`"));
+        }
+        if settings["actorder"] == "group" && self.groups.is_none() {
+            return Err(Error::not_found(
+                "its columns are reordered, but it has no `weight_g_idx`",
+            ));
+        }
+
+        let shape = codes.shape();
+        let block = fp8::matrix_block(shape, block(settings, shape)?);
+        let as_grid = |tensor: &Tensor| match tensor.element_count() {
+            1 => tensor.reshape(&vec![1; shape.len()]),
+            _ => Ok(tensor.clone()),
+        };
+        let zeros = match &self.zeros {
+            Some(zeros) if zeros.dtype() == DType::I32 => Some(unpack_zeros(zeros, bits, shape)?),
+            Some(zeros) => Some(as_grid(zeros)?),
+            None => None,
+        };
+        let scales = Scales::new(as_grid(&self.scales)?, &block);
+        let values = scales.with_zeros(zeros).with_groups(self.groups.clone()).apply(&codes)?;
+        let width = if self.columns.is_some() { bits } else { 8 };
+        Ok(((width, block), values))
+    }
+}
+
+/// The rows and columns that share a scale, by the group's strategy, and at most those of `shape`.
+fn block(settings: &Json, shape: &[usize]) -> Result<[usize; 2]> {
+    let &[.., rows, columns] = shape else {
+        return Err(Error::malformed(format!("a matrix was expected, not {shape:?}")));
+    };
+    require_one_of(settings, "strategy", &["tensor", "channel", "group", "tensor_group", "block"])?;
+    let block = match (settings["strategy"].as_str(), positive(&settings["group_size"])) {
+        (Some("block"), _) => fp8::block_size(&settings["block_structure"])?,
+        (Some("channel"), _) => [1, columns],
+        (Some("tensor"), _) => [rows, columns],
+        (_, Some(group_size)) => [1, group_size],
+        (_, None) if settings["group_size"] == -1 => [1, columns],
+        (_, None) => [rows, columns],
+    };
+    Ok([block[0].min(rows), block[1].min(columns)])
+}
+
+/// The last extent in `weight_shape`. A row's last word need not be full.
+fn row_length(shape: &Tensor, codes: &Tensor) -> Result<usize> {
+    if shape.dtype().is_integer()
+        && shape.shape() == [codes.shape().len()]
+        && let Some(&columns) = shape.cast(DType::F64)?.to_vec::<f64>()?.last()
+    {
+        return Ok(columns as usize);
+    }
+    Err(Error::malformed("its `weight_shape` is not a shape for it"))
+}
+
+/// Packed integers are stored with half their range added, and not in two's complement.
+fn signed(packed: &Tensor, bits: usize, len: usize) -> Result<Tensor> {
+    let packing = Packing::dense(bits)?;
+    packing.integers(packed, len, -(1 << (bits - 1)))
+}
+
+/// Zero points are packed down the rows, of which they have as many as the weight of `shape`.
+fn unpack_zeros(packed: &Tensor, bits: usize, shape: &[usize]) -> Result<Tensor> {
+    let rows_axis = shape.len() - 2;
+    let mut swapped: Vec<_> = (0..shape.len()).collect();
+    swapped.swap(rows_axis, rows_axis + 1);
+    signed(&packed.permute(&swapped)?, bits, shape[rows_axis])?.permute(&swapped)
+}
+
+fn invert(bytes: &mut [u8]) {
+    for value in bytes.as_chunks_mut().0 {
+        *value = f32::from_le_bytes(*value).recip().to_le_bytes();
+    }
+}

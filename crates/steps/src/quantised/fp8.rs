@@ -1,0 +1,94 @@
+//! Weights as 8-bit floats, with a scale for the tensor, for each row, or for each block.
+//!
+//! Blocks are DeepSeek-V3's layout, which transformers calls fine-grained FP8. Their scale
+//! multiplies, although it is called `weight_scale_inv`.
+
+use serde_json::Value as Json;
+use tensorferry_store::{DType, Error, Result, Tensor};
+
+use super::{Named, Parts, Scheme, mxfp4, positive};
+use crate::arithmetic::Scales;
+
+pub(super) const SCHEME: Scheme = Scheme {
+    methods: &["fp8", "fbgemm_fp8", "mxfp8"],
+    check: |_| Ok(()),
+    unpack,
+    endings: &["_scale_inv", "weight_scale", ".scale_weight", ".qscale_weight"],
+};
+
+/// The blocks that a config may leave unsaid: DeepSeek's, and the microscaling formats'.
+const USUAL_BLOCKS: [[usize; 2]; 2] = [[128, 128], [1, 32]];
+
+/// Whether this is an 8-bit float that can hold a weight's codes.
+pub(super) fn is_fp8(dtype: DType) -> bool {
+    dtype.is_float() && dtype.block_bytes() == 1 && dtype != DType::F8E8M0
+}
+
+/// What the scale of the codes `name` may be called.
+pub(super) fn scale_names(name: &str) -> Vec<String> {
+    let mut names = vec![format!("{name}_scale_inv"), format!("{name}_scale")];
+    if let Some(module) = name.strip_suffix("weight") {
+        names
+            .extend(["scale", "scale_weight", "qscale_weight"].map(|last| [module, last].concat()));
+    }
+    names
+}
+
+fn unpack(parts: &mut Parts<'_>, settings: &Json) -> Result<Option<Named>> {
+    let (name, codes) = (parts.name, parts.tensor);
+    // DeepSeek-V4 keeps its experts as pairs of 4-bit floats, and calls each pair an int8.
+    let is_fp4 = matches!(codes.dtype(), DType::I8 | DType::F4);
+    if !is_fp8(codes.dtype()) && !is_fp4 {
+        return Ok(None);
+    }
+    let Some(scales) = scale_names(name).iter().find_map(|scale| parts.optional(scale, "")) else {
+        return Ok(None);
+    };
+    let values = if is_fp4 {
+        scaled(&mxfp4::fp4_values(codes)?, &scales, &[[1, 32]])?
+    } else if settings["weight_block_size"].is_null() {
+        scaled(codes, &scales, &[])?
+    } else {
+        scaled(codes, &scales, &[block_size(&settings["weight_block_size"])?])?
+    };
+    Ok(Some((name.to_owned(), values)))
+}
+
+/// The rows and columns of a block, from a config.
+pub(super) fn block_size(setting: &Json) -> Result<[usize; 2]> {
+    match (positive(&setting[0]), positive(&setting[1]), setting.get(2)) {
+        (Some(rows), Some(columns), None) => Ok([rows, columns]),
+        _ => Err(Error::malformed(format!("the config's block size {setting} is not two sizes"))),
+    }
+}
+
+/// `codes` times `scales`, which are for the `stated` blocks of its last two axes, or else are
+/// broadcast.
+///
+/// A block's size cannot be worked out from the number of scales, because the last may be short.
+pub(super) fn scaled(codes: &Tensor, scales: &Tensor, stated: &[[usize; 2]]) -> Result<Tensor> {
+    let (shape, scales) = (codes.shape(), as_floats(scales)?);
+    let broadcast = Scales::broadcast(&scales, shape)?;
+    if broadcast.fit(shape) && (stated.is_empty() || scales.element_count() == 1) {
+        return broadcast.apply(codes);
+    }
+    let in_blocks = |block| Scales::new(scales.clone(), &matrix_block(shape, block));
+    let blocks = if stated.is_empty() { &USUAL_BLOCKS } else { stated };
+    let fitting = blocks.iter().find(|&&block| in_blocks(block).fit(shape));
+    // If none fits, the first gives the error.
+    in_blocks(*fitting.unwrap_or(&blocks[0])).apply(codes)
+}
+
+/// A block of each matrix in a stack of them.
+pub(super) fn matrix_block(shape: &[usize], block: [usize; 2]) -> Vec<usize> {
+    [&vec![1; shape.len().saturating_sub(2)][..], &block].concat()
+}
+
+/// Scales as numbers. Plain bytes are powers of two, which older libraries have no dtype for.
+pub(super) fn as_floats(scales: &Tensor) -> Result<Tensor> {
+    match scales.dtype() {
+        DType::U8 => scales.bitcast(DType::F8E8M0),
+        dtype if dtype.is_float() => Ok(scales.clone()),
+        other => Err(Error::unsupported(format!("scales of the type {other} are not supported"))),
+    }
+}

@@ -1,0 +1,238 @@
+//! Unpacking the weights of a model that was published quantised.
+//!
+//! Such a model keeps each weight as several tensors: codes, scales, and perhaps zero points and
+//! more. Its config names the *scheme*, which says how they combine. A scheme is a file here and a
+//! row in [`SCHEMES`]. It is shown each tensor in turn, and where that holds codes, it takes the
+//! tensors that belong with them and gives the weight.
+//!
+//! Codes and scales that are left over afterwards are an error. So a lost scale, or a layout that
+//! a scheme does not know, never passes for a plain weight.
+
+mod awq;
+mod bitsandbytes;
+mod compressed;
+mod fp8;
+mod gptq;
+mod modelopt;
+mod mxfp4;
+mod parts;
+mod settings;
+
+use std::collections::{HashMap, HashSet};
+
+use serde_json::Value as Json;
+use tensorferry_store::text::{count, folded_list, list};
+use tensorferry_store::{DType, Error, Notice, Result, Tensor, TensorMap, TensorStore};
+
+use self::parts::Parts;
+use self::settings::Settings;
+use crate::Model;
+
+/// A weight's name, and its values as `f32`.
+type Named = (String, Tensor);
+
+/// One way to store quantised weights.
+struct Scheme {
+    /// Its `quant_method` in a config, and then others that are read alike.
+    methods: &'static [&'static str],
+    /// Refuses the settings that `unpack` would get wrong.
+    check: fn(&Json) -> Result<()>,
+    /// If the tensor at hand holds codes, gives their weight.
+    unpack: fn(&mut Parts<'_>, &Json) -> Result<Option<Named>>,
+    /// How the names of its codes and scales end.
+    endings: &'static [&'static str],
+}
+
+const SCHEMES: &[Scheme] = &[
+    awq::SCHEME,
+    bitsandbytes::SCHEME,
+    compressed::SCHEME,
+    fp8::SCHEME,
+    gptq::SCHEME,
+    modelopt::SCHEME,
+    mxfp4::SCHEME,
+];
+
+/// The name of the scheme by which the model is quantised, known or not, if it is.
+pub fn quantisation(model: &Model) -> Result<Option<String>> {
+    Ok(Settings::of(model)?.map(|settings| settings.describe()))
+}
+
+/// The model with plain weights, and with a config and files that say so.
+pub fn dequantize(mut model: Model) -> Result<Model> {
+    let Some(settings) = Settings::of(&model)? else {
+        let text = "there is nothing to dequantise: the model names no scheme and has no scales";
+        model.notify(Notice::note(text).with_code("not-quantised"));
+        return Ok(model);
+    };
+    let unpacked = unpack(model.tensors(), &settings).map_err(|e| e.in_file(&model.path))?;
+    unpacked.put_in(&mut model, &settings.describe())?;
+    settings::remove(&mut model)?;
+    Ok(model)
+}
+
+/// Like [`dequantize`], but gpt-oss's MXFP4 experts stay packed, as GGUF has the same type.
+pub fn dequantize_except_mxfp4(mut model: Model) -> Result<Model> {
+    match Settings::of(&model)? {
+        Some(settings) if mxfp4::SCHEME.methods.contains(&&*settings.method) => {
+            // This reads nothing, and finds a scale that is lost or does not fit.
+            unpack(model.tensors(), &settings).map_err(|error| error.in_file(&model.path))?;
+            settings::remove(&mut model)?;
+            Ok(model)
+        }
+        _ => dequantize(model),
+    }
+}
+
+/// What a scheme made of a model's tensors.
+#[derive(Default)]
+struct Unpacked {
+    /// By the name of their codes.
+    weights: HashMap<String, Weight>,
+    /// Every tensor that went into a weight.
+    used: HashSet<String>,
+    /// The scales of activations and of the attention cache.
+    unneeded: Vec<String>,
+}
+
+struct Weight {
+    name: String,
+    values: Tensor,
+    sources: Vec<String>,
+}
+
+fn unpack(tensors: &TensorMap, settings: &Settings) -> Result<Unpacked> {
+    let Some(scheme) = SCHEMES.iter().find(|scheme| scheme.methods.contains(&&*settings.method))
+    else {
+        let known: Vec<_> = SCHEMES.iter().map(|scheme| scheme.methods[0]).collect();
+        let message = format!("the quantisation scheme `{}` is not supported", settings.method);
+        return Err(Error::unsupported(message).with_help(format!(
+            "dequantise it with the library that made it; the known schemes are {}",
+            known.join(", ")
+        )));
+    };
+    (scheme.check)(&settings.json)?;
+
+    let mut unpacked = Unpacked::default();
+    for (name, tensor) in tensors {
+        let mut parts = Parts::new(tensors, name, tensor);
+        let weight = (scheme.unpack)(&mut parts, &settings.json).map_err(|e| e.in_tensor(name))?;
+        if let Some((new_name, values)) = weight {
+            let sources = parts.into_taken();
+            unpacked.used.extend(sources.iter().cloned());
+            unpacked.weights.insert(name.to_owned(), Weight { name: new_name, values, sources });
+        }
+    }
+
+    let mut stray = Vec::new();
+    for (name, tensor) in tensors.iter().filter(|(name, _)| !unpacked.used.contains(*name)) {
+        if is_for_activations(name) {
+            unpacked.unneeded.push(name.to_owned());
+        } else if holds_codes(name, tensor) || scheme.endings.iter().any(|e| name.ends_with(e)) {
+            stray.push(name);
+        }
+    }
+    if !stray.is_empty() {
+        let (method, stray) = (&settings.method, folded_list(stray));
+        let message = format!("these codes or scales make no whole {method} weight: {stray}");
+        return Err(Error::malformed(message).with_help(parts::INCOMPLETE));
+    }
+    Ok(unpacked)
+}
+
+impl Unpacked {
+    /// Puts each weight in the place of its codes.
+    fn put_in(self, model: &mut Model, scheme: &str) -> Result<()> {
+        let old = std::mem::take(&mut model.checkpoint.tensors);
+        *model.checkpoint.tensors.metadata_mut() = old.metadata().clone();
+        let dtype = self.plain_dtype(&old);
+        for (name, tensor) in &old {
+            if let Some(weight) = self.weights.get(name) {
+                model.checkpoint.tensors.insert(&weight.name, weight.values.cast(dtype)?)?;
+                model.record(&weight.name, &weight.sources, format!("dequantise {scheme}"));
+            } else if !self.used.contains(name) && !is_for_activations(name) {
+                model.checkpoint.tensors.insert(name, tensor.clone())?;
+            }
+        }
+
+        let text = match self.weights.len() {
+            0 => format!("the config says {scheme}, but every weight is plain already"),
+            weights => format!("dequantised {} from {scheme}", count(weights, "weight")),
+        };
+        model.notify(Notice::note(text).with_code("dequantised"));
+        if !self.unneeded.is_empty() {
+            let names = folded_list(&self.unneeded);
+            let text = format!("left out what only quantised arithmetic uses: {names}");
+            model.notify(Notice::note(text).with_code("activation-scales"));
+        }
+        Ok(())
+    }
+
+    /// The dtype of the largest tensor that was not quantised, which is usually the embedding.
+    fn plain_dtype(&self, tensors: &TensorMap) -> DType {
+        let plain = tensors.iter().filter(|(name, tensor)| {
+            matches!(tensor.dtype(), DType::F16 | DType::BF16 | DType::F32)
+                && !self.used.contains(*name)
+                && !is_for_activations(name)
+        });
+        match plain.max_by_key(|(_, tensor)| tensor.element_count()) {
+            Some((_, largest)) => largest.dtype(),
+            None => DType::BF16,
+        }
+    }
+}
+
+/// Whether a tensor is no use without a scale.
+fn holds_codes(name: &str, tensor: &Tensor) -> bool {
+    fp8::is_fp8(tensor.dtype()) || (name.ends_with(".weight") && !tensor.dtype().is_float())
+}
+
+/// Whether a tensor says how to quantise a layer's input or output, or the attention cache.
+fn is_for_activations(name: &str) -> bool {
+    const LAST_PARTS: [&str; 10] = [
+        "q_scale",
+        "k_scale",
+        "v_scale",
+        "kv_scale",
+        "prob_scale",
+        "k_zero_point",
+        "v_zero_point",
+        "output_scale",
+        "output_zero_point",
+        "scaled_fp8",
+    ];
+    // Stacked experts have these after an underscore, and other layers after a dot.
+    const ENDINGS: [&str; 6] = [
+        "input_scale",
+        "input_scale_ub",
+        "input_global_scale",
+        "input_zero_point",
+        "activation_scale",
+        "scale_input",
+    ];
+    let last = name.rsplit('.').next().unwrap_or(name);
+    LAST_PARTS.contains(&last) || ENDINGS.iter().any(|ending| last.ends_with(ending))
+}
+
+/// Fails unless the setting `key` is absent or one of `known`, in any case.
+fn require_one_of(settings: &Json, key: &str, known: &[&str]) -> Result<()> {
+    let found = match &settings[key] {
+        Json::Null => return Ok(()),
+        Json::String(text) => text.clone(),
+        other => other.to_string(),
+    };
+    if known.iter().any(|known| known.eq_ignore_ascii_case(&found)) {
+        return Ok(());
+    }
+    let mut help = "dequantise it with the library that made it".to_owned();
+    if !known.is_empty() {
+        help += &format!("; `{key}` may be {}", list(known));
+    }
+    let message = format!("the quantisation setting `{key}` = {found} is not supported");
+    Err(Error::unsupported(message).with_help(help))
+}
+
+/// A setting that is a whole number above zero.
+fn positive(setting: &Json) -> Option<usize> {
+    usize::try_from(setting.as_u64()?).ok().filter(|&number| number > 0)
+}

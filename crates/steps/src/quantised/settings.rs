@@ -1,0 +1,121 @@
+//! Finding a model's scheme and its settings, and taking them out again.
+
+use serde_json::Value as Json;
+use tensorferry_store::{Result, TensorMap, TensorStore};
+
+use super::{bitsandbytes, fp8};
+use crate::Model;
+
+/// The keys of `config.json`, and of its `text_config`, that hold the settings.
+const KEYS: [&str; 2] = ["quantization_config", "compression_config"];
+
+/// The files in which quantisers keep their settings, each with the scheme that it implies.
+const FILES: [(&str, &str); 4] = [
+    ("quantize_config.json", "gptq"),
+    ("quant_config.json", "awq"),
+    ("hf_quant_config.json", "modelopt"),
+    ("quantization_config.json", "unnamed"),
+];
+
+/// How a model says that it is quantised.
+pub(super) struct Settings {
+    /// Its `quant_method`, in lower case.
+    pub(super) method: String,
+    /// All the settings, or null if there are only the tensors to go by.
+    pub(super) json: Json,
+}
+
+impl Settings {
+    /// From the config, else from a quantiser's own file, else from the tensors' names.
+    pub(super) fn of(model: &Model) -> Result<Option<Self>> {
+        if let Some(config) = model.config()? {
+            for section in [config, &config["text_config"]] {
+                let stated = |json: &&Json| json.as_object().is_some_and(|map| !map.is_empty());
+                if let Some(json) = KEYS.iter().map(|key| &section[key]).find(stated) {
+                    return Ok(Some(Self::new(json, unnamed_method(json, config))));
+                }
+            }
+        }
+        for (file, method) in FILES {
+            if let Some(json) = model.json(file)? {
+                return Ok(Some(Self::new(&json, method)));
+            }
+        }
+        Ok(method_by_names(model.tensors()).map(|method| Self::new(&Json::Null, method)))
+    }
+
+    fn new(json: &Json, implied_method: &str) -> Self {
+        let method = json["quant_method"].as_str().unwrap_or(implied_method).to_lowercase();
+        // ModelOpt has its settings one level down.
+        let json = if json["quantization"].is_object() { &json["quantization"] } else { json };
+        Self { method, json: json.clone() }
+    }
+
+    /// The scheme for people, such as `gptq (4-bit)`.
+    pub(super) fn describe(&self) -> String {
+        let (method, json) = (&self.method, &self.json);
+        let variant = if let Some(bits) = json["bits"].as_u64() {
+            Some(format!("{bits}-bit"))
+        } else if json["load_in_8bit"] == true {
+            Some("int8".to_owned())
+        } else {
+            let keys = ["quant_algo", "bnb_4bit_quant_type", "format"];
+            keys.iter().find_map(|key| json[key].as_str()).map(str::to_lowercase)
+        };
+        match variant {
+            Some(variant) => format!("{method} ({variant})"),
+            None => method.clone(),
+        }
+    }
+}
+
+/// The scheme of settings that have no `quant_method`.
+fn unnamed_method(settings: &Json, config: &Json) -> &'static str {
+    if settings["load_in_8bit"] == true || settings["load_in_4bit"] == true {
+        "bitsandbytes"
+    } else if settings["producer"]["name"] == "modelopt" {
+        "modelopt"
+    } else if config["quantization"]["group_size"].is_number() {
+        "mlx"
+    } else {
+        "unnamed"
+    }
+}
+
+/// The scheme of a file that has no config beside it, if its tensors say enough.
+fn method_by_names(tensors: &TensorMap) -> Option<&'static str> {
+    let has = |name: &str| tensors.get(name).is_some();
+    for (name, tensor) in tensors {
+        if bitsandbytes::is_state(name) {
+            return Some("bitsandbytes");
+        }
+        if name.ends_with(".weight_scale_2") {
+            return Some("modelopt");
+        }
+        if fp8::is_fp8(tensor.dtype()) && fp8::scale_names(name).iter().any(|scale| has(scale)) {
+            return Some("fp8");
+        }
+    }
+    None
+}
+
+/// Takes every mention of quantisation out of the model's config and files.
+pub(super) fn remove(model: &mut Model) -> Result<()> {
+    if let Some(old) = model.config()? {
+        let mut new = old.clone();
+        for section in ["", "/text_config"] {
+            if let Some(Json::Object(section)) = new.pointer_mut(section) {
+                section.retain(|key, _| !KEYS.contains(&key.as_str()));
+            }
+        }
+        if new != *old {
+            model.set_config(&new);
+        }
+    }
+    if !model.files().is_none() {
+        for (file, _) in FILES {
+            model.files_mut().remove(file);
+        }
+    }
+    Ok(())
+}

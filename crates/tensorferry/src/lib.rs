@@ -35,7 +35,10 @@ mod open;
 mod report;
 
 pub use builtins::builtins;
-pub use compare::{Diff, DiffOptions, Finding, Inference, KeyDiff, TensorDiff, diff, infer};
+pub use compare::{
+    Diff, DiffOptions, Finding, InferOptions, Inference, KeyDiff, TensorDiff, diff, infer,
+    infer_with,
+};
 pub use convert::{
     Conversion, ConvertOptions, Distance, MetadataEdit, PlannedFile, PlannedOutput, PlannedTensor,
     RecipeChoice, Report, convert, save,
@@ -49,7 +52,7 @@ pub use tensorferry_remap::{Builtins, Inputs, NameFilter, Recipe};
 pub use tensorferry_store as store;
 pub use tensorferry_store::{
     Array, Checkpoint, DType, Error, ErrorKind, Limit, Limits, Metadata, Notice, NoticeKind,
-    Result, Source, Tensor, TensorMap, TensorStore, Value, Writer,
+    Result, Source, Tensor, TensorMap, TensorStore, Value, Workers, Writer,
 };
 
 /// Runs the README's Rust.

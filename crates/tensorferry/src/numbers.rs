@@ -1,8 +1,10 @@
-//! Streaming any tensor as real numbers, on all cores.
-
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+//! Streaming any tensor as real numbers.
+//!
+//! `inspect`, `diff` and `infer` read a tensor a tile at a time as `f64`, whatever its dtype, so
+//! their memory is fixed and their arithmetic is written once.
 
 use multiversion::multiversion;
+use tensorferry_store::{Reads, Workers};
 
 use crate::{DType, Result, Tensor};
 
@@ -19,7 +21,7 @@ pub(crate) fn real(tensor: &Tensor) -> Option<Tensor> {
     }
 }
 
-/// Moments and extremes of the finite values, which do not depend on their order, and counts of the rest.
+/// Moments and extremes of the finite values, and counts of the rest. None depends on their order.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Summary {
     pub(crate) finite: u64,
@@ -33,7 +35,7 @@ pub(crate) struct Summary {
 
 impl Summary {
     /// Reads every byte. A tensor that cannot be decoded has no values.
-    pub(crate) fn of(tensor: &Tensor) -> Result<Self> {
+    pub(crate) fn of(tensor: &Tensor, workers: &Workers) -> Result<Self> {
         let mut summary = Self {
             finite: 0,
             nan: 0,
@@ -44,13 +46,15 @@ impl Summary {
             squares: 0.0,
         };
         let Some(real) = real(tensor) else {
-            return tensor
-                .regions(TILE)
-                .try_for_each(|region| tensor.region(&region)?.to_bytes().map(drop))
-                .map(|()| summary);
+            for region in tensor.regions(TILE) {
+                workers.check_cancelled()?;
+                tensor.region(&region)?.to_bytes()?;
+            }
+            return Ok(summary);
         };
         let mut values = Vec::new();
         for region in real.regions(TILE) {
+            workers.check_cancelled()?;
             read(&real.region(&region)?, &mut values)?;
             summary.add(&mut values);
         }
@@ -88,7 +92,7 @@ impl Summary {
     }
 }
 
-/// One value for each lane. Operations on whole arrays are what the compiler vectorises reliably.
+/// One value for each lane. The compiler vectorises operations on whole arrays reliably.
 pub(crate) type Lanes = [f64; LANES];
 
 #[inline(always)]
@@ -114,13 +118,15 @@ fn moments(values: &[f64]) -> [f64; 4] {
         sum = zip(sum, x, |sum, x| sum + x);
         squares = zip(squares, x, |sum, x| sum + x * x);
     }
-    let rest = rest.iter().copied();
-    [
-        negated_min.into_iter().map(|x| -x).chain(rest.clone()).fold(f64::INFINITY, f64::min),
-        max.into_iter().chain(rest.clone()).fold(f64::NEG_INFINITY, f64::max),
-        sum.into_iter().chain(rest.clone()).sum(),
-        squares.into_iter().chain(rest.map(|x| x * x)).sum(),
-    ]
+    let mut min = -negated_min.into_iter().fold(f64::NEG_INFINITY, f64::max);
+    let mut max = max.into_iter().fold(f64::NEG_INFINITY, f64::max);
+    let (mut sum, mut squares): (f64, f64) = (sum.iter().sum(), squares.iter().sum());
+    for &x in rest {
+        (min, max) = (min.min(x), max.max(x));
+        sum += x;
+        squares += x * x;
+    }
+    [min, max, sum, squares]
 }
 
 #[multiversion(targets("x86_64+avx2"))]
@@ -135,38 +141,21 @@ pub(crate) fn read(tile: &Tensor, values: &mut Vec<f64>) -> Result<()> {
     tile.read_into(values)
 }
 
-/// Maps `items` on every core, keeping their order. Stops at the first failure.
-pub(crate) fn parallel_map<T: Sync, U: Send>(
-    items: &[T],
+/// Maps `items`, each of which reads the whole of its `tensors`, and keeps their order.
+///
+/// The sources are told of the reads first, and the work goes through the first tensors' files
+/// from front to back. The caller confirms the reads once it has made its last.
+pub(crate) fn map_in_source_order<'a, T: Sync, U: Send, const N: usize>(
+    items: &'a [T],
+    tensors: impl Fn(&'a T) -> [&'a Tensor; N],
+    workers: &Workers,
     map: impl Fn(&T) -> Result<U> + Sync,
 ) -> Result<Vec<U>> {
-    let (next, failed) = (AtomicUsize::new(0), AtomicBool::new(false));
-    let work = || {
-        let indexes = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed));
-        let wanted = indexes.take_while(|&index| index < items.len());
-        let mut results = Vec::new();
-        for index in wanted {
-            results.push((
-                index,
-                map(&items[index]).inspect_err(|_| failed.store(true, Ordering::Relaxed)),
-            ));
-            if failed.load(Ordering::Relaxed) {
-                break;
-            }
-        }
-        results
-    };
-    let threads = std::thread::available_parallelism().map_or(1, usize::from).min(items.len());
-    let mut results = std::thread::scope(|scope| {
-        let spawned: Vec<_> = (1..threads)
-            .filter_map(|_| std::thread::Builder::new().spawn_scoped(scope, work).ok())
-            .collect();
-        let mut results = work();
-        for thread in spawned {
-            results.extend(thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)));
-        }
-        results
-    });
+    let reads = Reads::of(items.iter().flat_map(&tensors));
+    reads.announce();
+    let mut order: Vec<usize> = (0..items.len()).collect();
+    order.sort_by_cached_key(|&index| reads.position(tensors(&items[index])[0]));
+    let mut results = workers.map(&order, |&index| Ok((index, map(&items[index])?)))?;
     results.sort_by_key(|(index, _)| *index);
-    results.into_iter().map(|(_, result)| result).collect()
+    Ok(results.into_iter().map(|(_, result)| result).collect())
 }

@@ -46,6 +46,16 @@ pub(crate) fn metadata<S: Serializer>(
     )
 }
 
+pub(crate) fn values<S: Serializer>(
+    values: &Option<crate::Array>,
+    serializer: S,
+) -> Result<S::Ok, S::Error> {
+    match values {
+        Some(values) => serializer.collect_seq(values.iter().map(|value| to_json(&value))),
+        None => serializer.serialize_none(),
+    }
+}
+
 fn to_json(value: &Value) -> Json {
     match value {
         Value::Bool(flag) => (*flag).into(),

@@ -1,110 +1,162 @@
-//! `inspect`.
+//! `inspect`: the totals and a table for each part of a model, or one metadata value whole.
 
 use tensorferry::store::text::{count, printable, size};
-use tensorferry::{Format, Inspection, Stats, TensorInfo};
+use tensorferry::store::{Callable, Outline};
+use tensorferry::{DTypeTotal, Inspection, Metadata, Stats, TensorInfo};
 
 use super::table::Table;
 use super::{figure, folded, parameters};
 
-pub(crate) fn inspection(inspection: &Inspection, with_stats: bool) -> String {
-    let Inspection { path, variant, .. } = inspection;
-    let format = inspection.format.map_or("", Format::name);
-    let variant = if variant.is_empty() { String::new() } else { format!(" ({variant})") };
-    let root = inspection.root.as_ref().map_or(String::new(), |root| format!(" under `{root}`"));
-    let totals = format!(
-        "{}{root}, {} parameters, {}",
-        count(inspection.tensors.len(), "tensor"),
-        parameters(inspection.parameters),
-        size(inspection.bytes)
-    );
-    let mut text =
-        format!("{}\n{}\n", printable(&format!("{path}: {format}{variant}")), printable(&totals));
-    if let Some(checksums) = inspection.verified_checksums {
-        let checked = if checksums == 0 {
-            "the file has no checksums".to_owned()
-        } else {
-            format!("{} matched", count(checksums, "checksum"))
-        };
-        text += &format!("verified: every tensor was read, and {checked}\n");
-    }
+/// The characters of a metadata value that its row shows.
+const SHOWN: usize = 72;
 
-    let mut dtypes = Table::new("Dtypes", "lrrr");
-    for total in &inspection.dtypes {
-        dtypes.row([
+pub(crate) fn inspection(inspection: &Inspection, with_stats: bool) -> String {
+    let mut text = heading(inspection);
+    for table in [
+        dtypes(&inspection.dtypes),
+        keys(&inspection.keys),
+        callables(&inspection.callables),
+        metadata(&inspection.metadata),
+        tensors(&inspection.tensors, with_stats),
+        first_values(&inspection.tensors),
+    ] {
+        text += &table.to_string();
+    }
+    text
+}
+
+fn heading(inspection: &Inspection) -> String {
+    let mut file = format!("{}: ", inspection.path);
+    if let Some(format) = inspection.format {
+        file += format.name();
+    }
+    if !inspection.variant.is_empty() {
+        file += &format!(" ({})", inspection.variant);
+    }
+    let mut totals = count(inspection.tensors.len(), "tensor");
+    if let Some(root) = &inspection.root {
+        totals += &format!(" under `{root}`");
+    }
+    totals += &format!(", {} parameters", parameters(inspection.parameters));
+    totals += &format!(", {}", size(inspection.bytes));
+
+    let mut text = format!("{}\n{}\n", printable(&file), printable(&totals));
+    if let Some(checksums) = inspection.verified_checksums {
+        let checked = match checksums {
+            0 => "the file has no checksums".to_owned(),
+            _ => format!("{} matched", count(checksums, "checksum")),
+        };
+        text += &format!("verified: every tensor below was read, and {checked}\n");
+    }
+    text
+}
+
+fn dtypes(totals: &[DTypeTotal]) -> Table {
+    let mut table = Table::new("Dtypes", "lrrr");
+    for total in totals {
+        let tensors = count(total.tensors, "tensor");
+        table.row([
             total.dtype.to_string(),
-            count(total.tensors, "tensor"),
+            tensors,
             parameters(total.parameters),
             size(total.bytes),
         ]);
     }
-    let mut keys = Table::new("Keys (choose with --root)", "llr");
-    for key in &inspection.keys {
-        keys.row([
-            key.path.clone(),
-            key.summary.clone(),
-            if key.tensors == 0 { String::new() } else { count(key.tensors, "tensor") },
-        ]);
+    table
+}
+
+fn keys(keys: &[Outline]) -> Table {
+    let mut table = Table::new("Keys (choose with --root)", "llr");
+    for key in keys {
+        let tensors = if key.tensors == 0 { String::new() } else { count(key.tensors, "tensor") };
+        table.row([key.path.clone(), key.summary.clone(), tensors]);
     }
-    let mut callables = Table::new("Python callables that the pickle names (none was run)", "l");
-    let ordinary: Vec<&str> = inspection
-        .callables
-        .iter()
-        .filter(|callable| callable.ordinary)
-        .map(|callable| &*callable.name)
-        .collect();
-    for callable in inspection.callables.iter().filter(|callable| !callable.ordinary) {
-        callables.row([format!("! {} (no ordinary part of a checkpoint)", callable.name)]);
+    table
+}
+
+fn callables(callables: &[Callable]) -> Table {
+    let mut table = Table::new("Python callables that the pickle names (none was run)", "l");
+    let mut ordinary = Vec::new();
+    for callable in callables {
+        if callable.ordinary {
+            ordinary.push(callable.name.as_str());
+        } else {
+            table.row([format!("! {} (no ordinary part of a checkpoint)", callable.name)]);
+        }
     }
     if !ordinary.is_empty() {
-        callables.row([ordinary.join(", ")]);
+        table.row([ordinary.join(", ")]);
     }
-    let mut metadata = Table::new("Metadata", "lll");
-    for (key, value) in inspection.metadata.iter() {
-        let whole = value.to_string();
-        let shown: String = whole.chars().take(72).collect();
-        metadata.row([
-            key.to_owned(),
-            value.type_name().to_owned(),
-            if shown.len() < whole.len() { shown + "…" } else { shown },
-        ]);
+    table
+}
+
+fn metadata(metadata: &Metadata) -> Table {
+    let mut table = Table::new("Metadata", "lll");
+    for (key, value) in metadata {
+        let mut shown = value.to_string();
+        if let Some((end, _)) = shown.char_indices().nth(SHOWN) {
+            shown.replace_range(end.., "…");
+        }
+        table.row([key.to_owned(), value.type_name().to_owned(), shown]);
     }
-    format!("{text}{dtypes}{keys}{callables}{metadata}{}", tensors(&inspection.tensors, with_stats))
+    table
 }
 
 fn tensors(tensors: &[TensorInfo], with_stats: bool) -> Table {
-    let mut table = Table::new("Tensors", if with_stats { "lllrrrrrrl" } else { "lllrl" });
+    let mut table = Table::new("Tensors", if with_stats { "lrllrrrrrrl" } else { "lrllrl" });
     if with_stats && !tensors.is_empty() {
-        table.row(["", "", "", "", "min", "max", "mean", "NaN", "Inf"].map(str::to_owned));
+        table.row(["", "", "", "", "", "min", "max", "mean", "NaN", "Inf"].map(str::to_owned));
     }
     // A layer with NaN or Inf gets a row apart from the sound ones.
     let unsound = |tensor: &TensorInfo| tensor.stats.is_some_and(|stats| stats.nan + stats.inf > 0);
-    for (name, group) in folded(tensors, |tensor| {
+    let rows = folded(tensors, |tensor| {
         (&tensor.name, (tensor.dtype, &tensor.shape, &tensor.unreadable, unsound(tensor)))
-    }) {
+    });
+    for (name, group) in rows {
         let first = group[0];
         let mut row = vec![
             name,
+            if group.len() == 1 { String::new() } else { format!("{} ×", group.len()) },
             first.dtype.to_string(),
             format!("{:?}", first.shape),
             size(first.bytes.saturating_mul(group.len() as u64)),
         ];
         if with_stats {
-            let all = || group.iter().filter_map(|tensor| tensor.stats);
-            let combine = |field: fn(Stats) -> Option<f64>, merge: fn(f64, f64) -> f64| {
-                all().filter_map(field).reduce(merge)
-            };
-            let mean = combine(|stats| stats.mean, |a, b| a + b)
-                .map(|sum| sum / all().filter_map(|stats| stats.mean).count() as f64);
-            let figures =
-                [combine(|stats| stats.min, f64::min), combine(|stats| stats.max, f64::max), mean];
-            row.extend(figures.map(|value| value.map_or("-".to_owned(), figure)));
-            row.extend(
-                [all().map(|stats| stats.nan).sum::<u64>(), all().map(|stats| stats.inf).sum()]
-                    .map(|total| total.to_string()),
-            );
+            let stats: Vec<Stats> = group.iter().filter_map(|tensor| tensor.stats).collect();
+            row.extend(combined(&stats));
         }
-        row.extend(first.unreadable.as_ref().map(|why| format!("unreadable: {why}")));
+        if let Some(reason) = &first.unreadable {
+            row.push(format!("unreadable: {reason}"));
+        }
         table.row(row);
+    }
+    table
+}
+
+/// The min, max, mean, NaN and Inf of tensors of one size, taken together.
+fn combined(stats: &[Stats]) -> [String; 5] {
+    let cell = |value: Option<f64>| match value {
+        Some(value) => figure(value),
+        None => "-".to_owned(),
+    };
+    let means: Vec<f64> = stats.iter().filter_map(|stats| stats.mean).collect();
+    [
+        cell(stats.iter().filter_map(|stats| stats.min).reduce(f64::min)),
+        cell(stats.iter().filter_map(|stats| stats.max).reduce(f64::max)),
+        cell(means.iter().map(|mean| mean / means.len() as f64).reduce(|sum, share| sum + share)),
+        stats.iter().map(|stats| stats.nan).sum::<u64>().to_string(),
+        stats.iter().map(|stats| stats.inf).sum::<u64>().to_string(),
+    ]
+}
+
+/// Each value has all its digits, so that it can be held against another program's.
+fn first_values(tensors: &[TensorInfo]) -> Table {
+    let mut table = Table::new("First values", "ll");
+    for tensor in tensors {
+        if let Some(values) = &tensor.values {
+            let values: Vec<String> = values.iter().map(|value| value.to_string()).collect();
+            table.row([tensor.name.clone(), values.join(", ")]);
+        }
     }
     table
 }

@@ -98,18 +98,9 @@ fn folded<'a, T, K: std::hash::Hash + Eq>(
     rows: &'a [T],
     key: impl Fn(&'a T) -> (&'a str, K),
 ) -> Vec<(String, Vec<&'a T>)> {
-    let mut places = std::collections::HashMap::new();
-    let mut groups: Vec<Vec<&T>> = Vec::new();
-    for row in rows {
-        let (name, rest) = key(row);
-        let place = *places.entry((unnumbered(name), rest)).or_insert(groups.len());
-        groups.resize_with(groups.len().max(place + 1), Vec::new);
-        groups[place].push(row);
-    }
-    groups
-        .into_iter()
-        .map(|group| (fold_names(group.iter().map(|row| key(row).0)), group))
-        .collect()
+    let folded = tensorferry::store::text::fold_places(rows.iter().map(key));
+    let members = |places: Vec<usize>| places.into_iter().map(|place| &rows[place]).collect();
+    folded.into_iter().map(|(name, places)| (name, members(places))).collect()
 }
 
 /// The parts of a name, with its numbers blanked.

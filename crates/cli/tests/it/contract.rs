@@ -106,7 +106,7 @@ fn the_json_of_inspect() {
         found["dtypes"],
         json!([{"dtype": "f32", "tensors": 18, "parameters": 946, "bytes": 3784}])
     );
-    assert_eq!(keys(&found["tensors"][0]), "name dtype shape bytes unreadable stats");
+    assert_eq!(keys(&found["tensors"][0]), "name dtype shape bytes unreadable stats values");
     assert_eq!(keys(&found["tensors"][0]["stats"]), "min max mean nan inf");
     assert_eq!(found["keys"][0], json!({"path": "epoch", "summary": "12", "tensors": 0}));
     assert_eq!(

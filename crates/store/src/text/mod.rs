@@ -4,7 +4,7 @@ mod fold;
 
 use std::borrow::Cow;
 
-pub use fold::{fold, folded_list};
+pub use fold::{fold, fold_places, folded_list};
 
 use crate::{Error, Result};
 

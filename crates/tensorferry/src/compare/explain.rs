@@ -1,17 +1,18 @@
 //! Saying in words how each tensor of B was made from A's.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 
 use indexmap::IndexMap;
 use serde::Serialize;
+use tensorferry_store::Workers;
 use tensorferry_store::text::{count, folded_list};
 
-use super::diff::Pair;
-use super::matcher::{self, Link, Named, numbers};
+use super::entry::{Entry, Name};
+use super::matcher::{self, Evidence, Link};
 use super::measure::Measure;
-use super::relation::{Extent, Fit, Movement, Piece, Relation};
-use crate::numbers::parallel_map;
-use crate::{DType, Notice, Result};
+use super::movement::{Movement, Piece};
+use super::relation::{Extent, Fit, Relation};
+use crate::{DType, Notice, Result, Tensor};
 
 /// Where a tensor of B comes from.
 #[derive(Clone, Debug, Serialize)]
@@ -23,67 +24,95 @@ pub struct Finding {
     pub b: String,
     /// What was done to it, such as `renamed`, `transposed` and `rope-permuted, 9 heads`.
     pub causes: Vec<String>,
-    /// The L2 norm of the error that those leave, over that of the tensor. Rounding to B's dtype leaves none.
+    /// The L2 norm of the error that those leave, over that of the tensor. Rounding to B's
+    /// dtype leaves none.
     pub relative_error: f64,
+}
+
+/// A tensor of A and the tensor of B with its name, by their places.
+pub(super) struct Namesakes {
+    pub(super) a: usize,
+    pub(super) b: usize,
+    pub(super) measure: Option<Measure>,
+    pub(super) same: bool,
 }
 
 /// Tries each differing tensor against its namesake, and then looks for the rest all over A.
 pub(super) fn explain(
-    a: &[Named<'_>],
-    b: &[Named<'_>],
-    differing: &[(&Pair<'_>, Option<Measure>)],
-    only_in_b: &[String],
+    a: &[Entry<'_>],
+    b: &[Entry<'_>],
+    namesakes: &[Namesakes],
+    workers: &Workers,
     notices: &mut Vec<Notice>,
 ) -> Result<Vec<Finding>> {
-    let fits = parallel_map(differing, |((_, a, b), measure)| {
-        match (Relation::guess(a, b, Extent::Whole)?, measure) {
-            // Nothing is rounded in these cases, so the first measure stands.
-            (Some((relation, _)), &Some(measure))
-                if relation == Relation::IDENTITY
-                    && (a.dtype() == b.dtype() || b.dtype().is_quantised()) =>
-            {
-                Ok(Some(Fit { relation, measure }))
-            }
-            (Some((relation, _)), _) => relation.confirm(a, b),
-            (None, _) => Relation::IDENTITY.confirm(a, b),
-        }
+    let fits = workers.map(namesakes, |pair| {
+        let (from, to) = (&a[pair.a], &b[pair.b]);
+        fit_namesakes(&from.tensor, &to.tensor, pair, workers)
+            .map_err(|error| error.in_tensor(to.name.text))
     })?;
-    let (mut findings, mut open) =
-        (Vec::new(), only_in_b.iter().map(String::as_str).collect::<HashSet<_>>());
-    for (((name, a, b), _), fit) in differing.iter().zip(fits) {
-        match fit {
-            Some(fit) => findings.push(finding(&(name, a.clone()), &(name, b.clone()), &fit)),
-            None => open.extend([*name]),
+    let (mut findings, mut known) = (Vec::new(), Vec::new());
+    for (pair, fit) in namesakes.iter().zip(fits) {
+        let Some(fit) = fit else { continue };
+        if !pair.same {
+            findings.push(finding(&a[pair.a], &b[pair.b], &fit, None));
         }
+        known.push(Link { a: pair.a, b: pair.b, fit, evidence: Evidence::Values });
     }
-    let open: Vec<Named<'_>> = b.iter().filter(|(name, _)| open.contains(name)).cloned().collect();
-    let links = matcher::link(a, &open)?;
-    findings.extend(links.iter().map(|link| finding(&a[link.a], &open[link.b], &link.fit)));
-    notices.extend(partly_explained(&links, a, &open));
+
+    let links = matcher::link(a, b, &known, workers)?;
+    for (link, renumbering) in links.iter().zip(renumberings(&links, a, b)) {
+        findings.push(finding(&a[link.a], &b[link.b], &link.fit, renumbering));
+    }
+    notices.extend(partly_explained(&links, a, b));
     findings.retain(|finding| !finding.causes.is_empty());
     Ok(findings)
 }
 
-/// Warnings of the tensors whose explained pieces do not add up to the whole.
-fn partly_explained(links: &[Link], a: &[Named<'_>], b: &[Named<'_>]) -> Vec<Notice> {
-    let mut pieces: IndexMap<(&str, usize), Vec<&Piece>> = IndexMap::new();
-    for link in links {
-        match &link.fit.relation.extent {
-            Extent::Whole => {}
-            Extent::Split(piece) => pieces.entry(("A", link.a)).or_default().push(piece),
-            Extent::Fused(piece) => pieces.entry(("B", link.b)).or_default().push(piece),
+fn fit_namesakes(
+    a: &Tensor,
+    b: &Tensor,
+    pair: &Namesakes,
+    workers: &Workers,
+) -> Result<Option<Fit>> {
+    if let (true, Some(measure)) = (pair.same, pair.measure) {
+        return Ok(Some(Fit { relation: Relation::IDENTITY, measure, has_other_values: false }));
+    }
+    let relation = match Relation::guess(a, b, Extent::Whole)? {
+        Some(guess) => guess.relation,
+        None => Relation::IDENTITY,
+    };
+    let nothing_is_rounded = a.dtype() == b.dtype() || b.dtype().is_quantised();
+    let fit = match pair.measure {
+        // A second read would measure the same.
+        Some(measure) if relation == Relation::IDENTITY && nothing_is_rounded => {
+            relation.judge(measure, a.dtype(), b.dtype())
         }
+        _ => relation.confirm(a, b, workers)?,
+    };
+    Fit::or_reordered(fit, a, b, workers)
+}
+
+/// Warnings of the tensors whose explained pieces do not add up to the whole.
+fn partly_explained(links: &[Link], a: &[Entry<'_>], b: &[Entry<'_>]) -> Vec<Notice> {
+    let mut wholes: IndexMap<(&str, &str), (&Tensor, Vec<&Piece>)> = IndexMap::new();
+    for link in links {
+        let (side, whole, piece) = match &link.fit.relation.extent {
+            Extent::Whole => continue,
+            Extent::Split(piece) => ("A", &a[link.a], piece),
+            Extent::Fused(piece) => ("B", &b[link.b], piece),
+        };
+        let (_, pieces) = wholes.entry((side, whole.name.text)).or_insert((&whole.tensor, vec![]));
+        pieces.push(piece);
     }
     let mut gaps: IndexMap<String, Vec<&str>> = IndexMap::new();
-    for ((side, index), mut pieces) in pieces {
-        let ((name, whole), axis) =
-            (if side == "A" { &a[index] } else { &b[index] }, pieces[0].axis);
+    for ((side, name), (whole, mut pieces)) in wholes {
+        let axis = pieces[0].axis;
         pieces.retain(|piece| piece.axis == axis);
         pieces.sort_by_key(|piece| piece.range.start);
-        let (mut end, extent) = (0, whole.shape()[axis]);
-        for range in
-            pieces.iter().map(|piece| piece.range.clone()).chain(std::iter::once(extent..extent))
-        {
+        let mut ranges: Vec<_> = pieces.iter().map(|piece| piece.range.clone()).collect();
+        ranges.push(whole.shape()[axis]..whole.shape()[axis]);
+        let mut end = 0;
+        for range in ranges {
             if range.start > end {
                 let gap = format!("{:?} of axis {axis} in {side}'s", end..range.start);
                 gaps.entry(gap).or_default().push(name);
@@ -91,29 +120,107 @@ fn partly_explained(links: &[Link], a: &[Named<'_>], b: &[Named<'_>]) -> Vec<Not
             end = end.max(range.end);
         }
     }
-    let warning = |(gap, names)| {
-        Notice::warning(format!("nothing accounts for {gap} {}", folded_list::<&str>(names)))
-    };
-    gaps.into_iter().map(warning).collect()
+    let mut notices = Vec::new();
+    for (gap, names) in gaps {
+        let message = format!("nothing accounts for {gap} {}", folded_list(names));
+        notices.push(Notice::warning(message).with_code("partly-explained"));
+    }
+    notices
 }
 
-/// How far B's layer numbers are from A's, if they differ. Misordered layers differ in nothing else.
-fn renumbering(a: &str, b: &str) -> Option<String> {
-    let [a, b] =
-        [a, b].map(|name| numbers(name).filter_map(|n| n.parse().ok()).collect::<Vec<u32>>());
-    // Where one name has more numbers than the other, only the first are sure to mean the same.
-    let comparable = if a.len() == b.len() { a.len() } else { 1 };
-    let shifts = a.into_iter().zip(b).take(comparable).map(|(a, b)| i64::from(b) - i64::from(a));
-    let shifts: Vec<String> =
-        shifts.filter(|shift| *shift != 0).map(|shift| format!("{shift:+}")).collect();
-    (!shifts.is_empty()).then(|| format!("renumbered by {}", shifts.join(" and ")))
+/// For each link, how far B's layer numbers are from A's, if they differ. Misordered layers differ
+/// in nothing else.
+fn renumberings(links: &[Link], a: &[Entry<'_>], b: &[Entry<'_>]) -> Vec<Option<String>> {
+    let mut families: HashMap<_, Vec<usize>> = HashMap::new();
+    for (index, link) in links.iter().enumerate() {
+        // Which of several equal tensors a name picked says nothing about what was done.
+        if link.evidence != Evidence::Name {
+            let outlines = (&a[link.a].name.outline, &b[link.b].name.outline);
+            families.entry(outlines).or_default().push(index);
+        }
+    }
+    let mut renumberings = vec![None; links.len()];
+    for ((outline_a, outline_b), members) in families {
+        let shifts_of = |index: usize, skipped: usize| {
+            shifts(&a[links[index].a].name, &b[links[index].b].name, skipped)
+        };
+        // Where one side has more numbers, the layer's is the one that follows the other side's.
+        let irregularity = |&skipped: &usize| {
+            members.iter().map(|&index| shifts_of(index, skipped)).collect::<HashSet<_>>().len()
+        };
+        let surplus = outline_a.len().abs_diff(outline_b.len());
+        let skipped = (0..=surplus).min_by_key(irregularity).unwrap_or(0);
+        for index in members {
+            let moved = shifts_of(index, skipped).into_iter().filter(|&shift| shift != 0);
+            let moved: Vec<String> = moved.map(|shift| format!("{shift:+}")).collect();
+            if !moved.is_empty() {
+                renumberings[index] = Some(format!("renumbered by {}", moved.join(" and ")));
+            }
+        }
+    }
+    renumberings
+}
+
+/// B's numbers less A's. Of names with unequally many, only one pair is sure to mean the same: the
+/// first, once `skipped` of the longer list are passed over.
+fn shifts(a: &Name<'_>, b: &Name<'_>, skipped: usize) -> Vec<i64> {
+    let (mut a, mut b) = (&a.numbers[..], &b.numbers[..]);
+    if a.is_empty() || b.is_empty() {
+        return Vec::new();
+    } else if a.len() > b.len() {
+        a = &a[skipped..=skipped];
+    } else if b.len() > a.len() {
+        b = &b[skipped..=skipped];
+    }
+    let mut shifts = Vec::new();
+    for (a, b) in a.iter().zip(b) {
+        if let (Ok(a), Ok(b)) = (a.parse::<u32>(), b.parse::<u32>()) {
+            shifts.push(i64::from(b) - i64::from(a));
+        }
+    }
+    shifts
+}
+
+fn finding(a: &Entry<'_>, b: &Entry<'_>, fit: &Fit, renumbering: Option<String>) -> Finding {
+    let Relation { extent, movement, scale, offset } = &fit.relation;
+    let mut causes = Vec::new();
+    causes.extend(describe_extent(extent, &a.name, &b.name));
+    causes.extend(renumbering);
+    causes.extend(describe_movement(movement));
+    if *scale != 1.0 {
+        causes.push(format!("scaled by {scale}"));
+    }
+    if *offset != 0.0 {
+        causes.push(format!("offset by {offset}"));
+    }
+    causes.extend(describe_cast(a.tensor.dtype(), b.tensor.dtype()));
+    if fit.has_other_values && !causes.is_empty() {
+        causes.push("and other values".to_owned());
+    }
+    Finding {
+        a: a.name.text.to_owned(),
+        b: b.name.text.to_owned(),
+        causes,
+        relative_error: fit.measure.relative_error(),
+    }
+}
+
+fn describe_extent(extent: &Extent, a: &Name<'_>, b: &Name<'_>) -> Option<String> {
+    Some(match extent {
+        Extent::Whole if a.text == b.text => return None,
+        Extent::Whole => "renamed".to_owned(),
+        Extent::Split(piece) if piece.unstacked => describe_stacking("unstacked", piece, b, a),
+        Extent::Fused(piece) if piece.unstacked => describe_stacking("stacked", piece, a, b),
+        Extent::Split(piece) => format!("split, {:?} of axis {}", piece.range, piece.axis),
+        Extent::Fused(piece) => format!("fused, at {:?} of axis {}", piece.range, piece.axis),
+    })
 }
 
 /// `verb`, with the place in the stack unless that is the number which only the part's name has.
-fn stacking(verb: &str, piece: &Piece, part: &str, whole: &str) -> String {
-    let mut own: Vec<&str> = numbers(part).collect();
-    for shared in numbers(whole) {
-        if let Some(at) = own.iter().position(|number| *number == shared) {
+fn describe_stacking(verb: &str, piece: &Piece, part: &Name<'_>, whole: &Name<'_>) -> String {
+    let mut own = part.numbers.clone();
+    for shared in &whole.numbers {
+        if let Some(at) = own.iter().position(|number| number == shared) {
             own.remove(at);
         }
     }
@@ -121,70 +228,36 @@ fn stacking(verb: &str, piece: &Piece, part: &str, whole: &str) -> String {
     if own.contains(&&*place) { verb.to_owned() } else { format!("{verb}, at index {place}") }
 }
 
-fn finding((name_a, a): &Named<'_>, (name_b, b): &Named<'_>, fit: &Fit) -> Finding {
-    let Relation { extent, movement, scale, offset } = &fit.relation;
-    let extent = match extent {
-        Extent::Whole => (name_a != name_b).then(|| "renamed".to_owned()),
-        Extent::Split(piece) if piece.unstacked => {
-            Some(stacking("unstacked", piece, name_b, name_a))
+fn describe_movement(movement: &Movement) -> Option<String> {
+    Some(match movement {
+        Movement::None => return None,
+        Movement::Reshape(shape) => format!("reshaped to {shape:?}"),
+        Movement::Permute(_) if movement.is_transpose() => "transposed".to_owned(),
+        Movement::Permute(order) => format!("transposed, axes {order:?}"),
+        Movement::Rope { heads, undo } => {
+            let back = if *undo { " back" } else { "" };
+            format!("rope-permuted{back}, {}", count(*heads, "head"))
         }
-        Extent::Fused(piece) if piece.unstacked => Some(stacking("stacked", piece, name_a, name_b)),
-        Extent::Split(piece) => Some(format!("split, {:?} of axis {}", piece.range, piece.axis)),
-        Extent::Fused(piece) => Some(format!("fused, at {:?} of axis {}", piece.range, piece.axis)),
-    };
-    let movement = match movement {
-        Movement::None => None,
-        Movement::Reshape(shape) => Some(format!("reshaped to {shape:?}")),
-        Movement::Permute(order) if order.len() == 2 => Some("transposed".to_owned()),
-        Movement::Permute(order) => Some(format!("transposed, axes {order:?}")),
-        Movement::Thirds { heads, undo: false } => {
-            Some(format!("q, k and v gathered from each of {}", count(*heads, "head")))
+        Movement::GatherQkv { heads, undo } => {
+            let verb = if *undo { "dealt out to" } else { "gathered from" };
+            format!("q, k and v {verb} each of {}", count(*heads, "head"))
         }
-        Movement::Thirds { heads, undo: true } => {
-            Some(format!("q, k and v dealt out to each of {}", count(*heads, "head")))
+        Movement::Reorder(reorder) => {
+            let mut words = format!("reordered, {:?} of axis {}", reorder.parts, reorder.axis);
+            if reorder.groups > 1 {
+                words += &format!(" in each of {} groups", reorder.groups);
+            }
+            words
         }
-        Movement::Rope { heads, undo } => Some(format!(
-            "rope-permuted{}, {}",
-            if *undo { " back" } else { "" },
-            count(*heads, "head")
-        )),
-    };
-    let verb = match (a.dtype().is_quantised(), b.dtype().is_quantised()) {
-        (_, true) => "quantised",
-        (true, false) => "dequantised",
-        _ => "cast",
-    };
-    let unexplained =
-        fit.measure.relative_error() > rounding_error(a.dtype()).max(rounding_error(b.dtype()));
-    let mut causes = vec![
-        extent,
-        renumbering(name_a, name_b),
-        movement,
-        (*scale != 1.0).then(|| format!("scaled by {scale}")),
-        (*offset != 0.0).then(|| format!("offset by {offset}")),
-        (a.dtype() != b.dtype()).then(|| format!("{verb} {} to {}", a.dtype(), b.dtype())),
-    ];
-    if unexplained && causes.iter().any(Option::is_some) {
-        causes.push(Some("and other values".to_owned()));
-    }
-    Finding {
-        a: (*name_a).to_owned(),
-        b: (*name_b).to_owned(),
-        causes: causes.into_iter().flatten().collect(),
-        relative_error: fit.measure.relative_error(),
-    }
+    })
 }
 
-/// The most relative error that storing ordinary weights in `dtype` leaves: about twice the usual.
-fn rounding_error(dtype: DType) -> f64 {
-    match dtype {
-        DType::Block(_) => {
-            5.0 / (8.0 * dtype.block_bytes() as f64 / dtype.block_len() as f64).exp2()
-        }
-        DType::F16 => 1e-3,
-        DType::BF16 => 4e-3,
-        DType::F32 => 1e-7,
-        _ if dtype.is_float() && dtype.block_bytes() == 1 => 0.1,
-        _ => 0.0,
-    }
+fn describe_cast(a: DType, b: DType) -> Option<String> {
+    let verb = match (a.is_quantised(), b.is_quantised()) {
+        _ if a == b => return None,
+        (_, true) => "quantised",
+        (true, false) => "dequantised",
+        (false, false) => "cast",
+    };
+    Some(format!("{verb} {a} to {b}"))
 }

@@ -6,13 +6,14 @@ use serde_json::Value as Json;
 use tensorferry_store::text::list;
 use tensorferry_vocab::{Options, Vocab};
 
-use crate::{Metadata, Model, Notice, TensorStore, Value};
+use crate::{Array, Metadata, Model, Notice, Result, TensorStore, Value};
 
-const TOKENS: &str = "tokenizer.ggml.tokens";
+pub(super) const TOKENS: &str = "tokenizer.ggml.tokens";
 /// Every value repeats its path, so a long one could fill the memory.
 const LONGEST_PATH: usize = 200;
 
-/// A key whose value is not the same on both sides. The values are for people: long ones are cut short.
+/// A key whose value is not the same on both sides. The values are for people: long ones are cut
+/// short.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct KeyDiff {
@@ -32,93 +33,106 @@ pub(super) fn metadata(a: &Metadata, b: &Metadata) -> Vec<KeyDiff> {
         .collect()
 }
 
-/// A warning of the settings that both folders' configs have, with other values. One config has many
-/// spellings, so these are shown and do not count as a difference.
+/// A warning of the settings that both folders' configs have, with other values. One config has
+/// many spellings, so these are shown and do not count as a difference.
 pub(super) fn configs(a: &Model, b: &Model) -> Option<Notice> {
     const INCIDENTAL: [&str; 4] = ["transformers_version", "_name_or_path", "torch_dtype", "dtype"];
-    let (a, b) = (settings(a), settings(b));
-    let differing = a.iter().filter_map(|(path, x)| {
-        let y = b
-            .get(path)
-            .filter(|_| !INCIDENTAL.iter().any(|key| path.rsplit('.').next() == Some(key)))?;
-        // GGUF holds a config's numbers as f32.
-        let same = x == y || x.as_f64().zip(y.as_f64()).is_some_and(|(x, y)| x as f32 == y as f32);
-        let shown = |json: &Json| excerpt(&json.to_string().into(), 0);
-        (!same).then(|| format!("{path} ({} against {})", shown(x), shown(y)))
-    });
-    let differing = list(differing);
-    (!differing.is_empty()).then(|| Notice::warning(format!("the configs differ in {differing}")))
+    let (in_b, mut differing) = (settings(b), Vec::new());
+    for (path, x) in settings(a) {
+        let Some(y) = in_b.get(&path) else { continue };
+        let is_incidental = path.rsplit('.').next().is_some_and(|key| INCIDENTAL.contains(&key));
+        let same = match (x.as_f64(), y.as_f64()) {
+            // GGUF holds a config's numbers as f32.
+            (Some(x), Some(y)) => x as f32 == y as f32,
+            _ => x == *y,
+        };
+        if !same && !is_incidental {
+            let [x, y] = [&x, y].map(|json| excerpt(&json.to_string().into(), 0));
+            differing.push(format!("{path} ({x} against {y})"));
+        }
+    }
+    if differing.is_empty() {
+        return None;
+    }
+    let message = format!("the configs differ in {}", list(differing));
+    Some(Notice::warning(message).with_code("configs-differ"))
 }
 
 /// The values in a folder's config, by their dotted paths.
 pub(super) fn settings(model: &Model) -> IndexMap<String, Json> {
-    fn flatten(path: String, json: Json, flat: &mut IndexMap<String, Json>) {
-        match json {
-            _ if path.len() > LONGEST_PATH => {}
-            Json::Object(entries) => entries.into_iter().for_each(|(key, value)| {
-                flatten(if path.is_empty() { key } else { format!("{path}.{key}") }, value, flat)
-            }),
-            _ => drop(flat.insert(path, json)),
-        }
-    }
     let mut flat = IndexMap::new();
-    model
-        .config()
-        .ok()
-        .flatten()
-        .into_iter()
-        .for_each(|config| flatten(String::new(), config, &mut flat));
+    if let Ok(Some(config)) = model.config() {
+        flatten(String::new(), config, &mut flat);
+    }
     flat
 }
 
-/// Compares the tokens, merges, special tokens and chat template where one side has them in a folder's files.
-pub(super) fn vocabularies(a: &Model, b: &Model, notices: &mut Vec<Notice>) -> Vec<KeyDiff> {
-    let sized =
-        [a, b].into_iter().find_map(|model| Some(model.metadata().get(TOKENS)?.as_array()?.len()));
-    let has_files = |model: &Model| {
-        let names = model.own_folder().and_then(|folder| folder.list("").ok()).unwrap_or_default();
-        names.iter().any(|name| {
-            ["tokenizer.json", "tokenizer.model", "spiece.model", "vocab.txt", "vocab.json"]
-                .contains(&name.as_str())
-        })
+fn flatten(path: String, json: Json, flat: &mut IndexMap<String, Json>) {
+    if path.len() > LONGEST_PATH {
+        return;
+    }
+    let Json::Object(entries) = json else {
+        flat.insert(path, json);
+        return;
     };
-    let in_metadata = |model: &Model| model.metadata().get(TOKENS).is_some();
-    if in_metadata(a) && in_metadata(b)
-        || ![a, b].into_iter().all(|model| in_metadata(model) || has_files(model))
-    {
+    for (key, value) in entries {
+        flatten(if path.is_empty() { key } else { format!("{path}.{key}") }, value, flat);
+    }
+}
+
+/// Compares the tokens, merges, special tokens and chat template, where a side has them in a
+/// folder's files. If both have them in their metadata, they have been compared with the rest.
+pub(super) fn vocabularies(a: &Model, b: &Model, notices: &mut Vec<Notice>) -> Vec<KeyDiff> {
+    let has_vocabulary = |model| token_count(model).is_some() || has_tokenizer_files(model);
+    let both_in_metadata = token_count(a).is_some() && token_count(b).is_some();
+    if both_in_metadata || !has_vocabulary(a) || !has_vocabulary(b) {
         return Vec::new();
     }
-    let mut read = |model: &Model| {
-        let Some(folder) = model.folder.as_deref().filter(|_| !in_metadata(model)) else {
-            return Some(model.metadata().clone());
-        };
-        let mut options = Options::default();
-        // The pre-tokenizer is not compared, so any name will do.
-        (options.size, options.pre, options.limits) =
-            (sized, Some("default".to_owned()), model.limits().clone());
-        let vocab = Vocab::read(folder, &options).or_else(|_| {
-            options.size = None;
-            Vocab::read(folder, &options)
-        });
-        let failed = |error: &crate::Error| {
-            notices.push(Notice::note(format!(
-                "the vocabularies are not compared: {}",
-                error.message()
-            )))
-        };
-        vocab.inspect_err(failed).ok().map(Vocab::into_metadata)
+    let size = token_count(a).or(token_count(b));
+    let (a, b) = match (vocabulary(a, size), vocabulary(b, size)) {
+        (Ok(a), Ok(b)) => (a, b),
+        (Err(error), _) | (_, Err(error)) => {
+            let message = format!("the vocabularies are not compared: {}", error.message());
+            notices.push(Notice::note(message).with_code("vocabularies-not-compared"));
+            return Vec::new();
+        }
     };
-    let (Some(a), Some(b)) = (read(a), read(b)) else { return Vec::new() };
-    let compared = |key: &str| {
-        key == TOKENS
-            || key.starts_with("tokenizer.") && key.ends_with("_token_id")
-            || key.ends_with(".merges")
+    let counts = |KeyDiff { key, a, b }: &KeyDiff| {
+        // Merges that only one side has are another way of storing the same tokenizer.
+        (key.ends_with(".merges") && a.is_some() && b.is_some())
+            || key == TOKENS
+            || (key.starts_with("tokenizer.") && key.ends_with("_token_id"))
             || key.ends_with(".chat_template")
     };
-    // Merges that only one side has are another way of storing the same tokenizer.
-    let counts =
-        |key: &KeyDiff| !key.key.ends_with(".merges") || key.a.is_some() && key.b.is_some();
-    metadata(&a, &b).into_iter().filter(|key| compared(&key.key) && counts(key)).collect()
+    metadata(&a, &b).into_iter().filter(counts).collect()
+}
+
+fn token_count(model: &Model) -> Option<usize> {
+    Some(model.metadata().get(TOKENS)?.as_array()?.len())
+}
+
+fn has_tokenizer_files(model: &Model) -> bool {
+    const FILES: [&str; 5] =
+        ["tokenizer.json", "tokenizer.model", "spiece.model", "vocab.txt", "vocab.json"];
+    let Some(folder) = model.own_folder() else { return false };
+    folder.list("").unwrap_or_default().iter().any(|name| FILES.contains(&name.as_str()))
+}
+
+/// The vocabulary as GGUF metadata, padded to `size` if it fits.
+fn vocabulary(model: &Model, size: Option<usize>) -> Result<Metadata> {
+    let (Some(folder), None) = (model.own_folder(), token_count(model)) else {
+        return Ok(model.metadata().clone());
+    };
+    let mut options = Options::default();
+    options.size = size;
+    options.limits = model.limits().clone();
+    // The pre-tokenizer is not compared, so any name will do.
+    options.pre = Some("default".to_owned());
+    if let Ok(padded) = Vocab::read(folder, &options) {
+        return Ok(padded.into_metadata());
+    }
+    options.size = None;
+    Ok(Vocab::read(folder, &options)?.into_metadata())
 }
 
 fn compare(key: &str, a: Option<&Value>, b: Option<&Value>) -> Option<KeyDiff> {
@@ -135,16 +149,7 @@ fn compare(key: &str, a: Option<&Value>, b: Option<&Value>) -> Option<KeyDiff> {
 /// Each value around the place where they first differ; `None` if they do not.
 fn describe_both(a: &Value, b: &Value) -> Option<(String, String)> {
     if let (Some(a), Some(b)) = (a.as_array(), b.as_array()) {
-        let differs = |&index: &usize| {
-            a.get(index).zip(b.get(index)).is_none_or(|(a, b)| describe_both(&a, &b).is_some())
-        };
-        let mut differing = (0..a.len().max(b.len())).filter(differs);
-        let (first, count) = (differing.next()?, differing.count() + 1);
-        let item = |items: &tensorferry_store::Array| {
-            let at = items.get(first).map_or("nothing".to_owned(), |item| excerpt(&item, 0));
-            format!("{} items, {count} differing; at {first}: {at}", items.len())
-        };
-        return Some((item(a), item(b)));
+        return describe_arrays(a, b);
     }
     let (x, y) = (a.to_string(), b.to_string());
     // A format without types holds a number as text.
@@ -158,12 +163,27 @@ fn describe_both(a: &Value, b: &Value) -> Option<(String, String)> {
     Some((excerpt(a, start), excerpt(b, start)))
 }
 
+fn describe_arrays(a: &Array, b: &Array) -> Option<(String, String)> {
+    let differs = |&index: &usize| match (a.get(index), b.get(index)) {
+        (Some(a), Some(b)) => describe_both(&a, &b).is_some(),
+        _ => true,
+    };
+    let mut differing = (0..a.len().max(b.len())).filter(differs);
+    let (first, count) = (differing.next()?, differing.count() + 1);
+    let describe = |items: &Array| {
+        let item = match items.get(first) {
+            Some(item) => excerpt(&item, 0),
+            None => "nothing".to_owned(),
+        };
+        format!("{} items, {count} differing; at {first}: {item}", items.len())
+    };
+    Some((describe(a), describe(b)))
+}
+
 fn excerpt(value: &Value, start: usize) -> String {
     const LONGEST: usize = 60;
     let text = value.to_string();
-    let (before, after) = (
-        if start > 0 { "…" } else { "" },
-        if text.chars().count() > start + LONGEST { "…" } else { "" },
-    );
+    let before = if start > 0 { "…" } else { "" };
+    let after = if text.chars().count() > start + LONGEST { "…" } else { "" };
     format!("{before}{}{after}", text.chars().skip(start).take(LONGEST).collect::<String>())
 }

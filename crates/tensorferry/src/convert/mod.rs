@@ -22,7 +22,6 @@ use tensorferry_store::{Checksum, FileSet, Folder};
 use self::destination::{Destination, Weights};
 use self::inputs::Further;
 use crate::builtins::mix;
-use crate::numbers::parallel_map;
 use crate::open::folder::library_stem;
 use crate::{
     Error, ErrorKind, Format, Model, Notice, Recipe, Result, TensorMap, TensorStore, Writer,
@@ -141,9 +140,10 @@ impl Conversion {
 
     /// Writes the files, all of them or none.
     pub fn write(mut self) -> Result<Report> {
-        parallel_map(&self.checksums, Checksum::verify)?;
+        self.writer.workers().map(&self.checksums, Checksum::verify)?;
         if let Some((reference, output, tensors)) = self.comparison {
-            let (total_l2, average_l2) = crate::compare::distance(&output, &tensors)?;
+            let (total_l2, average_l2) =
+                crate::compare::distance(&output, &tensors, self.writer.workers())?;
             self.report.distance = Some(Distance { reference, total_l2, average_l2 });
         }
         self.writer.write(&self.files).map_err(|error| match error.kind() {

@@ -1,9 +1,15 @@
 //! `diff` and `infer`.
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use tensorferry::remap::{Inputs, RuleBuilder};
-use tensorferry::{DType, Diff, DiffOptions, Model, Recipe, Tensor, TensorMap, TensorStore};
+use tensorferry::{
+    DType, Diff, DiffOptions, Error, ErrorKind, InferOptions, InspectOptions, Model, Recipe,
+    Result, Source, Tensor, TensorMap, TensorStore, Workers,
+};
 
 use crate::{Scratch, model, random, says};
 
@@ -271,17 +277,27 @@ fn kind(choice: usize, name: &str) -> (String, RuleBuilder) {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { cases: 40, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
+    #![proptest_config(ProptestConfig {
+        cases: 40,
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..ProptestConfig::default()
+    })]
 
     #[test]
-    fn a_random_recipe_is_recovered(choices in prop::collection::vec(0..11usize, 1..5), layers in 2..4usize) {
-        let (mut lines, mut builder) = ("embed 10 8,".to_owned(), Recipe::builder().rule(RuleBuilder::new("embed").to("tokens")));
+    fn a_random_recipe_is_recovered(
+        choices in prop::collection::vec(0..11usize, 1..5),
+        layers in 2..4usize,
+    ) {
+        let mut lines = "embed 10 8,".to_owned();
+        let mut builder = Recipe::builder().rule(RuleBuilder::new("embed").to("tokens"));
         for (choice, name) in choices.into_iter().zip(["attn", "mlp", "gate", "proj"]) {
             let (tensors, rule) = kind(choice, name);
             lines += &tensors;
             builder = builder.rule(rule.within("net.{i}.", "blk.{i}."));
         }
-        recovers(&builder.build().unwrap(), &model(layers, &lines), &tuned(&model(layers + 1, &lines)));
+        let deeper = tuned(&model(layers + 1, &lines));
+        recovers(&builder.build().unwrap(), &model(layers, &lines), &deeper);
     }
 }
 
@@ -289,7 +305,8 @@ proptest! {
 fn equal_tensors_are_settled_by_their_neighbours_names() {
     let trained = model(
         3,
-        "l.#.qkv.weight 24 8, l.#.qkv.bias 24, l.#.out.weight 8 8, l.#.out.bias 8, l.#.attn_norm.weight 8, l.#.mlp_norm.weight 8",
+        "l.#.qkv.weight 24 8, l.#.qkv.bias 24, l.#.out.weight 8 8, l.#.out.bias 8
+         l.#.attn_norm.weight 8, l.#.mlp_norm.weight 8",
     );
     let mut fresh = trained.clone();
     for (name, tensor) in fresh.iter_mut().filter(|(_, tensor)| tensor.shape().len() == 1) {
@@ -344,4 +361,204 @@ fn an_inferred_slice_refuses_a_tensor_of_another_size() {
     let recipe = tensorferry::infer(&in_memory(&source), &in_memory(&port)).unwrap().recipe;
     assert!(diff(&apply(&recipe, &source), &port, None).same);
     assert!(recipe.apply(&Inputs::new(&model(1, "w 14 8")), &tensorferry::builtins()).is_err());
+}
+
+/// The causes of each finding.
+fn causes(a: &TensorMap, b: &TensorMap) -> Vec<String> {
+    diff(a, b, None).findings.iter().map(|finding| finding.causes.join("; ")).collect()
+}
+
+fn store(tensors: impl IntoIterator<Item = (impl Into<String>, Tensor)>) -> TensorMap {
+    let mut store = TensorMap::new();
+    for (name, tensor) in tensors {
+        store.insert(name, tensor).unwrap();
+    }
+    store
+}
+
+fn renamed(source: &TensorMap, rename: impl Fn(&str) -> String) -> TensorMap {
+    store(source.iter().map(|(name, tensor)| (rename(name), tensor.clone())))
+}
+
+/// With ones in every tensor whose name has `word`, as in a model that is yet to be trained.
+fn with_ones(source: &TensorMap, word: &str) -> TensorMap {
+    let mut fresh = source.clone();
+    for (_, tensor) in fresh.iter_mut().filter(|(name, _)| name.contains(word)) {
+        *tensor = Tensor::full(1f32, tensor.shape()).unwrap();
+    }
+    fresh
+}
+
+/// The ranges of an axis, joined in this order.
+fn reordered(tensor: &Tensor, axis: usize, ranges: &[(usize, usize)]) -> Tensor {
+    let parts = ranges.iter().map(|&(start, end)| tensor.slice(axis, start..end).unwrap());
+    Tensor::concat(&parts.collect::<Vec<_>>(), axis).unwrap()
+}
+
+#[test]
+fn q_k_and_v_that_changed_places_are_found() {
+    let (rows, columns) = (random("rows", &[96, 32]), random("columns", &[16, 96]));
+    let bias = random("bias", &[96]);
+    let k_q_v = [(32, 64), (0, 32), (64, 96)];
+    let in_heads = reordered(&rows.reshape(&[4, 24, 32]).unwrap(), 1, &[(16, 24), (0, 16)]);
+    for (a, b, expected) in [
+        (&rows, reordered(&rows, 0, &k_q_v), "[32..64, 0..32, 64..96] of axis 0"),
+        (&bias, reordered(&bias, 0, &k_q_v), "[32..64, 0..32, 64..96] of axis 0"),
+        (&columns, reordered(&columns, 1, &k_q_v), "[32..64, 0..32, 64..96] of axis 1"),
+        // With grouped queries, so little moves that the two pass for the same weights.
+        (
+            &rows,
+            reordered(&rows, 0, &[(0, 88), (92, 96), (88, 92)]),
+            "[0..88, 92..96, 88..92] of axis 0",
+        ),
+        (
+            &rows,
+            in_heads.reshape(&[96, 32]).unwrap(),
+            "[16..24, 0..16] of axis 0 in each of 4 groups",
+        ),
+        (
+            &rows,
+            reordered(&rows, 0, &k_q_v).cast(tensorferry::quant::Q4_0).unwrap(),
+            "[32..64, 0..32, 64..96] of axis 0; quantised f32 to q4_0",
+        ),
+    ] {
+        let a = store([("qkv", a.clone())]);
+        assert_eq!(causes(&a, &store([("qkv", b.clone())])), [format!("reordered, {expected}")]);
+        assert_eq!(causes(&a, &store([("in", b)])), [format!("renamed; reordered, {expected}")]);
+    }
+}
+
+#[test]
+fn equal_tensors_are_not_taken_for_renumbered() {
+    let trained = model(3, "l.#.w 16 16, l.#.norm 16");
+    let fresh = with_ones(&trained, "norm");
+    let to_blocks = |name: &str| name.replace("l.", "blk.");
+    assert_eq!(causes(&fresh, &renamed(&fresh, to_blocks)), ["renamed"; 6]);
+
+    // Every layer is the same.
+    let shared = store(trained.iter().map(|(name, tensor)| (name, random("", tensor.shape()))));
+    assert_eq!(causes(&shared, &renamed(&shared, to_blocks)), ["renamed"; 6]);
+
+    // One layer's norm was reset, and another's had never been trained.
+    let (a, b) = (with_ones(&trained, "0.norm"), with_ones(&trained, "2.norm"));
+    assert_eq!(causes(&a, &b), [""; 0]);
+
+    // B has a further layer.
+    let deeper = with_ones(&model(4, "l.#.w 16 16, l.#.norm 16"), "norm");
+    assert_eq!(causes(&fresh, &deeper), [""; 0]);
+
+    // The layer's number is not the first in its name.
+    let nested = renamed(&fresh, |name| format!("towers.0.{name}"));
+    assert_eq!(causes(&nested, &fresh), ["renamed"; 6]);
+}
+
+#[test]
+fn equal_tensors_move_with_their_layer() {
+    let fresh = with_ones(&model(3, "l.#.w 16 16, l.#.norm 16"), "norm");
+    let shifted = renamed(&fresh, |name| {
+        format!("blk.{}{}", name[2..3].parse::<u8>().unwrap() + 1, &name[3..])
+    });
+    assert_eq!(causes(&fresh, &shifted), ["renamed; renumbered by +1"; 6]);
+}
+
+#[test]
+fn a_widening_explains_no_change_but_its_own_rounding() {
+    let original = random("w", &[32, 32]);
+    let narrow = original.cast(DType::BF16).unwrap();
+    let tuned = random("noise", &[32, 32]).to_vec::<f32>().unwrap();
+    let tuned = narrow.to_vec::<f32>().unwrap().into_iter().zip(tuned);
+    let tuned = tuned.map(|(value, noise)| value * (1.0 + 0.005 * noise)).collect();
+    let narrow = store([("w", narrow)]);
+    assert_eq!(causes(&narrow, &store([("w", original)])), ["cast bf16 to f32"]);
+    assert_eq!(
+        causes(&narrow, &store([("w", Tensor::from_vec::<f32>(tuned, &[32, 32]).unwrap())])),
+        ["cast bf16 to f32; and other values"]
+    );
+}
+
+/// Checks that the recipe inferred from `base` renames `tuned` rightly, and gives its text.
+fn infers_renaming(base: &TensorMap, tuned: &TensorMap, rename: fn(&str) -> String) -> String {
+    let inferred =
+        tensorferry::infer(&in_memory(base), &in_memory(&renamed(base, rename))).unwrap();
+    let text = inferred.recipe.text();
+    assert!(diff(&renamed(tuned, rename), &apply(&inferred.recipe, tuned), None).same, "{text}");
+    text.to_owned()
+}
+
+#[test]
+fn hundreds_of_equal_norms_keep_their_layers() {
+    let trained = model(300, "l.#.w 4 4, l.#.ln1.weight 4, l.#.ln2.weight 4");
+    infers_renaming(&with_ones(&trained, "ln"), &trained, |name| name.replace("l.", "blk."));
+}
+
+#[test]
+fn a_part_that_only_some_layers_have_is_optional() {
+    let mut base = model(4, "l.#.attn 8 8, l.#.norm 8 2, l.#.router 4 8");
+    base.remove("l.0.router");
+    let text = infers_renaming(&base, &tuned(&base), |name| name.replace("l.", "blk."));
+    assert!(text.contains("router = { optional = true }") && text.contains("attn = {}"), "{text}");
+}
+
+/// Zeros, which count their reads, ask for the work to stop, and do not stand by their bytes.
+#[derive(Default)]
+struct Watched {
+    planned: AtomicBool,
+    reads: AtomicUsize,
+    cancel: Arc<AtomicBool>,
+}
+
+impl Source for Watched {
+    fn name(&self) -> &str {
+        "watched"
+    }
+
+    fn size(&self) -> u64 {
+        1 << 21
+    }
+
+    fn plan_reads(&self, _: &[std::ops::Range<u64>]) {
+        self.planned.store(true, Ordering::Relaxed);
+    }
+
+    fn read_at(&self, _: u64, buffer: &mut [u8]) -> Result<()> {
+        assert!(self.planned.load(Ordering::Relaxed));
+        self.reads.fetch_add(1, Ordering::Relaxed);
+        self.cancel.store(true, Ordering::Relaxed);
+        buffer.fill(0);
+        Ok(())
+    }
+
+    fn confirm(&self) -> Result<()> {
+        Err(Error::invalid("it changed"))
+    }
+}
+
+#[test]
+fn reads_are_announced_and_confirmed_and_stop_within_a_tensor() {
+    let jobs: [fn(&Model, Workers) -> Option<Error>; 3] = [
+        |model, workers| {
+            let mut options = DiffOptions::default();
+            options.workers = workers;
+            tensorferry::diff(model, model, &options).err()
+        },
+        |model, workers| {
+            let mut options = InferOptions::default();
+            options.workers = workers;
+            tensorferry::infer_with(model, model, &options).err()
+        },
+        |model, workers| {
+            let mut options = InspectOptions::default();
+            (options.workers, options.stats) = (workers, true);
+            tensorferry::inspect(model, &options).err()
+        },
+    ];
+    for job in jobs {
+        let source = Arc::new(Watched::default());
+        let tensor = Tensor::from_source(source.clone(), 0, DType::F32, &[1 << 19]).unwrap();
+        let model = in_memory(&store([("w", tensor)]));
+        let error = job(&model, Workers::new().threads(1).cancel_on(source.cancel.clone()));
+        assert_eq!(error.unwrap().kind(), ErrorKind::Cancelled);
+        assert!(source.reads.load(Ordering::Relaxed) <= 2);
+        assert_eq!(job(&model, Workers::new()).unwrap().message(), "it changed");
+    }
 }

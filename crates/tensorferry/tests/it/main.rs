@@ -2,6 +2,7 @@
 
 mod compare;
 mod folders;
+mod inspect;
 mod llama;
 mod pairs;
 mod scripts;

@@ -17,6 +17,7 @@ mod adapter;
 mod arithmetic;
 mod average;
 mod files;
+pub mod join;
 mod model;
 mod quantised;
 

@@ -29,7 +29,7 @@ const KNOWN_ENDINGS: [(&str, &str, &str); 4] = [
     (
         ".distcp",
         "part of a torch distributed checkpoint",
-        "join it with `python -m torch.distributed.checkpoint.format_utils dcp_to_torch FOLDER FILE`",
+        "give its folder, whose `.metadata` has the tensors' names",
     ),
     (
         ".pdiparams",

@@ -3,6 +3,7 @@
 mod diagnose;
 pub(crate) mod folder;
 mod location;
+mod training;
 
 use std::path::Path;
 use std::sync::Arc;
@@ -59,11 +60,15 @@ impl Opener {
             options: ReadOptions::default().with_limits(self.options.limits.clone()),
             ..self.clone()
         };
+        let folder = match is_folder {
+            true => training::with_model_files(location.folder)?,
+            false => location.folder,
+        };
         Ok(Model {
             path: location.shown,
             name: location.name,
             checkpoint,
-            folder: Some(location.folder),
+            folder: Some(folder),
             is_folder,
             opener,
         })
@@ -73,8 +78,14 @@ impl Opener {
     fn read(&self, location: &Location) -> Result<Option<(Checkpoint, bool)>> {
         let folder = &*location.folder;
         let Some((name, source)) = &location.file else {
+            if let Some(joined) = training::read(folder, &self.options)? {
+                return Ok(Some((joined, true)));
+            }
             return Ok(folder::read(folder, &self.options)?.map(|checkpoint| (checkpoint, true)));
         };
+        if let Some(joined) = training::read_index(folder, name, &self.options)? {
+            return Ok(Some((joined, true)));
+        }
         let (mut checkpoint, is_index) = read_file(source.clone(), folder, name, &self.options)?;
         if let Some((_, index, count @ 2..)) =
             shards::parse_part_name(name).filter(|_| checkpoint.format != Format::Gguf.name())
@@ -85,6 +96,7 @@ impl Opener {
             );
             checkpoint.notices.push(Notice::warning(message));
         }
+        training::warn_if_alone(folder, name, &mut checkpoint, &self.options.limits);
         Ok(Some((checkpoint, is_index)))
     }
 

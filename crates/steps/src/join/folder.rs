@@ -1,0 +1,176 @@
+//! The folder of the ranks' files, and what is learnt from reading them.
+
+use std::collections::{BTreeMap, HashMap};
+use std::ops::Range;
+use std::sync::Arc;
+
+use tensorferry_store::{
+    Callable, Checkpoint, Checksum, Error, Folder, Limit, Limits, Plain, ReadOptions, Result,
+    Source, Tensor, text,
+};
+
+use super::ReadFile;
+
+pub(super) struct RankFiles<'a> {
+    pub(super) folder: &'a dyn Folder,
+    pub(super) options: &'a ReadOptions,
+    /// The files' names, sorted.
+    pub(super) names: Vec<String>,
+    /// The sub-folder with its slash, or nothing.
+    prefix: String,
+    read: ReadFile,
+    opened: HashMap<String, Arc<dyn Source>>,
+    callables: BTreeMap<String, Callable>,
+    checksums: Vec<Checksum>,
+}
+
+impl<'a> RankFiles<'a> {
+    pub(super) fn new(
+        folder: &'a dyn Folder,
+        under: &str,
+        options: &'a ReadOptions,
+        read: ReadFile,
+    ) -> Result<Self> {
+        let mut names = folder.list(under)?;
+        // macOS leaves one of these beside each file that it copies to a foreign disk.
+        names.retain(|name| !name.starts_with("._"));
+        Ok(Self {
+            folder,
+            options,
+            names,
+            prefix: if under.is_empty() { String::new() } else { format!("{under}/") },
+            read,
+            opened: HashMap::new(),
+            callables: BTreeMap::new(),
+            checksums: Vec::new(),
+        })
+    }
+
+    /// What errors call the folder.
+    pub(super) fn name(&self) -> String {
+        let top = self.folder.name().trim_end_matches('/');
+        format!("{top}/{}", self.prefix).trim_end_matches('/').to_owned()
+    }
+
+    pub(super) fn limits(&self) -> &'a Limits {
+        &self.options.limits
+    }
+
+    pub(super) fn has(&self, name: &str) -> bool {
+        self.names.binary_search_by(|known| known.as_str().cmp(name)).is_ok()
+    }
+
+    /// Fails, naming those that are absent, unless the files of ranks `0..count` are all there.
+    pub(super) fn require_ranks(
+        &self,
+        count: usize,
+        name_of: impl Fn(usize) -> String,
+    ) -> Result<Vec<String>> {
+        // A damaged count can be anything, and a message shows only the first few names.
+        let looked_at = count.min(self.names.len() + 1024);
+        let names: Vec<String> = (0..looked_at).map(name_of).collect();
+        let absent: Vec<usize> = (0..looked_at).filter(|&rank| !self.has(&names[rank])).collect();
+        if let [first, rest @ ..] = &absent[..] {
+            let files = text::list(absent.iter().map(|&rank| &names[rank]));
+            let who = if rest.is_empty() { "is missing" } else { "and others are missing" };
+            return Err(missing(format!("rank {first} of {count} {who}: there is no {files}")));
+        }
+        self.will_open(&names);
+        Ok(names)
+    }
+
+    pub(super) fn will_open(&self, names: &[String]) {
+        let paths: Vec<String> =
+            names.iter().map(|name| format!("{}{name}", self.prefix)).collect();
+        self.folder.will_open(&Vec::from_iter(paths.iter().map(String::as_str)));
+    }
+
+    pub(super) fn open(&mut self, name: &str) -> Result<Arc<dyn Source>> {
+        if let Some(source) = self.opened.get(name) {
+            return Ok(source.clone());
+        }
+        let source = self.folder.require(&format!("{}{name}", self.prefix))?;
+        self.opened.insert(name.to_owned(), source.clone());
+        Ok(source)
+    }
+
+    /// Reads a whole file, and gives its tree to `take`, whose errors will name that file.
+    pub(super) fn read<T>(
+        &mut self,
+        name: &str,
+        take: impl FnOnce(&Plain) -> Result<T>,
+    ) -> Result<T> {
+        let source = self.open(name)?;
+        let tree = self.read_range(&source, 0..source.size())?;
+        take(&tree).map_err(|error| error.in_file(source.name()))
+    }
+
+    pub(super) fn read_range(
+        &mut self,
+        source: &Arc<dyn Source>,
+        range: Range<u64>,
+    ) -> Result<Plain> {
+        let file = (self.read)(source.clone(), range, self.limits())?;
+        self.checksums.extend(file.checksums);
+        for callable in file.callables {
+            self.callables.insert(callable.name.clone(), callable);
+        }
+        Ok(file.tree)
+    }
+
+    /// Checks the joined model against the limits, and adds what the files' reader learnt.
+    pub(super) fn finish(self, mut checkpoint: Checkpoint) -> Result<Checkpoint> {
+        let stored = self.opened.values().map(|source| source.size()).sum();
+        let mut joined = 0u64;
+        for (_, tensor) in &checkpoint.tensors {
+            if tensor.check_readable().is_ok() {
+                joined = joined.saturating_add(tensor.byte_len());
+            }
+        }
+        let blame = |error: Error| error.in_file(self.name());
+        self.limits().check(Limit::Tensors, checkpoint.tensors.len() as u64).map_err(blame)?;
+        self.limits().check_growth(Limit::Expansion, stored, joined).map_err(blame)?;
+        if checkpoint.tensors.is_empty() {
+            return Err(blame(Error::not_found("the checkpoint holds no tensors")));
+        }
+        checkpoint.callables = self.callables.into_values().collect();
+        checkpoint.checksums = self.checksums;
+        Ok(checkpoint)
+    }
+}
+
+/// The error for a file that the whole cannot do without.
+pub(super) fn missing(message: String) -> Error {
+    Error::not_found(message)
+        .with_help("copy every rank's files into the folder; each machine may have only its own")
+}
+
+/// The error for files that are each sound, and do not make a whole.
+pub(super) fn mismatch(message: impl Into<String>) -> Error {
+    Error::malformed(message)
+        .with_help("the folder may mix the files of several runs or steps, or lack some")
+}
+
+/// The error for a value that is absent, or is not what the convention has there.
+pub(super) fn damaged(key: &str) -> Error {
+    Error::malformed(format!("its `{key}` is missing or damaged"))
+}
+
+/// The tensor that the convention has under `key`.
+pub(super) fn tensor(value: Option<&Plain>, key: &str) -> Result<Tensor> {
+    match value {
+        Some(Plain::Tensor(tensor) | Plain::Array(tensor)) => Ok(tensor.clone()),
+        Some(Plain::Unread(reason)) => Err(Error::malformed(&**reason).in_tensor(key)),
+        _ => Err(damaged(key)),
+    }
+}
+
+/// The shape that `parent` has under `key`.
+pub(super) fn sizes(parent: &Plain, key: &str) -> Result<Vec<usize>> {
+    parent.get(key).and_then(Plain::as_sizes).ok_or_else(|| damaged(key))
+}
+
+/// The number that `digits` is, with no sign or space.
+pub(super) fn number(digits: &str) -> Option<usize> {
+    if digits.bytes().all(|digit| digit.is_ascii_digit()) { digits.parse().ok() } else { None }
+}

@@ -4,7 +4,7 @@
 //! `gemv` has a row for each output, and pads its rows of scales and zero points.
 
 use serde_json::Value as Json;
-use tensorferry_store::{Error, Result, Tensor};
+use tensorferry_store::{Error, Result};
 
 use super::gptq::word_shape;
 use super::{Named, Parts, Scheme, positive, require_one_of};

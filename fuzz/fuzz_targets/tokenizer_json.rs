@@ -3,8 +3,14 @@
 
 use tensorferry_fuzz::{MemoryFolder, vocabulary};
 
-const FILES: [&str; 4] =
-    ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"];
+const FILES: [&str; 6] = [
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "config.json",
+    "generation_config.json",
+];
 
 libfuzzer_sys::fuzz_target!(|data: &[u8]| {
     vocabulary(&MemoryFolder::new(FILES.into_iter().zip(data.split(|&byte| byte == 0))), None);

@@ -5,7 +5,6 @@ Each function writes a tokenizer's files into a folder, and returns what gives t
 
 import io
 from collections.abc import Callable
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -81,8 +80,8 @@ def wordpiece(folder: Path) -> Encode:
     return lambda text: list(trained.backend_tokenizer.encode(text).ids)
 
 
-@cache
 def train_sentencepiece(**options: object) -> bytes:
+    """An option with several values must be a list: the trainer takes a tuple for one text."""
     model = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter(CORPUS),
@@ -128,7 +127,7 @@ def gemma(folder: Path) -> Encode:
         folder,
         {"tokenizer_class": "GemmaTokenizer", **{f"{name}_token": f"<{name}>" for name in specials}},
         add_dummy_prefix=False,
-        user_defined_symbols=("<mask>", "<start_of_turn>", "<end_of_turn>", "\n", "\n\n", "▁▁"),
+        user_defined_symbols=["<mask>", "<start_of_turn>", "<end_of_turn>", "\n", "\n\n", "▁▁"],
         **{f"{name}_id": index for name, index in specials.items()},
         **{f"{name}_piece": f"<{name}>" for name in specials},
     )

@@ -27,8 +27,8 @@ pub struct Extended {
 
 /// Adds special tokens to the tokenizer in `folder`, as transformers' method of the same name does.
 ///
-/// `tokens` get the next ids, in order, and then `pad` does, unless there is a pad token already. A token
-/// that is there keeps its id.
+/// `tokens` get the next ids, in order, and then `pad` does, unless there is a pad token already. A
+/// token that is there keeps its id.
 pub fn add_special_tokens(
     folder: &dyn Folder,
     tokens: &[&str],
@@ -48,7 +48,8 @@ pub fn add_special_tokens(
     }
     let mut ids = tokens::find_all(&base.tokens, &wanted);
     let mut len = base.tokens.len();
-    // transformers numbers added tokens in turn, so earlier ones that only a config names are listed too.
+    // transformers numbers added tokens in turn, so earlier ones that only a config names are
+    // listed too.
     let named = tokens::find_all(&base.tokens, &configs.all_special())
         .into_values()
         .filter(|&id| id >= own);
@@ -144,8 +145,10 @@ fn extend_tokenizer_json(
     limits: &Limits,
 ) -> Result<Vec<u8>> {
     let mut parts: BTreeMap<String, Box<RawValue>> = json::read(source, limits)?;
-    let listed: Vec<Value> =
-        json::parse(parts.get("added_tokens").map_or("[]", |list| list.get()))?;
+    let listed: Vec<Value> = match parts.get("added_tokens") {
+        Some(list) => json::parse(list.get())?,
+        None => Vec::new(),
+    };
     let mut by_id: BTreeMap<_, _> =
         listed.into_iter().map(|token| (token["id"].as_u64(), token)).collect();
     for (&id, text) in entries {

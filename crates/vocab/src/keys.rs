@@ -40,7 +40,8 @@ pub(crate) const ORIGINAL_IGNORE_MERGES: &str = "tokenizer.original.ignore_merge
 pub(crate) const ORIGINAL_PREFIX_SPACE: &str = "tokenizer.original.add_prefix_space";
 pub(crate) const ORIGINAL_SPLIT_CHINESE: &str = "tokenizer.original.tokenize_chinese_chars";
 
-/// The most tokens that the model takes. llama.cpp has no such key; the way back sets it from the context.
+/// The most tokens that the model takes. llama.cpp has no such key; the way back sets it from the
+/// context.
 pub(crate) const MAX_LENGTH: &str = "tokenizer.model_max_length";
 
 /// The default template. A named one has `.name` after this.

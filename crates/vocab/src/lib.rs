@@ -1,4 +1,5 @@
-//! Tokenizer vocabularies, between a Hugging Face folder and the `tokenizer.*` metadata of a GGUF file.
+//! Tokenizer vocabularies, between a Hugging Face folder and the `tokenizer.*` metadata of a GGUF
+//! file.
 //!
 //! ```
 //! use tensorferry_vocab::store::{LocalFolder, Value};
@@ -19,9 +20,9 @@
 //! # Ok::<(), tensorferry_vocab::Error>(())
 //! ```
 //!
-//! This crate does not tokenize. It describes a tokenizer so that llama.cpp, whose keys and pre-tokenizer
-//! names it uses, gives the ids that the `tokenizers` package gives. Where llama.cpp cannot, that is an
-//! error or one of the [`Vocab::notices`].
+//! This crate does not tokenize. It describes a tokenizer so that llama.cpp, whose keys and
+//! pre-tokenizer names it uses, gives the ids that the `tokenizers` package gives. Where llama.cpp
+//! cannot, that is an error or one of the [`Vocab::notices`].
 #![forbid(unsafe_code)]
 
 mod alphabet;
@@ -62,9 +63,11 @@ impl Vocab {
         read::read(folder, options).map_err(|error| error.in_file(folder.name()))
     }
 
-    /// Builds CLIP's vocabulary from its list of merges, `bpe_simple_vocab_16e6.txt`, gzipped or not.
+    /// Builds CLIP's vocabulary from its list of merges, `bpe_simple_vocab_16e6.txt`, gzipped or
+    /// not.
     ///
-    /// The metadata is `tokenizer.ggml.tokens` and `tokenizer.ggml.merges`, each merge as `"left right"`.
+    /// The metadata is `tokenizer.ggml.tokens` and `tokenizer.ggml.merges`, each merge as `"left
+    /// right"`.
     pub fn read_clip_merges(source: &dyn Source, limits: &Limits) -> Result<Self> {
         let metadata = clip::read(source, limits).map_err(|error| error.in_file(source.name()))?;
         Ok(Self { metadata, notices: Vec::new(), found: Vec::new() })

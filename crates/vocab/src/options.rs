@@ -13,9 +13,10 @@ pub enum Kind {
     Bpe,
     /// `sentencepiece`: SentencePiece's BPE, as in Llama 2, Mistral and Gemma.
     SentencePiece,
-    /// `sentencepiece-plain`: the same, with every piece spelled, scored and typed as in `tokenizer.model`.
-    /// Added tokens are user-defined, even special ones, and padding has the type "unknown". This is the
-    /// convention of older GGUF files, such as PaliGemma's. It is never chosen from the files.
+    /// `sentencepiece-plain`: the same, with every piece spelled, scored and typed as in
+    /// `tokenizer.model`. Added tokens are user-defined, even special ones, and padding has the
+    /// type "unknown". This is the convention of older GGUF files, such as PaliGemma's. It is never
+    /// chosen from the files.
     SentencePiecePlain,
     /// `unigram`: SentencePiece's unigram model, as in T5.
     Unigram,
@@ -75,11 +76,12 @@ impl FromStr for Kind {
 pub struct Options {
     /// The algorithm that the tokenizer must have. With `None` the files decide.
     pub kind: Option<Kind>,
-    /// The rows of the model's embedding. The vocabulary is padded to this size. A token beyond it is an
-    /// error, unless it was added to a SentencePiece or unigram model: that is left out with a notice.
+    /// The rows of the model's embedding. The vocabulary is padded to this size. A token beyond it
+    /// is an error, unless it was added to a SentencePiece or unigram model: that is left out with
+    /// a notice.
     pub size: Option<usize>,
-    /// llama.cpp's name for a byte-level BPE's pre-tokenizer, such as `llama-bpe`. With `None` it is
-    /// identified from the structure of `tokenizer.json`.
+    /// llama.cpp's name for a byte-level BPE's pre-tokenizer, such as `llama-bpe`. With `None` it
+    /// is identified from the structure of `tokenizer.json`.
     pub pre: Option<String>,
     /// Tokens whose ids are wanted, spelled as in the tokenizer's own files, as for transformers'
     /// `convert_tokens_to_ids`. One that is missing is an error.

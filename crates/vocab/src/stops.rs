@@ -1,5 +1,7 @@
 //! The tokens at which llama.cpp stops generating because of their text, whatever the keys say.
 
+use crate::tokens::Type;
+
 /// Those that end a turn of a chat.
 pub(crate) const END_OF_TURN: [&str; 5] =
     ["<|eot_id|>", "<|im_end|>", "<|end|>", "<end_of_turn>", "<turn|>"];
@@ -23,11 +25,22 @@ const OTHERS: [&str; 13] = [
     "<｜end▁of▁sentence｜>",
 ];
 
-/// The ids of those of `tokens` at which llama.cpp stops.
-pub(crate) fn by_name<'a>(tokens: impl Iterator<Item = (usize, &'a str)>) -> Vec<usize> {
-    let is_stop =
-        |text| [&END_OF_TURN[..], &END_OF_TEXT, &OTHERS].iter().any(|l| l.contains(&text));
-    let mut stops: Vec<_> = tokens.filter(|&(_, text)| is_stop(text)).collect();
+fn is_stop(text: &str, ty: Type) -> bool {
+    // Qwen has `</s>` as a normal token and Gemma as a user-defined one, where it is a tag of HTML.
+    if ty == Type::Normal || ty == Type::UserDefined && text == "</s>" {
+        return false;
+    }
+    END_OF_TURN.contains(&text) || END_OF_TEXT.contains(&text) || OTHERS.contains(&text)
+}
+
+/// The ids of the stop tokens in a vocabulary.
+pub(crate) fn by_name<'a>(tokens: impl Iterator<Item = (&'a String, Type)>) -> Vec<usize> {
+    let mut stops = Vec::new();
+    for (id, (text, ty)) in tokens.enumerate() {
+        if is_stop(text, ty) {
+            stops.push((id, text));
+        }
+    }
     // In the chats of gpt-oss and Solar, `<|end|>` only parts the thinking from the answer.
     if stops.iter().any(|&(_, text)| text == "<|call|>" || text == "<|calls|>") {
         stops.retain(|&(_, text)| text != "<|end|>");

@@ -142,7 +142,8 @@ impl Strings {
     }
 }
 
-/// A merge as GGUF has it. The one space is that between its halves; any other is spelled as a byte.
+/// A merge as GGUF has it. The one space is that between its halves; any other is spelled as a
+/// byte.
 pub(crate) fn join_merge((left, right): (&str, &str)) -> String {
     if left.contains(' ') || right.contains(' ') {
         return [left, right].map(|half| half.replace(' ', "Ġ")).join(" ");

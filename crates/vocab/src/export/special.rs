@@ -4,6 +4,8 @@
 //! tokens that no key names. None of this can fail, so a config gets its ids even from a file
 //! whose tokenizer cannot be written.
 
+use std::collections::HashSet;
+
 use super::table;
 use crate::store::{Array, Metadata, Value};
 use crate::tokens::Type;
@@ -108,12 +110,9 @@ impl Evidence<'_> {
             for key in [keys::EOS, keys::END_OF_TURN, keys::END_OF_MESSAGE] {
                 stops.extend(self.id(key));
             }
-            // A normal token of such a name is only text: Qwen has `</s>` as a tag of HTML.
-            let tokens = self.texts.iter().zip(&self.types).enumerate();
-            let special = tokens.filter(|(_, (_, ty))| **ty != Type::Normal);
-            stops.extend(stops::by_name(special.map(|(id, (text, _))| (id, text.as_str()))));
+            stops.extend(stops::by_name(self.texts.iter().zip(self.types.iter().copied())));
         }
-        let mut seen = std::collections::HashSet::new();
+        let mut seen = HashSet::new();
         stops.retain(|&id| id < self.len && seen.insert(id));
         stops
     }

@@ -76,10 +76,9 @@ impl Export<'_> {
             normalizer = json!({"type": "NFC"});
         }
         let mut steps = pre.steps();
-        for step in &mut steps {
-            if step["type"] == "ByteLevel" {
-                step["add_prefix_space"] = self.has_space_prefix().into();
-            }
+        // After another step, the space would go before every word.
+        if let [only] = &mut steps[..] {
+            only["add_prefix_space"] = self.has_space_prefix().into();
         }
         let pre_tokenizer = json!({"type": "Sequence", "pretokenizers": steps});
         Stages { normalizer, pre_tokenizer, decoder: pre::byte_level(true) }

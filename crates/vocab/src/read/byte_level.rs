@@ -175,11 +175,10 @@ impl Reader<'_> {
     }
 
     fn check_prefix_space(&mut self) {
-        let step = self.base.step("ByteLevel");
-        let mut has_prefix = step.is_some_and(|step| step["add_prefix_space"] == true);
-        if self.base.json.is_none() || self.configs.class_is(GPT2_CLASSES) {
-            has_prefix = self.configs.flag("add_prefix_space").unwrap_or(has_prefix);
-        }
+        let has_prefix = match self.base.step("ByteLevel") {
+            Some(step) if !self.configs.class_is(GPT2_CLASSES) => step["add_prefix_space"] == true,
+            _ => self.configs.flag("add_prefix_space") == Some(true),
+        };
         if has_prefix {
             self.metadata.insert(keys::ORIGINAL_PREFIX_SPACE, true);
             self.warn(

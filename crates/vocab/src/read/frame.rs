@@ -62,7 +62,8 @@ impl Reader<'_> {
         if frame.before.len() > 1 || frame.after.len() > 1 {
             self.warn(
                 "frame-too-long",
-                "the tokenizer puts several tokens at one end of a text, but llama.cpp puts only one",
+                "the tokenizer puts several tokens at one end of a text, but llama.cpp puts \
+                 only one",
             );
         }
         let (first, last) = (frame.before.first().copied(), frame.after.last().copied());

@@ -143,7 +143,8 @@ impl<'a> Reader<'a> {
         let names = self.names(&beyond);
         if !beyond.iter().all(|&id| self.may_be_left_out(id)) {
             return Err(Error::invalid(format!(
-                "the tokenizer has {len} tokens, but the embedding has {size} rows, none for {names}"
+                "the tokenizer has {len} tokens, but the embedding has {size} rows, \
+                 none for {names}"
             ))
             .with_help(
                 "check that the tokenizer belongs to this model; if tokens were added, call \

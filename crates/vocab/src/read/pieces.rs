@@ -109,7 +109,8 @@ impl Reader<'_> {
         if self.base.tokens.iter().filter(|token| token.ty == Type::Byte).count() < 256 {
             self.warn(
                 "no-byte-fallback",
-                "the tokenizer has no byte fallback, so llama.cpp fails on characters that it lacks",
+                "the tokenizer has no byte fallback, so llama.cpp fails on characters that it \
+                 lacks",
             );
         }
     }

@@ -56,7 +56,7 @@ const LLAMA4: Family = Family::new(&["llama4"], "llama4");
 /// Llama 4's file has the same name as Llama 3's, and Meta ships both with no config.
 const LLAMA4_RANKS: usize = 200_000;
 
-const FAMILIES: [Family; 6] = [
+static FAMILIES: [Family; 6] = [
     LLAMA4,
     LLAMA3,
     Family {
@@ -92,9 +92,11 @@ pub(super) fn read_tiktoken(
 ) -> Result<Option<Base>> {
     let names = folder.list("")?;
     let name = names.iter().find(|name| is_tiktoken_name(name));
-    let Some(source) = folder.open(name.map_or("tokenizer.model", String::as_str))? else {
-        return Ok(None);
+    let source = match name {
+        Some(name) => folder.open(name)?,
+        None => folder.open("tokenizer.model")?,
     };
+    let Some(source) = source else { return Ok(None) };
     let bytes = source.read_vec(0, source.size(), &options.limits)?;
     if name.is_none() && !is_tiktoken(&bytes) {
         return Ok(None);
@@ -130,15 +132,12 @@ fn parse_tiktoken(text: &str, limits: &Limits) -> Result<Vec<Token>> {
 }
 
 fn family(configs: &Configs, ranks: usize) -> Option<&'static Family> {
+    if !configs.is_generic() {
+        return FAMILIES.iter().find(|family| configs.class_is(family.classes));
+    }
     // transformers' generic class takes any tiktoken file for Llama 3's.
-    if configs.is_generic() && !FAMILIES.iter().any(|family| configs.type_is(family.classes)) {
-        return Some(if ranks == LLAMA4_RANKS { &LLAMA4 } else { &LLAMA3 });
-    }
-    let families: &'static [Family] = &FAMILIES;
-    if configs.is_generic() {
-        return families.iter().find(|family| configs.type_is(family.classes));
-    }
-    families.iter().find(|family| configs.class_is(family.classes))
+    let llama = if ranks == LLAMA4_RANKS { &LLAMA4 } else { &LLAMA3 };
+    Some(FAMILIES.iter().find(|family| configs.type_is(family.classes)).unwrap_or(llama))
 }
 
 /// Appends the special tokens that the family's code would, as far as the embedding has rows.

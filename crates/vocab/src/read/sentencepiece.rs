@@ -1,4 +1,5 @@
-//! SentencePiece's model file: a protocol buffer whose field numbers are in `sentencepiece_model.proto`.
+//! SentencePiece's model file: a protocol buffer whose field numbers are in
+//! `sentencepiece_model.proto`.
 
 use super::base::{Base, Habits};
 use super::config::Configs;
@@ -160,7 +161,8 @@ enum Field<'a> {
     Other,
 }
 
-/// A message's fields, one at a time, so that the limits hold before a long list of pieces is in memory.
+/// A message's fields, one at a time, so that the limits hold before a long list of pieces is in
+/// memory.
 struct Fields<'a>(&'a [u8]);
 
 impl<'a> Fields<'a> {

@@ -8,7 +8,6 @@ use std::collections::HashSet;
 use super::Reader;
 use crate::keys;
 use crate::stops::{self, END_OF_TEXT, END_OF_TURN};
-use crate::tokens::Type;
 
 /// CodeLlama ends an infill with this, which no config lists and llama.cpp does not know.
 const END_OF_INFILL: &str = "▁<EOT>";
@@ -23,8 +22,7 @@ impl Reader<'_> {
         let mut seen = HashSet::new();
         all.retain(|&id| id < tokens.len() && seen.insert(id));
 
-        let special = tokens.iter().enumerate().filter(|(_, token)| token.ty != Type::Normal);
-        let known = stops::by_name(special.map(|(id, token)| (id, token.text.as_str())));
+        let known = stops::by_name(tokens.iter().map(|token| (&token.text, token.ty)));
         let has_text = |id: usize, texts: &[&str]| texts.contains(&tokens[id].text.as_str());
         let mut turn = self.id(keys::END_OF_TURN);
         if turn.is_none() {

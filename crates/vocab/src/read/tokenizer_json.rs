@@ -1,4 +1,5 @@
-//! `tokenizer.json`. It can be tens of megabytes, so tokens and merges go straight into compact lists.
+//! `tokenizer.json`. It can be tens of megabytes, so tokens and merges go straight into compact
+//! lists.
 
 use std::collections::HashSet;
 use std::fmt;
@@ -147,8 +148,10 @@ pub(crate) struct Entries {
 
 impl Entries {
     pub(crate) fn iter(&self) -> impl Iterator<Item = (usize, &str)> {
-        let id = |index| self.ids.get(index).map_or(index, |&id| id as usize);
-        self.texts.iter().enumerate().map(move |(index, text)| (id(index), text))
+        self.texts.iter().enumerate().map(|(index, text)| match self.ids.get(index) {
+            Some(&id) => (id as usize, text),
+            None => (index, text),
+        })
     }
 
     /// The tokens by id, with padding in the gaps.
@@ -165,10 +168,11 @@ impl Entries {
                 )));
             }
         }
-        let real =
-            |id, token: Option<Token>| token.filter(|token| !tokens::is_padding(&token.text, id));
-        let or_padding = |(id, token)| real(id, token).unwrap_or_else(|| Token::padding(id));
-        Ok(table.into_iter().enumerate().map(or_padding).collect())
+        let fill = |(id, token): (usize, Option<Token>)| match token {
+            Some(token) if !tokens::is_padding(&token.text, id) => token,
+            _ => Token::padding(id),
+        };
+        Ok(table.into_iter().enumerate().map(fill).collect())
     }
 }
 

@@ -9,7 +9,7 @@ use crate::keys;
 use crate::tokens::{CONTINUES, SPACE, Type};
 
 /// What is done to a text before it is cut into pieces.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy)]
 struct Normalizer {
     lowercase: bool,
     /// With `None`, accents go when the case does.
@@ -63,22 +63,19 @@ impl Reader<'_> {
         if has_json && !self.configs.class_is(BERT_CLASSES) {
             return stored;
         }
-        let mut configured = stored;
-        if let Some(lowercase) = self.configs.flag("do_lower_case") {
-            configured.lowercase = lowercase;
-        } else if !stored.lowercase {
+        let lowercase = self.configs.flag("do_lower_case");
+        if lowercase.is_none() && !stored.lowercase {
             self.warn(
                 "tokenizer-files-disagree",
                 "the tokenizer stays cased, as in tokenizer.json, but transformers lower-cases \
                  text unless tokenizer_config.json has `\"do_lower_case\": false`",
             );
         }
-        if let Some(strips) = self.configs.tokenizer.get("strip_accents") {
-            configured.strip_accents = strips.as_bool();
-        }
-        if let Some(splits) = self.configs.flag("tokenize_chinese_chars") {
-            configured.split_chinese = splits;
-        }
+        let configured = Normalizer {
+            lowercase: lowercase.unwrap_or(stored.lowercase),
+            strip_accents: self.configs.flag("strip_accents"),
+            split_chinese: self.configs.flag("tokenize_chinese_chars").unwrap_or(true),
+        };
         let effects = |n: Normalizer| (n.lowercase, n.strips_accents(), n.split_chinese);
         if has_json && effects(configured) != effects(stored) {
             self.note(
@@ -121,13 +118,11 @@ impl Reader<'_> {
                 // The original looks for an added token in the normalised text.
                 token.text = token.text.to_lowercase();
             }
-            if id < self.own
-                && let Some(rest) = token.text.strip_prefix(mark)
-            {
-                token.text = rest.to_owned();
-            } else if is_added && spans_words(&token.text) {
-                // No word can hold it. Unmarked, llama.cpp finds it in the raw text.
-            } else {
+            // No word can hold such a token. Unmarked, llama.cpp finds it in the raw text.
+            let stays_unmarked = is_added && spans_words(&token.text);
+            if id < self.own && token.text.starts_with(mark) {
+                token.text.drain(..mark.len());
+            } else if !stays_unmarked {
                 token.text.insert_str(0, SPACE);
             }
         }
@@ -140,7 +135,8 @@ fn spans_words(text: &str) -> bool {
     let is_punctuation = |c: char| {
         c.is_ascii_punctuation()
             || matches!(c, '¡' | '§' | '«' | '¶' | '·' | '»' | '¿')
-            || matches!(c, '\u{2010}'..='\u{205e}' | '\u{3001}'..='\u{3011}' | '\u{ff01}'..='\u{ff0f}')
+            || matches!(c, '\u{2010}'..='\u{205e}' | '\u{3001}'..='\u{3011}')
+            || matches!(c, '\u{ff01}'..='\u{ff0f}')
     };
     let cuts = |c: char| c.is_whitespace() || is_punctuation(c) || is_chinese(c);
     text.chars().nth(1).is_some() && text.contains(cuts)

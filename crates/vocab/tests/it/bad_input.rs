@@ -2,8 +2,8 @@ use proptest::prelude::*;
 use proptest::sample::{Index, select};
 use proptest::test_runner::RngSeed;
 use serde_json::{Value, json};
-use tensorferry_vocab::add_special_tokens;
-use tensorferry_vocab::store::{ErrorKind, Limits};
+use tensorferry_vocab::store::{ErrorKind, Limits, Value as Meta};
+use tensorferry_vocab::{Vocab, add_special_tokens};
 
 use crate::support::{Files, assert_has};
 
@@ -131,6 +131,27 @@ proptest! {
             let pointer = place.get(&pointers(json, String::new())).clone();
             *json.pointer_mut(&pointer).unwrap() = value;
         }));
+    }
+
+    #[test]
+    fn any_key_of_a_gguf_may_have_any_value(
+        fixture in select(&["gpt2", "llama", "t5", "bert"][..]),
+        place: Index,
+        value in select(vec![
+            true.into(), 999u32.into(), (-1i32).into(), "gemma4".into(), "bert".into(),
+            vec![-1i32, 999].into(), vec![String::new()].into(), Meta::from(Vec::<f32>::new()),
+        ]),
+    ) {
+        let mut metadata = Files::fixture(fixture).read().metadata;
+        let mut keys: Vec<String> = metadata.iter().map(|(key, _)| key.to_owned()).collect();
+        keys.push("tokenizer.ggml.eos_token_ids".to_owned());
+        metadata.insert(place.get(&keys), value);
+        if let Ok(vocab) = Vocab::from_metadata(&metadata) {
+            let ids = vocab.config_ids();
+            let mut all = ids.eos.iter().chain(&ids.bos).chain(&ids.pad);
+            prop_assert!(all.all(|&id| id < vocab.len()));
+            let _ = vocab.export();
+        }
     }
 
     #[test]

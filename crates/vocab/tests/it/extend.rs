@@ -38,7 +38,9 @@ fn new_tokens_get_the_next_ids_once() {
 
 #[test]
 fn every_list_of_added_tokens_is_extended() {
-    let config = json!({"pad_token": "<unk>", "added_tokens_decoder": {}, "additional_special_tokens": ["<old>"]});
+    let config = json!({
+        "pad_token": "<unk>", "added_tokens_decoder": {}, "additional_special_tokens": ["<old>"],
+    });
     let original = Files::fixture("llama").config(config).with("chat_template.jinja", "{{ text }}");
     let (files, len) = extend(&original);
     assert_eq!(len, 313);

@@ -38,9 +38,9 @@ fn the_structure_gives_the_name() {
 
 #[test]
 fn a_name_survives_the_way_back() {
-    let names = "gpt-2 smollm llama-bpe dbrx qwen2 qwen35 tekken gpt-4o tiny_aya seed-coder minicpm5 \
-                 bailingmoe exaone-moe bloom viking falcon deepseek-v3 deepseek-coder deepseek-llm \
-                 jais-2 kimi-k2 afmoe";
+    let names = "gpt-2 smollm llama-bpe dbrx qwen2 qwen35 tekken gpt-4o tiny_aya seed-coder \
+                 minicpm5 bailingmoe exaone-moe bloom viking falcon deepseek-v3 deepseek-coder \
+                 deepseek-llm jais-2 kimi-k2 afmoe";
     for name in names.split(' ') {
         let mut named =
             Files::fixture("gpt2").try_read(|options| options.pre = Some(name.into())).unwrap();

@@ -240,7 +240,9 @@ fn a_vocab_txt_of_another_algorithm_is_refused() {
 #[test]
 fn berts_class_follows_its_config_and_the_generic_one_does_not() {
     let read = |class| {
-        let config = json!({"tokenizer_class": class, "do_lower_case": false, "tokenize_chinese_chars": false});
+        let config = json!({
+            "tokenizer_class": class, "do_lower_case": false, "tokenize_chinese_chars": false,
+        });
         Files::fixture("bert").config(config).read()
     };
     assert_eq!(read("PreTrainedTokenizerFast").show("normalizer.lowercase"), "true");

@@ -140,7 +140,7 @@ fn another_tools_file_stops_where_llama_cpp_does() {
         metadata.remove("tokenizer.ggml.eos_token_ids");
         Vocab::from_metadata(&metadata).unwrap().config_ids().eos
     };
-    assert_eq!(stops(&["<a>", "<end_of_turn>", "<|end|>"]), [0, 288, 289]);
+    assert_eq!(stops(&["</s>", "<end_of_turn>", "<|end|>"]), [0, 288, 289]);
     assert_eq!(stops(&["<|return|>", "<|end|>", "<|call|>"]), [0, 287, 289]);
 }
 

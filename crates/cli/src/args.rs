@@ -55,6 +55,9 @@ pub(crate) enum Command {
     Recipes {
         /// The recipe to print
         name: Option<String>,
+        /// Write its parents and its parts into it
+        #[arg(long, requires = "name")]
+        expanded: bool,
     },
     /// Print the recipe that turns A into B, given the same weights in two layouts
     #[command(after_help = "Example:\n  tensorferry infer base/ official-port.gguf > port.toml")]

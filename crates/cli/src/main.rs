@@ -69,8 +69,13 @@ fn run(command: Command, out: &mut String) -> Result<ExitCode> {
             show::shortfall(&inference);
             inference.recipe.text().clone_into(out);
         }
-        Command::Recipes { name: Some(name) } => Recipe::built_in(&name)?.text().clone_into(out),
-        Command::Recipes { name: None } => {
+        Command::Recipes { name: Some(name), expanded: true } => {
+            *out = Recipe::built_in(&name)?.expanded_text()
+        }
+        Command::Recipes { name: Some(name), .. } => {
+            Recipe::built_in(&name)?.text().clone_into(out)
+        }
+        Command::Recipes { name: None, .. } => {
             *out = show::recipes(
                 &Recipe::built_in_names().map(Recipe::built_in).collect::<Result<Vec<_>>>()?,
             );

@@ -4,17 +4,22 @@ use std::fmt;
 use std::sync::Arc;
 
 use indexmap::IndexMap;
-use tensorferry_store::{DTypeChoice, Limits, Metadata, Notice, Result, TensorStore};
+use tensorferry_store::{
+    DType, DTypeChoice, Limits, Metadata, Notice, Result, Tensor, TensorStore,
+};
 
 use crate::Input;
 
 type Function = dyn Fn(&Call<'_>) -> Result<Built> + Send + Sync;
+type Operation = dyn Fn(&Tensor) -> Result<Tensor> + Send + Sync;
 type Mix = dyn Fn(&dyn TensorStore) -> Result<DTypeChoice> + Send + Sync;
 
 /// A set of built-ins. The `tensorferry` crate has the standard one, which the built-in recipes need.
 #[derive(Clone, Default)]
 pub struct Builtins {
     pub(crate) functions: IndexMap<String, Arc<Function>>,
+    pub(crate) operations: IndexMap<String, Arc<Operation>>,
+    pub(crate) dtypes: Vec<DType>,
     pub(crate) mixes: IndexMap<String, Arc<Mix>>,
 }
 
@@ -32,6 +37,24 @@ impl Builtins {
         function: impl Fn(&Call<'_>) -> Result<Built> + Send + Sync + 'static,
     ) -> Self {
         self.functions.insert(name.into(), Arc::new(function));
+        self
+    }
+
+    /// Adds an operation on a tensor, which a rule's `call` can name.
+    #[must_use]
+    pub fn with_operation(
+        mut self,
+        name: impl Into<String>,
+        operation: impl Fn(&Tensor) -> Result<Tensor> + Send + Sync + 'static,
+    ) -> Self {
+        self.operations.insert(name.into(), Arc::new(operation));
+        self
+    }
+
+    /// Adds quantised dtypes, which a recipe's casts can name.
+    #[must_use]
+    pub fn with_dtypes(mut self, dtypes: impl IntoIterator<Item = DType>) -> Self {
+        self.dtypes.extend(dtypes);
         self
     }
 

@@ -115,11 +115,16 @@ impl NameFilter {
             .filter(|(_, matched)| !matched)
             .map(|(pattern, _)| pattern.fill(&Bindings::new()));
         let mut notices: Vec<_> = idle
-            .map(|text| Notice::warning(format!("`{text}` matches no tensor; {hint}")))
+            .map(|text| {
+                Notice::warning(format!("`{text}` matches no tensor; {hint}"))
+                    .with_code("pattern-unmatched")
+            })
             .collect();
         if !left_out.is_empty() {
             let (number, names) = (count(left_out.len(), "tensor"), folded_list(left_out));
-            notices.push(Notice::note(format!("left out {number}, as asked: {names}")));
+            notices.push(
+                Notice::note(format!("left out {number}, as asked: {names}")).with_code("filtered"),
+            );
         }
         Ok((kept, notices))
     }

@@ -4,10 +4,12 @@ use std::fmt;
 use std::sync::Arc;
 
 use indexmap::IndexMap;
-use tensorferry_store::{Folder, Limits, Source, TensorStore};
+use tensorferry_store::{Folder, Limits, Result, Source, TensorStore};
 
 /// The name by which a recipe knows its main input.
 pub(crate) const MAIN: &str = "input";
+
+type PlainValues = dyn Fn() -> Result<serde_json::Value> + Send + Sync;
 
 /// One thing that a recipe reads: weights, the folder around them, or a single file.
 #[derive(Clone, Default)]
@@ -23,6 +25,9 @@ pub struct Input<'a> {
     pub folder: Option<Arc<dyn Folder>>,
     /// The file, if it is one that is not weights.
     pub file: Option<Arc<dyn Source>>,
+    /// Gives the numbers, text and so on that a pickle holds beside its tensors.
+    #[doc(hidden)]
+    pub plain_values: Option<Arc<PlainValues>>,
 }
 
 impl<'a> Input<'a> {

@@ -1,5 +1,6 @@
 //! Store to store: renames, splits, fuses, permutes and casts tensors by a [`Recipe`], and proves that the
-//! result is complete. Nothing is read or written here; the output is lazy tensors again.
+//! result is complete. The output is lazy tensors again, and nothing is written. A recipe reads the
+//! input's config, and the values of a tensor only where it asks for them or has to check them.
 //!
 //! ```
 //! use tensorferry_remap::store::{Tensor, TensorMap, TensorStore};
@@ -26,6 +27,7 @@ mod apply;
 mod builtins;
 mod expr;
 mod filter;
+mod function;
 mod inputs;
 mod pattern;
 mod plan;

@@ -24,11 +24,13 @@ pub struct Output {
     pub origins: Vec<Origin>,
     /// The file's name, where the recipe gives one. It has no folder part.
     pub file: Option<String>,
+    /// The sub-folder of the output that it belongs in, if it is not the model itself.
+    pub folder: Option<String>,
     /// The format that the recipe is for, if it is for one.
     pub format: Option<String>,
     /// The dtype or mix that was applied.
     pub dtype: Option<String>,
-    /// The key to put the tensors under, from the template.
+    /// The key to put the tensors under.
     pub wrap: Option<String>,
     /// Files to write beside it, by name.
     pub files: Vec<(String, Vec<u8>)>,

@@ -66,6 +66,7 @@ impl Gaps {
                 .chain(stranded.iter().map(|row| ("what it joins is incomplete", row)))
                 .map(|(kind, row)| {
                     Notice::warning(format!("left out, because {kind}: {}", describe(row)))
+                        .with_code("incomplete")
                 })
                 .collect());
         }

@@ -1,10 +1,15 @@
-//! The names and functions that one output's expressions see. Each name is computed once, when first used.
+//! The names that one output's expressions see.
+//!
+//! A variable is computed when it is first used, and is then remembered. It may read a capture such
+//! as `i`, and then has a value for each layer: a rule binds its captures while its expressions are
+//! evaluated, and a variable is remembered under the values of those that it depends on.
 
 use std::cell::{Cell, RefCell};
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap, HashSet};
+use std::rc::Rc;
 
 use serde_json::Value as Json;
-use tensorferry_store::{Error, Limit, Metadata, Result, TensorStore, json};
+use tensorferry_store::{Error, Limit, Metadata, Result, json};
 
 use crate::expr::{self, Context, Val};
 use crate::inputs::MAIN;
@@ -13,10 +18,7 @@ use crate::recipe::section::{BuiltinCall, Section};
 use crate::recipe::{Expr, Text};
 use crate::{Built, Builtins, Call, InputKind, Inputs, Recipe, suggest};
 
-const GIVEN_NAMES: [&str; 3] = [MAIN, "metadata", "options"];
-const FUNCTIONS: &str = "the functions are len(x), int(x), str(x), lower(x), log(x), min(a, b), max(a, b), find(list, x), cycle(list, n), \
-    numbered(x), tied(a, b), and \
-                         has(pattern), count(pattern), shape(name), dtype(name), values(name) and json(path), which take an input's name too";
+const GIVEN_NAMES: [&str; 4] = [MAIN, "metadata", "options", "checkpoint"];
 
 pub(super) struct Scope<'a> {
     pub(super) recipe: &'a Recipe,
@@ -26,10 +28,14 @@ pub(super) struct Scope<'a> {
     /// `None` while the name is being computed.
     known: RefCell<HashMap<String, Option<Val>>>,
     built: RefCell<HashMap<String, Built>>,
+    /// The captures and loop variables that have a value now, innermost last.
+    bound: RefCell<Vec<(String, Val)>>,
+    /// For each variable, the names that it reads, directly or not, and that nothing defines.
+    undefined: RefCell<HashMap<String, Rc<BTreeSet<String>>>>,
     depth: Cell<u64>,
     steps: Cell<u64>,
     /// Bytes of values and names made so far, for all outputs.
-    held: &'a Cell<u64>,
+    memory: &'a Cell<u64>,
 }
 
 impl<'a> Scope<'a> {
@@ -38,26 +44,34 @@ impl<'a> Scope<'a> {
         section: &'a Section,
         inputs: &'a Inputs<'a>,
         builtins: &'a Builtins,
-        held: &'a Cell<u64>,
+        memory: &'a Cell<u64>,
     ) -> Self {
-        let (known, built, depth, steps) = Default::default();
-        Self { recipe, section, inputs, builtins, known, built, depth, steps, held }
+        let (known, built, bound, undefined, depth, steps) = Default::default();
+        Self {
+            recipe,
+            section,
+            inputs,
+            builtins,
+            known,
+            built,
+            bound,
+            undefined,
+            depth,
+            steps,
+            memory,
+        }
     }
 
-    /// Counts memory against the whole run's limit: each expression is bounded, but a recipe has many.
-    pub(super) fn hold(&self, bytes: usize) -> Result<()> {
-        self.held.update(|so_far| so_far.saturating_add(bytes as u64));
-        self.inputs.limits.check(Limit::HeaderBytes, self.held.get())
+    /// Counts memory against the whole run's limit: each expression is bounded, but a recipe has
+    /// many.
+    pub(super) fn count_memory(&self, bytes: usize) -> Result<()> {
+        self.memory.update(|so_far| so_far.saturating_add(bytes as u64));
+        self.inputs.limits.check(Limit::HeaderBytes, self.memory.get())
     }
 
-    fn hold_values(&self, weight: u64) -> Result<()> {
-        self.hold(usize::try_from(weight).unwrap_or(usize::MAX).saturating_mul(size_of::<Val>()))
-    }
-
-    /// [`Pattern::fill`], counted as held.
-    pub(super) fn fill(&self, pattern: &Pattern, bindings: &Bindings) -> Result<String> {
-        let name = pattern.fill(bindings);
-        self.hold(name.len()).map(|()| name)
+    fn count_values(&self, weight: u64) -> Result<()> {
+        let values = usize::try_from(weight).unwrap_or(usize::MAX);
+        self.count_memory(values.saturating_mul(size_of::<Val>()))
     }
 
     /// Evaluates and converts; a failure of either is shown at the expression's line.
@@ -69,14 +83,38 @@ impl<'a> Scope<'a> {
         if self.depth.get() == 0 {
             self.steps.set(0);
         }
-        expr::evaluate(&expr.ast, self)
-            .and_then(|value| {
-                // Variables are remembered, so a chain of them can nest deeper than any one expression.
-                self.inputs.limits.check(Limit::Depth, value.depth())?;
-                self.hold_values(value.weight())?;
-                convert(&value)
-            })
-            .map_err(|error| expr.place.blame(error))
+        let evaluate = || {
+            let value = expr::evaluate(&expr.ast, self)?;
+            // Variables are remembered, so a chain of them can nest deeper than any one expression.
+            self.inputs.limits.check(Limit::Depth, value.depth())?;
+            self.count_values(value.weight())?;
+            convert(&value)
+        };
+        evaluate().map_err(|error| expr.place.blame(error))
+    }
+
+    /// Like [`eval_as`](Self::eval_as), for a key that may have been left out.
+    pub(super) fn eval_optional<T>(
+        &self,
+        expr: Option<&Expr>,
+        convert: impl FnOnce(&Val) -> Result<T>,
+    ) -> Result<Option<T>> {
+        match expr {
+            Some(expr) => self.eval_as(expr, convert).map(Some),
+            None => Ok(None),
+        }
+    }
+
+    /// Like [`eval_as`](Self::eval_as), for a value that may be null or missing.
+    pub(super) fn eval_nullable<T>(
+        &self,
+        expr: &Expr,
+        convert: impl FnOnce(&Val) -> Result<T>,
+    ) -> Result<Option<T>> {
+        self.eval_as(
+            expr,
+            |value| if value.is_null() { Ok(None) } else { convert(value).map(Some) },
+        )
     }
 
     pub(super) fn eval(&self, expr: &Expr) -> Result<Val> {
@@ -85,36 +123,102 @@ impl<'a> Scope<'a> {
 
     /// Whether all the conditions hold.
     pub(super) fn holds<'e>(&self, conditions: impl IntoIterator<Item = &'e Expr>) -> Result<bool> {
-        conditions
-            .into_iter()
-            .try_fold(true, |so_far, condition| Ok(so_far && self.eval(condition)?.is_true()))
+        for condition in conditions {
+            if !self.eval(condition)?.is_true() {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+
+    /// Runs `work` with the captures as variables: a number if one is digits, and else text.
+    pub(super) fn with_captures<T>(&self, captures: &Bindings, work: impl FnOnce() -> T) -> T {
+        let value = |text: &String| text.parse().map_or_else(|_| Val::text(text), Val::Int);
+        let bound = captures.keys().cloned().zip(captures.values().map(value));
+        let outer = self.bound.replace(bound.filter(|(name, _)| !self.defines(name)).collect());
+        let result = work();
+        self.bound.replace(outer);
+        result
+    }
+
+    /// Those of `names`, and of the names that they read in turn, that can only be captures.
+    pub(super) fn undefined_among<'n>(&self, names: Vec<&'n str>) -> Result<BTreeSet<String>>
+    where
+        'a: 'n,
+    {
+        let (mut waiting, mut seen, mut undefined) = (names, HashSet::new(), BTreeSet::new());
+        while let Some(name) = waiting.pop() {
+            self.count_memory(size_of::<&str>())?;
+            if !seen.insert(name) || self.inputs.settings.contains_key(name) {
+                continue;
+            }
+            if let Some(variable) = self.section.vars.get(name) {
+                variable.ast.collect_names(&mut waiting);
+            } else if !self.defines(name) {
+                undefined.insert(name.to_owned());
+            }
+        }
+        Ok(undefined)
+    }
+
+    fn defines(&self, name: &str) -> bool {
+        self.section.vars.contains_key(name)
+            || self.section.builtins.contains_key(name)
+            || GIVEN_NAMES.contains(&name)
+            || self.recipe.all_inputs().any(|spec| spec.name == name)
+    }
+
+    /// The bound names that the variable `name` depends on.
+    fn bound_for(&self, name: &str) -> Result<Vec<(String, Val)>> {
+        if self.bound.borrow().is_empty() {
+            return Ok(Vec::new());
+        }
+        if !self.undefined.borrow().contains_key(name) {
+            let undefined = Rc::new(self.undefined_among(vec![name])?);
+            self.undefined.borrow_mut().insert(name.to_owned(), undefined);
+        }
+        let undefined = self.undefined.borrow()[name].clone();
+        let mut bound = self.bound.borrow().clone();
+        bound.retain(|(capture, _)| undefined.contains(capture));
+        Ok(bound)
     }
 
     pub(super) fn text(&self, text: &Text) -> Result<String> {
-        self.render(text, str::to_owned)
+        self.render(text, |expr| self.piece(expr))
     }
 
     pub(super) fn pattern(&self, text: &Text) -> Result<Pattern> {
-        Pattern::parse(&self.render(text, escape)?).map_err(|error| text.place.blame(error))
+        let rendered = self.render(text, |expr| Ok(escape(&self.piece(expr)?)))?;
+        Pattern::parse(&rendered).map_err(|error| text.place.blame(error))
     }
 
-    fn render(&self, text: &Text, quote: fn(&str) -> String) -> Result<String> {
+    /// The text with what `piece` gives for each of its expressions.
+    pub(super) fn render(
+        &self,
+        text: &Text,
+        mut piece: impl FnMut(&Expr) -> Result<String>,
+    ) -> Result<String> {
         let mut rendered = String::new();
         for (literal, expr) in &text.pieces {
             rendered += literal;
             if let Some(expr) = expr {
-                rendered += &self.eval_as(expr, |value| match value {
-                    Val::Null(_) => Err(value.is_not("text or a number")),
-                    // A config may write 27 as 27.0.
-                    Val::Float(x) => Ok(x.to_string()),
-                    _ => Ok(quote(&value.to_string())),
-                })?;
+                rendered += &piece(expr)?;
             }
         }
         Ok(rendered)
     }
 
-    /// Runs the section's built-in called `name`, if that has not happened yet, and takes what it made.
+    /// The value of a `${…}`.
+    pub(super) fn piece(&self, expr: &Expr) -> Result<String> {
+        self.eval_as(expr, |value| match value {
+            Val::Null | Val::Missing(_) => Err(value.is_not("text or a number")),
+            // A config may write 27 as 27.0.
+            Val::Float(x) => Ok(x.to_string()),
+            _ => Ok(value.to_string()),
+        })
+    }
+
+    /// Runs the section's built-in called `name`, unless that has happened, and takes what it made.
     pub(super) fn take_built(&self, name: &str) -> Result<Option<Built>> {
         self.lookup(name)?;
         Ok(self.built.borrow_mut().remove(name))
@@ -145,26 +249,33 @@ impl<'a> Scope<'a> {
             return self.run(name, call);
         }
         match name {
+            _ if spec.is_some() && name != "config" => {
+                Ok(Val::Missing(format!("--with {name}").into()))
+            }
             "config" => self.json_file("config.json", MAIN),
-            "metadata" => Ok(inputs.main.store.map_or(Val::NULL, |store| store.metadata().into())),
+            "metadata" => Ok(inputs.main.store.map_or(Val::Null, |store| store.metadata().into())),
+            "checkpoint" => match &inputs.main.plain_values {
+                Some(values) => Ok(values()?.into()),
+                None => Ok(Val::Missing(name.into())),
+            },
             "options" => Ok(Val::map([
-                ("dtype".to_owned(), inputs.dtype.as_deref().map_or(Val::NULL, Val::text)),
+                ("dtype".to_owned(), inputs.dtype.as_deref().map_or(Val::Null, Val::text)),
                 ("reverse".to_owned(), Val::Bool(self.recipe.inverted.is_some())),
             ])),
-            _ if spec.is_some() => Ok(Val::Null(Some(format!("--with {name}").into()))),
-            _ => {
-                let declared =
-                    section.vars.keys().chain(section.builtins.keys()).map(String::as_str);
-                let names = declared
-                    .chain(self.recipe.all_inputs().map(|spec| spec.name.as_str()))
-                    .chain(GIVEN_NAMES);
-                let help = format!(
-                    "{} (plain text goes in single quotes: \"'{name}'\")",
-                    suggest(name, names)
-                );
-                Err(Error::invalid(format!("`{name}` is not defined")).with_help(help))
-            }
+            _ => Err(self.not_defined(name)),
         }
+    }
+
+    fn not_defined(&self, name: &str) -> Error {
+        let declared = self.section.vars.keys().chain(self.section.builtins.keys());
+        let inputs = self.recipe.all_inputs().map(|spec| &spec.name);
+        let names = declared.chain(inputs).map(String::as_str).chain(GIVEN_NAMES);
+        let help = if self.section.ranges.contains_key(name) {
+            format!("it is a capture, so outside a rule write `[… for {name} in range(…)]`")
+        } else {
+            format!("{} (plain text goes in single quotes: \"'{name}'\")", suggest(name, names))
+        };
+        Error::invalid(format!("`{name}` is not defined")).with_help(help)
     }
 
     /// Text in place of a flag or a number would count as true, or fail far from its cause.
@@ -179,116 +290,75 @@ impl<'a> Scope<'a> {
         if matches!(value, Val::Text(_))
             && let Some(default @ (Val::Bool(_) | Val::Int(_) | Val::Float(_))) = default()
         {
-            return Err(Error::invalid(format!(
-                "the variable takes a value like {default}, not text"
-            ))
-            .in_file(format!("--set {name}={text}")));
+            let message = format!("the variable takes a value like {default}, not text");
+            return Err(Error::invalid(message).in_file(format!("--set {name}={text}")));
         }
         Ok(value)
     }
 
     fn run(&self, name: &str, call: &BuiltinCall) -> Result<Val> {
-        let Some(input) = self.inputs.get(&call.input) else { return Ok(Val::NULL) };
+        let Some(input) = self.inputs.get(&call.input) else { return Ok(Val::Null) };
         if !self.holds(&call.when)? {
-            return Ok(Val::NULL);
+            return Ok(Val::Null);
         }
-        let function = self.builtins.functions.get(&call.function).ok_or_else(|| {
-            let known = self.builtins.functions.keys().map(String::as_str);
-            call.place.error(
-                format!("there is no built-in `{}`", call.function),
-                suggest(&call.function, known),
-            )
-        })?;
+        let Some(function) = self.builtins.functions.get(&call.function) else {
+            let help = suggest(&call.function, self.builtins.functions.keys().map(String::as_str));
+            return Err(call
+                .place
+                .error(format!("there is no built-in `{}`", call.function), help));
+        };
         let mut args = Metadata::new();
         for (key, expr) in &call.args {
-            let value = self
-                .eval_as(expr, |value| (!value.is_null()).then(|| value.to_value()).transpose())?;
-            args.extend(value.map(|value| (key, value)));
+            if let Some(value) = self.eval_nullable(expr, Val::to_value)? {
+                args.insert(key, value);
+            }
         }
         let built = function(&Call { input, args, limits: &self.inputs.limits })
             .map_err(|error| call.place.blame(error))?;
         let values = Val::from(&built.values);
-        self.hold_values(values.weight() + Val::from(&built.metadata).weight())?;
-        self.hold(built.files.iter().map(|(_, bytes)| bytes.len()).sum())?;
+        self.count_values(values.weight() + Val::from(&built.metadata).weight())?;
+        self.count_memory(built.files.iter().map(|(_, bytes)| bytes.len()).sum())?;
         self.built.borrow_mut().insert(name.to_owned(), built);
         Ok(values)
-    }
-
-    fn json_file(&self, path: &str, input: &str) -> Result<Val> {
-        let folder = self.inputs.get(input).and_then(|input| input.folder.as_ref());
-        match folder.map(|folder| folder.open(path)).transpose()?.flatten() {
-            Some(file) => Ok(json::read_tree(&*file, &self.inputs.limits)?.into()),
-            None => Ok(Val::Null(Some(path.into()))),
-        }
-    }
-
-    /// The tensors that match, counted as far as `most`.
-    fn count(&self, store: Option<&dyn TensorStore>, pattern: &str, most: usize) -> Result<usize> {
-        let pattern = Pattern::parse(pattern)?;
-        let names = store.iter().flat_map(|store| store.names());
-        let matches =
-            names.filter_map(|name| pattern.matches(name, &self.inputs.limits).transpose());
-        matches.take(most).try_fold(0, |count, found| found.map(|_| count + 1))
     }
 }
 
 impl Context for Scope<'_> {
     fn lookup(&self, name: &str) -> Result<Val> {
-        if let Some(state) = self.known.borrow().get(name) {
-            return state
-                .clone()
-                .ok_or_else(|| Error::invalid(format!("`{name}` is defined by way of itself")));
+        if let Some((_, value)) = self.bound.borrow().iter().rfind(|(bound, _)| bound == name) {
+            return Ok(value.clone());
         }
-        self.known.borrow_mut().insert(name.to_owned(), None);
-        let value =
-            self.compute(name).inspect_err(|_| drop(self.known.borrow_mut().remove(name)))?;
-        self.known.borrow_mut().insert(name.to_owned(), Some(value.clone()));
-        Ok(value)
+        let bound = self.bound_for(name)?;
+        let mut key = name.to_owned();
+        for (capture, value) in &bound {
+            key += &format!(" {capture}={}", value.to_json());
+        }
+        if let Some(state) = self.known.borrow().get(&key) {
+            let circular = || Error::invalid(format!("`{name}` is defined by way of itself"));
+            return state.clone().ok_or_else(circular);
+        }
+
+        self.count_memory(key.len())?;
+        self.known.borrow_mut().insert(key.clone(), None);
+        let outer = self.bound.replace(bound);
+        let computed = self.compute(name);
+        self.bound.replace(outer);
+        match &computed {
+            Ok(value) => self.known.borrow_mut().insert(key, Some(value.clone())),
+            Err(_) => self.known.borrow_mut().remove(&key),
+        };
+        computed
     }
 
     fn call(&self, function: &str, args: &[Val]) -> Result<Val> {
-        let unknown = || {
-            Error::invalid(format!("there is no function `{function}` for these arguments"))
-                .with_help(FUNCTIONS)
-        };
-        let (name, second) = match args {
-            _ if !["has", "count", "shape", "dtype", "values", "json", "tied"]
-                .contains(&function) =>
-            {
-                return Err(unknown());
-            }
-            [name] => (name.as_text()?, None),
-            [name, second] => (name.as_text()?, Some(second.as_text()?)),
-            _ => return Err(unknown()),
-        };
-        let input = second.filter(|_| function != "tied").unwrap_or(MAIN);
-        let store = self.inputs.store(input);
-        let get = |name: &str| store.and_then(|store| store.get(name));
-        Ok(match (function, get(name)) {
-            ("json", _) => self.json_file(name, input)?,
-            ("count", _) => Val::Int(self.count(store, name, usize::MAX)? as i64),
-            ("has", _) => Val::Bool(self.count(store, name, 1)? > 0),
-            ("tied", tensor) => Val::Bool(
-                tensor.zip(second.and_then(get)).is_some_and(|(a, b)| a.identity() == b.identity()),
-            ),
-            ("shape" | "dtype" | "values", None) => Val::Null(Some(name.into())),
-            ("shape", Some(tensor)) => {
-                Val::List(tensor.shape().iter().map(|&extent| Val::Int(extent as i64)).collect())
-            }
-            ("dtype", Some(tensor)) => Val::text(tensor.dtype().name()),
-            ("values", Some(tensor)) => {
-                self.charge(tensor.element_count())?;
-                Val::List(
-                    tensor
-                        .cast(tensorferry_store::DType::F64)?
-                        .to_vec()?
-                        .into_iter()
-                        .map(Val::Float)
-                        .collect(),
-                )
-            }
-            _ => return Err(unknown()),
-        })
+        self.query(function, args)
+    }
+
+    fn bind(&self, name: &str, value: Val, step: &dyn Fn() -> Result<Val>) -> Result<Val> {
+        self.bound.borrow_mut().push((name.to_owned(), value));
+        let result = step();
+        self.bound.borrow_mut().pop();
+        result
     }
 
     fn descend(&self, step: &dyn Fn() -> Result<Val>) -> Result<Val> {
@@ -303,6 +373,6 @@ impl Context for Scope<'_> {
     fn charge(&self, steps: u64) -> Result<()> {
         self.steps.update(|so_far| so_far.saturating_add(steps));
         self.inputs.limits.check(Limit::Expression, self.steps.get())?;
-        self.hold_values(steps)
+        self.count_values(steps)
     }
 }

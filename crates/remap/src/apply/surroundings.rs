@@ -13,16 +13,26 @@ pub(super) fn run_checks(scope: &Scope<'_>, notices: &mut Vec<Notice>) -> Result
             continue;
         }
         let message = scope.text(&check.message)?;
-        let help = check.help.as_ref().map(|help| scope.text(help)).transpose()?;
-        let whole =
-            || help.iter().fold(message.clone(), |message, help| format!("{message}; {help}"));
-        notices.push(match check.level {
-            Some(NoticeKind::Note) => Notice::note(whole()),
-            Some(_) => Notice::warning(whole()),
-            None => {
-                let error = Error::unsupported(message).in_file(&scope.inputs.main.name);
-                return Err(help.into_iter().fold(error, Error::with_help));
-            }
+        let help = match &check.help {
+            Some(help) => Some(scope.text(help)?),
+            None => None,
+        };
+        let Some(level) = check.level else {
+            let error = Error::unsupported(message).in_file(&scope.inputs.main.name);
+            return Err(help.into_iter().fold(error, Error::with_help));
+        };
+        let message = match help {
+            Some(help) => format!("{message}; {help}"),
+            None => message,
+        };
+        let notice = if level == NoticeKind::Note {
+            Notice::note(message)
+        } else {
+            Notice::warning(message)
+        };
+        notices.push(match &check.name {
+            Some(name) => notice.with_code(format!("check:{name}")),
+            None => notice.with_code("check"),
         });
     }
     Ok(())
@@ -41,9 +51,12 @@ pub(super) fn gather(scope: &Scope<'_>, notices: &mut Vec<Notice>) -> Result<Sur
         }
         let value = match &entry.value {
             MetadataValue::Text(text) => Some(scope.text(text)?.into()),
-            MetadataValue::Typed(kind, expr) => scope.eval_as(expr, |value| {
-                (!(entry.optional && value.is_null())).then(|| value.to_typed(kind)).transpose()
-            })?,
+            MetadataValue::Typed(kind, expr) if entry.optional => {
+                scope.eval_nullable(expr, |value| value.to_typed(kind))?
+            }
+            MetadataValue::Typed(kind, expr) => {
+                Some(scope.eval_as(expr, |value| value.to_typed(kind))?)
+            }
         };
         let key = scope.text(&entry.key)?;
         own.extend(value.map(|value| (key, value)));
@@ -85,7 +98,10 @@ pub(super) fn gather(scope: &Scope<'_>, notices: &mut Vec<Notice>) -> Result<Sur
         if !lost.is_empty() {
             let fate =
                 if scope.has_read("metadata") { "read, but not copied" } else { "not copied" };
-            notices.push(Notice::note(format!("the input's metadata is {fate}: {}", list(lost))));
+            notices.push(
+                Notice::note(format!("the input's metadata is {fate}: {}", list(lost)))
+                    .with_code("metadata-not-copied"),
+            );
         }
         metadata = Metadata::new();
     }

@@ -7,20 +7,20 @@ use tensorferry_store::text::{count, folded_list};
 use tensorferry_store::{Notice, Result, TensorStore};
 
 use super::scope::Scope;
-use super::{Made, Run};
+use super::{OutputTensor, Run};
 use crate::recipe::section::Template;
 
 /// The tensors that fit `model`, in its order.
 pub(super) fn conform(
-    made: Vec<Made>,
+    made: Vec<OutputTensor>,
     template: &Template,
     model: &dyn TensorStore,
     scope: &Scope<'_>,
     run: &mut Run<'_>,
-) -> Result<Vec<Made>> {
+) -> Result<Vec<OutputTensor>> {
     let optional =
         template.optional.iter().map(|text| scope.pattern(text)).collect::<Result<Vec<_>>>()?;
-    let mut offered: IndexMap<String, Option<Made>> =
+    let mut offered: IndexMap<String, Option<OutputTensor>> =
         made.into_iter().map(|made| (made.name.clone(), Some(made))).collect();
     let reported: HashSet<String> = run
         .gaps
@@ -52,10 +52,13 @@ pub(super) fn conform(
     let mut note = |what: &str, names: &[&str]| {
         if !names.is_empty() {
             let (number, input) = (count(names.len(), "tensor"), &template.input);
-            run.notices.push(Notice::note(format!(
-                "left out {number} that `{input}` {what}: {}",
-                folded_list(names)
-            )));
+            run.notices.push(
+                Notice::note(format!(
+                    "left out {number} that `{input}` {what}: {}",
+                    folded_list(names)
+                ))
+                .with_code("template-left-out"),
+            );
         }
     };
     note("has and that may be absent", &absent);

@@ -2,7 +2,7 @@
 
 use tensorferry_store::{Error, Result};
 
-use super::{Ast, Val};
+use super::{Ast, Val, functions};
 
 /// What gives an expression its names, its impure functions and its bounds.
 pub(crate) trait Context {
@@ -10,6 +10,9 @@ pub(crate) trait Context {
 
     /// Calls a function that is not one of the language's pure ones.
     fn call(&self, function: &str, args: &[Val]) -> Result<Val>;
+
+    /// Runs `step` with `name` standing for `value`.
+    fn bind(&self, name: &str, value: Val, step: &dyn Fn() -> Result<Val>) -> Result<Val>;
 
     /// Runs `step` one level deeper.
     fn descend(&self, step: &dyn Fn() -> Result<Val>) -> Result<Val>;
@@ -31,16 +34,24 @@ pub(crate) fn evaluate(ast: &Ast, context: &dyn Context) -> Result<Val> {
                 .iter()
                 .map(|(key, ast)| Ok((key.clone(), part(ast)?)))
                 .collect::<Result<Vec<_>>>()?;
-            Ok(Val::map(
-                entries.into_iter().filter(|(_, value)| !matches!(value, Val::Null(Some(_)))),
-            ))
+            Ok(Val::map(entries.into_iter().filter(|(_, value)| !matches!(value, Val::Missing(_)))))
         }
         Ast::Index(parts) => index(&parts[0], &eval(&parts[0])?, &eval(&parts[1])?),
         Ast::Not(operand) => Ok(Val::Bool(!eval(operand)?.is_true())),
         Ast::If(parts) => eval(&parts[if eval(&parts[0])?.is_true() { 1 } else { 2 }]),
+        Ast::For(name, parts) => {
+            let [item, list, condition] = &**parts;
+            let mut items = Vec::new();
+            for value in eval(list)?.as_list()? {
+                if context.bind(name, value.clone(), &|| eval(condition))?.is_true() {
+                    items.push(context.bind(name, value.clone(), &|| part(item))?);
+                }
+            }
+            Ok(Val::List(items.into()))
+        }
         Ast::Call(name, args) => {
             let args = args.iter().map(part).collect::<Result<Vec<_>>>()?;
-            pure_function(name, &args, context).unwrap_or_else(|| context.call(name, &args))
+            functions::call(name, &args, context)
         }
         Ast::Binary(symbol @ ("??" | "and" | "or"), parts) => {
             let left = eval(&parts[0])?;
@@ -64,8 +75,8 @@ fn index(base: &Ast, container: &Val, key: &Val) -> Result<Val> {
         key.as_int::<isize>().map(|at| usize::try_from(at).ok().or(len.checked_add_signed(at)))
     };
     let found = match container {
-        Val::Null(Some(_)) => return Ok(container.clone()),
-        Val::Null(None) => None,
+        Val::Missing(_) => return Ok(container.clone()),
+        Val::Null => None,
         Val::Map(entries) => entries.get(key.as_text()?).cloned(),
         Val::List(items) => position(items.len())?.and_then(|at| items.get(at).cloned()),
         Val::Long(items) => {
@@ -75,7 +86,7 @@ fn index(base: &Ast, container: &Val, key: &Val) -> Result<Val> {
     };
     Ok(found
         .filter(|value| !value.is_null())
-        .unwrap_or_else(|| Val::Null(Some(format!("{}.{key}", path(base)).into()))))
+        .unwrap_or_else(|| Val::Missing(format!("{}.{key}", path(base)).into())))
 }
 
 fn path(ast: &Ast) -> String {
@@ -87,7 +98,7 @@ fn path(ast: &Ast) -> String {
     }
 }
 
-fn binary(symbol: &str, left: &Val, right: &Val) -> Result<Val> {
+pub(super) fn binary(symbol: &str, left: &Val, right: &Val) -> Result<Val> {
     Ok(match (symbol, left, right) {
         ("==" | "!=", ..) => Val::Bool(left.equals(right) == (symbol == "==")),
         ("in", _, Val::Text(text)) => Val::Bool(text.contains(left.as_text()?)),
@@ -132,51 +143,10 @@ fn binary(symbol: &str, left: &Val, right: &Val) -> Result<Val> {
     })
 }
 
-fn finite(x: f64) -> Result<Val> {
+pub(super) fn finite(x: f64) -> Result<Val> {
     if x.is_finite() {
         Ok(Val::Float(x))
     } else {
         Err(Error::invalid(format!("the result is {x}")))
     }
-}
-
-fn pure_function(name: &str, args: &[Val], context: &dyn Context) -> Option<Result<Val>> {
-    Some(match (name, args) {
-        ("len", [value]) => value.len().map(|len| Val::Int(len as i64)),
-        ("int", [value]) => {
-            value.as_f64().and_then(|x| Val::Float(x.trunc()).as_int()).map(Val::Int)
-        }
-        ("str", [value]) => Ok(Val::text(&value.to_string())),
-        ("lower", [value]) => value.as_text().map(|text| Val::text(&text.to_lowercase())),
-        ("log", [value]) => value.as_f64().and_then(|x| finite(x.ln())),
-        ("cycle", [list, len]) => len.as_int::<usize>().and_then(|len| {
-            context.charge(list.weight().saturating_mul(len as u64))?;
-            Ok(Val::List(list.as_list()?.iter().cycle().take(len).cloned().collect()))
-        }),
-        ("numbered", [items]) => numbered(items),
-        ("find", [Val::Null(_), _]) => Ok(args[0].clone()),
-        ("find", [list, item]) => list.as_list().map(|list| {
-            list.iter()
-                .position(|other| other.equals(item))
-                .map_or(Val::NULL, |at| Val::Int(at as i64))
-        }),
-        ("min" | "max", [a, b]) => binary("<", a, b)
-            .map(|less| if less.is_true() == (name == "min") { a } else { b }.clone()),
-        _ => return None,
-    })
-}
-
-/// JSON's keys are text, so a config holds a list by id as a table, in any order. This turns one into the other.
-fn numbered(items: &Val) -> Result<Val> {
-    let Val::Map(entries) = items else {
-        let with_id = |(id, item): (usize, &Val)| (id.to_string(), item.clone());
-        return Ok(Val::map(items.as_list()?.iter().enumerate().map(with_id)));
-    };
-    let item = |id: usize| {
-        let found = entries.get(&id.to_string()).cloned();
-        found.ok_or_else(|| {
-            Error::invalid(format!("the table has {} keys, but no `{id}`", entries.len()))
-        })
-    };
-    Ok(Val::List((0..entries.len()).map(item).collect::<Result<_>>()?))
 }

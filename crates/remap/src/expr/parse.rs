@@ -38,7 +38,7 @@ pub(crate) fn parse(text: &str) -> Result<Ast> {
     if parser.peek().is_empty() { Ok(ast) } else { Err(parser.unexpected("the end")) }
 }
 
-fn is_word(c: char) -> bool {
+pub(crate) fn is_word(c: char) -> bool {
     c.is_alphanumeric() || c == '_'
 }
 
@@ -119,7 +119,7 @@ impl<'a> Parser<'a> {
             return Ok(value);
         }
         let condition = self.binary(0)?;
-        let absent = Ast::Literal(Val::Null(Some("else".into())));
+        let absent = Ast::Literal(Val::Missing("else".into()));
         let otherwise = if self.eat("else") { self.nested(Self::conditional)? } else { absent };
         Ok(Ast::If(Box::new([condition, value, otherwise])))
     }
@@ -184,7 +184,7 @@ impl<'a> Parser<'a> {
     fn atom(&mut self) -> Result<Ast> {
         let token = self.peek();
         let literal = match token {
-            "null" => Val::NULL,
+            "null" => Val::Null,
             "true" | "false" => Val::Bool(token == "true"),
             _ if token.starts_with(['\'', '"']) => Val::text(&token[1..token.len() - 1]),
             _ if token.starts_with(|c: char| c.is_ascii_digit()) => token
@@ -192,7 +192,7 @@ impl<'a> Parser<'a> {
                 .map(Val::Int)
                 .or_else(|_| token.parse().map(Val::Float))
                 .map_err(|_| self.unexpected("a number"))?,
-            _ if self.eat("[") => return Ok(Ast::List(self.items("]")?)),
+            _ if self.eat("[") => return self.list(),
             _ if self.eat("(") => {
                 let inner = self.conditional()?;
                 return self.expect(")").map(|()| inner);
@@ -208,6 +208,29 @@ impl<'a> Parser<'a> {
         };
         self.at += 1;
         Ok(Ast::Literal(literal))
+    }
+
+    /// What follows a `[`: items, or one item and `for`.
+    fn list(&mut self) -> Result<Ast> {
+        if self.eat("]") {
+            return Ok(Ast::List(Vec::new()));
+        }
+        let first = self.conditional()?;
+        if self.eat("for") {
+            let name = self.word()?.to_owned();
+            self.expect("in")?;
+            let list = self.binary(0)?;
+            let condition =
+                if self.eat("if") { self.binary(0)? } else { Ast::Literal(Val::Bool(true)) };
+            self.expect("]")?;
+            return Ok(Ast::For(name, Box::new([first, list, condition])));
+        }
+        if self.peek() != "]" {
+            self.expect(",")?;
+        }
+        let mut items = self.items("]")?;
+        items.insert(0, first);
+        Ok(Ast::List(items))
     }
 
     fn items(&mut self, close: &str) -> Result<Vec<Ast>> {

@@ -9,8 +9,9 @@ use tensorferry_store::{Array, Error, Metadata, Result, Value};
 
 #[derive(Clone, Debug)]
 pub(crate) enum Val {
-    /// With what was looked for and not found, which makes the eventual error precise.
-    Null(Option<Arc<str>>),
+    Null,
+    /// What was looked for and not found. Its name makes the eventual error precise.
+    Missing(Arc<str>),
     Bool(bool),
     Int(i64),
     Float(f64),
@@ -22,8 +23,6 @@ pub(crate) enum Val {
 }
 
 impl Val {
-    pub(crate) const NULL: Self = Self::Null(None);
-
     pub(crate) fn text(text: &str) -> Self {
         Self::Text(text.into())
     }
@@ -33,12 +32,12 @@ impl Val {
     }
 
     pub(crate) fn is_null(&self) -> bool {
-        matches!(self, Self::Null(_))
+        matches!(self, Self::Null | Self::Missing(_))
     }
 
     pub(crate) fn is_true(&self) -> bool {
         match self {
-            Self::Null(_) => false,
+            Self::Null | Self::Missing(_) => false,
             Self::Bool(flag) => *flag,
             Self::Int(_) | Self::Float(_) => self.as_f64().is_ok_and(|x| x != 0.0),
             _ => self.len().is_ok_and(|len| len > 0),
@@ -58,7 +57,7 @@ impl Val {
     /// The error for finding this where `wanted` is needed.
     pub(crate) fn is_not(&self, wanted: &str) -> Error {
         match self {
-            Self::Null(Some(path)) => Error::not_found(format!("`{path}` is missing, and the recipe needs it")).with_help(
+            Self::Missing(path) => Error::not_found(format!("`{path}` is missing, and the recipe needs it")).with_help(
                 "add it there, give a config with `--with config=FILE`, or override the variable with `--set`",
             ),
             _ => Error::invalid(format!("expected {wanted}, found {}", self.to_json())),
@@ -129,7 +128,7 @@ impl Val {
 
     pub(crate) fn to_json(&self) -> Json {
         match self {
-            Self::Null(_) => Json::Null,
+            Self::Null | Self::Missing(_) => Json::Null,
             Self::Bool(flag) => (*flag).into(),
             Self::Int(n) => (*n).into(),
             Self::Float(x) => (*x).into(),
@@ -202,10 +201,10 @@ impl fmt::Display for Val {
 impl From<Json> for Val {
     fn from(json: Json) -> Self {
         match json {
-            Json::Null => Self::NULL,
+            Json::Null => Self::Null,
             Json::Bool(flag) => Self::Bool(flag),
             Json::Number(n) => {
-                n.as_i64().map(Self::Int).or(n.as_f64().map(Self::Float)).unwrap_or(Self::NULL)
+                n.as_i64().map(Self::Int).or(n.as_f64().map(Self::Float)).unwrap_or(Self::Null)
             }
             Json::String(text) => Self::text(&text),
             Json::Array(items) => Self::List(items.into_iter().map(Self::from).collect()),

@@ -6,13 +6,13 @@ use indexmap::IndexMap;
 use tensorferry_store::text::{printable, printable_json};
 use tensorferry_store::{DType, Result};
 
-use crate::Recipe;
+use super::Recipe;
 
 /// A value in a recipe: text, a number, a flag, or a list or table of those.
 ///
 /// Text is an expression wherever the recipe language takes one.
 #[derive(Clone, Debug)]
-pub struct Setting(String);
+pub struct Setting(pub(super) String);
 
 impl Setting {
     /// A table.
@@ -63,7 +63,7 @@ macro_rules! from_literals {
 
 from_literals!(bool, i32, i64, usize, f64);
 
-fn key(name: &str) -> String {
+pub(super) fn key(name: &str) -> String {
     let bare = !name.is_empty() && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
     if bare { name.to_owned() } else { Setting::from(name).0 }
 }

@@ -1,35 +1,75 @@
 //! The recipes that are built in.
 
-macro_rules! embed {
-    ($($name:literal),* $(,)?) => {
-        &[$(($name, include_str!(concat!("../../recipes/", $name, ".toml")))),*]
+use std::collections::HashSet;
+use std::sync::{Arc, OnceLock};
+
+use tensorferry_store::{Error, Result};
+
+use super::table::{Content, Document, Node};
+use crate::suggest;
+
+/// Each one's name and text, sorted by name.
+pub(super) const CATALOG: &[(&str, &str)] = include!(concat!(env!("OUT_DIR"), "/catalog.rs"));
+
+/// The tree of the built-in recipe called `name`, without its parents and parts.
+pub(super) fn tree(name: &str) -> Result<&'static Node> {
+    // Most recipes have the same parents, so each is parsed once.
+    static TREES: [OnceLock<Node>; CATALOG.len()] = [const { OnceLock::new() }; CATALOG.len()];
+
+    let Some(index) = CATALOG.iter().position(|(known, _)| *known == name) else {
+        return Err(Error::not_found(format!("there is no built-in recipe `{name}`"))
+            .with_help(suggest(name, CATALOG.iter().map(|(known, _)| *known))));
     };
+    if let Some(tree) = TREES[index].get() {
+        return Ok(tree);
+    }
+    let text = CATALOG[index].1.to_owned();
+    let mut tree =
+        Node::parse(&Arc::new(Document { name: name.to_owned(), text, built_in: true }))?;
+    let mut private = HashSet::new();
+    find_private_names(&tree, &mut private);
+    qualify(&mut tree, &private, &format!("_{}", name.replace(['-', '.'], "_")));
+    Ok(TREES[index].get_or_init(|| tree))
 }
 
-/// Each one's name and text.
-pub(super) const CATALOG: &[(&str, &str)] = embed![
-    "bert",
-    "blip2",
-    "distilbert",
-    "eva02-clip",
-    "gemma",
-    "gemma2",
-    "gemma3",
-    "gguf-decoder",
-    "gguf-encoder",
-    "gguf-llama-like",
-    "gguf-model",
-    "gpt2",
-    "internvl",
-    "llama",
-    "mistral",
-    "mixtral",
-    "otter",
-    "paligemma",
-    "phi3",
-    "qwen2",
-    "qwen3",
-    "qwen3-moe",
-    "roberta",
-    "t5",
-];
+/// A variable that begins with `_` belongs to its file.
+fn find_private_names(node: &Node, found: &mut HashSet<String>) {
+    for entry in node.entries().unwrap_or_default() {
+        if ["vars", "keys", "builtins"].contains(&entry.key.as_str()) {
+            let declared = entry.value.entries().unwrap_or_default().iter();
+            found
+                .extend(declared.map(|name| name.key.clone()).filter(|name| name.starts_with('_')));
+        } else {
+            find_private_names(&entry.value, found);
+        }
+    }
+}
+
+/// Puts `prefix` before every use of a private name, so that no other file can meet it by chance.
+fn qualify(node: &mut Node, private: &HashSet<String>, prefix: &str) {
+    match &mut node.content {
+        Content::Scalar(_) => {}
+        Content::Text(text) => *text = qualified(text, private, prefix),
+        Content::List(items) => items.iter_mut().for_each(|item| qualify(item, private, prefix)),
+        Content::Table(entries) => {
+            for entry in entries {
+                entry.key = qualified(&entry.key, private, prefix);
+                qualify(&mut entry.value, private, prefix);
+            }
+        }
+    }
+}
+
+fn qualified(text: &str, private: &HashSet<String>, prefix: &str) -> String {
+    let is_mark = |c: char| !crate::expr::is_word(c);
+    let mut result = String::with_capacity(text.len());
+    for piece in text.split_inclusive(is_mark) {
+        let word = piece.trim_end_matches(is_mark);
+        // After these it is a key of a table, or part of a tensor's name, as in `{m}_proj`.
+        if private.contains(word) && !result.ends_with(['.', '}', '\'', '*']) {
+            result += prefix;
+        }
+        result += piece;
+    }
+    result
+}

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use tensorferry_store::{Error, Result};
 
 use super::table::{Content, Node, Place};
-use crate::expr::{self, Ast};
+use crate::expr::{self, Ast, Val};
 
 #[derive(Clone, Debug)]
 pub(crate) struct Expr {
@@ -69,5 +69,15 @@ impl Text {
         }
         pieces.push((text.to_owned(), None));
         Ok(Self { pieces, place: place.clone() })
+    }
+
+    /// An expression whose value is this text.
+    pub(super) fn to_ast(&self) -> Ast {
+        let mut pieces = Vec::new();
+        for (literal, expr) in &self.pieces {
+            pieces.push(Ast::Literal(Val::text(literal)));
+            pieces.extend(expr.iter().map(|expr| (*expr.ast).clone()));
+        }
+        Ast::Call("join".to_owned(), vec![Ast::List(pieces), Ast::Literal(Val::text(""))])
     }
 }

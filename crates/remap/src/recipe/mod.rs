@@ -1,12 +1,21 @@
 //! Recipes: reading one, and what can be asked of it.
+//!
+//! The text becomes a tree whose values know their lines (`table`). The tree is laid over those of
+//! its parent and its parts (`layers`). The result is read into a `Section` for each output, with
+//! every expression and pattern parsed, so that most mistakes show before a model is opened.
 
 mod builder;
 mod catalog;
 mod formula;
+mod keys;
+mod layers;
+mod print;
 pub(crate) mod rule;
 pub(crate) mod section;
+pub(crate) mod step;
 mod table;
 
+use std::collections::HashSet;
 use std::path::Path;
 use std::str::FromStr;
 use std::sync::{Arc, LazyLock};
@@ -14,23 +23,23 @@ use std::sync::{Arc, LazyLock};
 pub use builder::{RecipeBuilder, RuleBuilder, Setting};
 pub(crate) use formula::{Expr, Text};
 use indexmap::IndexMap;
+use layers::{Expanded, Layer};
 use section::Section;
 use table::{Document, Entry, Node, Table};
-use tensorferry_store::{Error, FileSource, Limits, Result, Source};
+use tensorferry_store::{Error, FileSource, Limits, Notice, Result, Source};
 
 use crate::inputs::MAIN;
-use crate::{Builtins, Inputs, Plan, suggest};
 
 /// The newest recipe format that this release reads.
 const FORMAT: usize = 1;
-/// Each output holds a copy of the shared rules.
-const MAX_OUTPUTS: usize = 64;
 
 /// A model's conversion, as data.
 #[derive(Clone, Debug)]
 pub struct Recipe {
     document: Arc<Document>,
     about: String,
+    /// `None` for a part, which means nothing alone.
+    expanded: Option<Arc<Expanded>>,
     inputs: IndexMap<String, InputSpec>,
     pub(crate) base: Section,
     pub(crate) outputs: Vec<Section>,
@@ -75,18 +84,23 @@ impl Recipe {
 
     /// The built-in recipe called `name`.
     pub fn built_in(name: &str) -> Result<Self> {
-        let unknown = || {
-            Error::not_found(format!("there is no built-in recipe `{name}`"))
-                .with_help(suggest(name, Self::built_in_names()))
-        };
-        let (name, text) =
-            catalog::CATALOG.iter().find(|(known, _)| *known == name).ok_or_else(unknown)?;
-        Self::parse(name, (*text).to_owned())
+        Self::from_tree(catalog::tree(name)?)
     }
 
     /// The names of the built-in recipes, sorted.
     pub fn built_in_names() -> impl Iterator<Item = &'static str> {
         catalog::CATALOG.iter().map(|(name, _)| *name)
+    }
+
+    /// The names of the built-in recipes whose own text has `word` in quotes. Those are the likely
+    /// ones for a model of that type, and finding them takes no parsing.
+    #[doc(hidden)]
+    pub fn built_in_names_mentioning(word: &str) -> impl Iterator<Item = &'static str> + use<> {
+        let quoted = format!("'{word}'");
+        catalog::CATALOG
+            .iter()
+            .filter(move |(_, text)| text.contains(&quoted))
+            .map(|(name, _)| *name)
     }
 
     /// Starts a recipe in Rust.
@@ -107,6 +121,27 @@ impl Recipe {
     /// Its TOML.
     pub fn text(&self) -> &str {
         &self.document.text
+    }
+
+    /// TOML that does the same, with its parents and its parts written into it.
+    pub fn expanded_text(&self) -> String {
+        match &self.expanded {
+            Some(expanded) => print::expanded(&self.about, expanded),
+            None => self.text().to_owned(),
+        }
+    }
+
+    /// Whether it is only a part, for other recipes to `use`.
+    #[doc(hidden)]
+    pub fn is_part(&self) -> bool {
+        self.expanded.is_none()
+    }
+
+    /// Whether it writes a model's vision or audio projector, rather than the model.
+    #[doc(hidden)]
+    pub fn is_projector(&self) -> bool {
+        let flag = self.expanded.as_ref().and_then(|expanded| expanded.top.node("projector"));
+        flag.is_some_and(|flag| !flag.is_false())
     }
 
     /// The further inputs that it declares. Every recipe also takes `config`, a JSON file that stands in for
@@ -136,11 +171,6 @@ impl Recipe {
         self.base.detect.is_some()
     }
 
-    /// Whether it recognises the inputs as its kind of model.
-    pub fn detects(&self, inputs: &Inputs<'_>) -> Result<bool> {
-        crate::apply::detects(self, inputs)
-    }
-
     /// The way back. A rule without an inverse is an error when that is applied.
     pub fn reverse(&self) -> Result<Self> {
         if !self.outputs.is_empty() || self.inverted.is_some() {
@@ -152,69 +182,82 @@ impl Recipe {
             return Err(Error::unsupported(format!("the recipe has no inverse: {why}"))
                 .in_file(self.name()));
         }
-        let Section { vars, ranges, template, rules, .. } = self.base.clone();
-        let mut base = Section { vars, ranges, template, ..Section::default() };
-        base.extend(&self.way_back);
-        Ok(Self { base, inverted: Some(rules), ..self.clone() })
+        let base = self.base.reversed(self.way_back.clone());
+        Ok(Self { base, inverted: Some(self.base.rules.clone()), ..self.clone() })
     }
 
-    /// Plans the conversion from headers alone, and checks that it is complete: every source tensor is
-    /// used or dropped by a rule, and every wanted one is there with the right shape. Otherwise one error
-    /// lists them all.
-    pub fn apply(&self, inputs: &Inputs<'_>, builtins: &Builtins) -> Result<Plan> {
-        crate::apply::apply(self, inputs, builtins)
+    /// A warning for each of its own variables that nothing reads, which is usually misspelt.
+    pub(crate) fn unused_variables(&self) -> Vec<Notice> {
+        let Some(expanded) = self.expanded.as_ref().filter(|_| !self.document.built_in) else {
+            return Vec::new();
+        };
+        let outputs = expanded.outputs.iter().map(|(_, output)| output);
+        let layers: Vec<&Layer> =
+            [&expanded.top, &expanded.reverse].into_iter().chain(outputs).collect();
+        let mut words = HashSet::from(["config"]);
+        let mut stored = HashSet::new();
+        for layer in &layers {
+            layer.nodes().for_each(|node| node.collect_words(&mut words));
+            for key in layer.table("keys") {
+                words.insert(&key.key);
+                stored.insert(format!("stored_{}", key.key));
+            }
+        }
+
+        let mut notices = Vec::new();
+        for variable in layers.iter().flat_map(|layer| layer.table("vars")) {
+            let is_own = Arc::ptr_eq(variable.key_place.document(), &self.document);
+            if is_own && !words.contains(variable.key.as_str()) && !stored.contains(&variable.key) {
+                let (place, name) = (variable.key_place.location(), &variable.key);
+                let message = format!("{place}: nothing uses the variable `{name}`");
+                notices.push(Notice::warning(message).with_code("unused-variable"));
+            }
+        }
+        notices
     }
 
     fn parse(name: &str, text: String) -> Result<Self> {
-        let document = Arc::new(Document { name: name.to_owned(), text });
-        let root = Node::parse(&document)?;
-        let version =
-            root.entries()?.iter().find(|entry| entry.key == "format").map(|entry| &entry.value);
-        let version = version.ok_or_else(|| {
-            root.place.error("the recipe has no version", "begin it with `format = 1`")
-        })?;
-        if version.number()? != FORMAT {
-            return Err(version
-                .place
-                .error("this release reads recipes of format 1", "upgrade tensorferry"));
-        }
-        let table = root.table(
-            &[section::KEYS, &["format", "about", "extends", "inputs", "outputs", "reverse"]]
-                .concat(),
-        )?;
+        let document = Arc::new(Document { name: name.to_owned(), text, built_in: false });
+        Self::from_tree(&Node::parse(&document)?)
+    }
 
-        let mut recipe = parent(&table)?.unwrap_or_else(|| Self {
-            document: document.clone(),
-            about: String::new(),
+    fn from_tree(root: &Node) -> Result<Self> {
+        let Some(version) = root.child("format") else {
+            return Err(root
+                .place
+                .error("the recipe has no version", "begin it with `format = 1`"));
+        };
+        if version.number()? != FORMAT {
+            let message = "this release reads recipes of format 1";
+            return Err(version.place.error(message, "upgrade tensorferry"));
+        }
+        let own = Table::new(&root.place, root.entries()?);
+        let mut recipe = Self {
+            document: root.place.document().clone(),
+            about: own.get("about", Node::string)?.unwrap_or_default(),
+            expanded: None,
             inputs: IndexMap::new(),
             base: Section::default(),
             outputs: Vec::new(),
             way_back: Section::default(),
             inverted: None,
-        });
-        recipe.document = document;
-        recipe.about = table.get("about", Node::string)?.unwrap_or_default();
-        recipe.inputs.extend(table.map::<_, Vec<_>>("inputs", read_input)?);
-        let own = Section::read(&table)?;
-        recipe.base.extend(&own);
-        recipe.outputs.iter_mut().for_each(|output| output.extend(&own));
-        let way_back = table.get("reverse", |node| Section::read(&node.table(section::KEYS)?))?;
-        recipe.way_back.extend(&way_back.unwrap_or_default());
-        if let Some(extra) =
-            table.get("outputs", Node::entries)?.and_then(|all| all.get(MAX_OUTPUTS))
-        {
-            let message = format!("a recipe has at most {MAX_OUTPUTS} outputs");
-            return Err(extra.key_place.error(message, "divide it into several recipes"));
+        };
+        if own.flag("part")? {
+            return Ok(recipe);
         }
-        let outputs: Vec<(String, Section)> = table.map("outputs", |entry| {
-            let table = entry.value.table(&[section::KEYS, &["extends"]].concat())?;
-            table.require("file", Ok)?;
-            let mut output = parent(&table)?.map(|parent| parent.base).unwrap_or_default();
-            output.extend(&recipe.base);
-            output.extend(&Section::read(&table)?);
-            Ok(output)
-        })?;
-        recipe.outputs.extend(outputs.into_iter().map(|(_, output)| output));
+
+        own.flag("projector")?;
+        let expanded = Expanded::of(root)?;
+        let read = |layer: &Layer| Section::read(&Table::new(&root.place, &layer.entries()));
+        for entry in expanded.top.table("inputs") {
+            recipe.inputs.insert(entry.key.clone(), read_input(entry)?);
+        }
+        recipe.base = read(&expanded.top)?;
+        recipe.way_back = read(&expanded.reverse)?;
+        for (_, output) in &expanded.outputs {
+            recipe.outputs.push(read(output)?);
+        }
+        recipe.expanded = Some(Arc::new(expanded));
         Ok(recipe)
     }
 }
@@ -225,16 +268,6 @@ impl FromStr for Recipe {
     fn from_str(text: &str) -> Result<Self> {
         Self::parse("recipe", text.trim_start_matches('\u{feff}').to_owned())
     }
-}
-
-fn parent(table: &Table<'_>) -> Result<Option<Recipe>> {
-    table.get("extends", |node| match node.text()? {
-        file if file.contains(['.', '/']) => Err(node.place.error(
-            "only a built-in recipe can be extended",
-            "copy that file's text into this one",
-        )),
-        name => Recipe::built_in(name).map_err(|error| node.place.blame(error)),
-    })
 }
 
 fn read_input(entry: &Entry) -> Result<InputSpec> {

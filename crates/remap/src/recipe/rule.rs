@@ -3,64 +3,58 @@
 use tensorferry_store::{DType, Error, Result};
 
 use super::formula::{Expr, Text};
+use super::step::{self, Step};
 use super::table::{Content, Entry, Node, Place, Table};
 use crate::expr::Val;
 use crate::inputs::MAIN;
 use crate::pattern::Pattern;
-use crate::rearrange::Rearrange;
 
 const KEYS: &[&str] = &[
-    "from",
-    "to",
-    "drop",
-    "values",
-    "when",
-    "optional",
-    "fallback",
-    "copy",
-    "rank",
-    "shape",
-    "concat",
-    "stack",
-    "slice",
-    "transpose",
-    "rearrange",
-    "reshape",
-    "scale",
-    "offset",
-    "grow",
-    "split",
-    "unstack",
-    "sizes",
-    "cast",
+    "from", "to", "drop", "values", "when", "optional", "fallback", "copy", "amend", "rank",
+    "shape", "concat", "stack", "split", "unstack", "sizes", "parts", "cast",
+];
+const EXCLUSIVE: [[&str; 2]; 6] = [
+    ["drop", "to"],
+    ["values", "from"],
+    ["concat", "stack"],
+    ["split", "unstack"],
+    ["fallback", "copy"],
+    ["drop", "values"],
 ];
 
-/// Sources are joined, go through the steps, and are parted into the targets.
+/// The dtypes that a tensor can be cast to without a built-in.
+pub(crate) const FLOATS: [DType; 4] = [DType::F16, DType::BF16, DType::F32, DType::F64];
+
+/// Sources are joined into one tensor, which goes through the steps, and is parted into targets.
 #[derive(Clone, Debug)]
 pub(crate) struct Rule {
     pub(crate) place: Place,
-    /// A rule replaces the inherited ones with the same key.
-    pub(super) key: String,
     pub(crate) input: String,
-    /// The prefixes of the rule's group, on the source side and the target side.
-    pub(crate) group: [Text; 2],
-    /// Empty for a constant.
-    pub(crate) from: Vec<Slot<Text>>,
-    /// Empty for a drop.
-    pub(crate) to: Vec<Slot<Text>>,
+    /// It has no slots in a constant.
+    pub(crate) from: Side,
+    /// It has no slots in a drop.
+    pub(crate) to: Side,
     pub(crate) when: Vec<Expr>,
     pub(crate) optional: Option<Expr>,
     pub(crate) claim: Claim,
     pub(crate) rank: Option<usize>,
-    /// The shape of each source and of each target.
-    pub(crate) shapes: [Option<Expr>; 2],
     pub(crate) values: Option<Expr>,
-    pub(crate) join: Option<Seam>,
     pub(crate) steps: Vec<Step>,
-    pub(crate) part: Option<Seam>,
-    pub(crate) cast: Option<DType>,
+    pub(crate) cast: Option<DTypeName>,
     /// Whether it was made by inverting another.
     pub(crate) is_inverse: bool,
+}
+
+/// The sources or the targets of a rule. Its inverse has the two swapped.
+#[derive(Clone, Debug)]
+pub(crate) struct Side {
+    /// The prefix that its group gives every name.
+    pub(crate) prefix: Text,
+    pub(crate) slots: Vec<Slot<Text>>,
+    /// The shape of each of its tensors.
+    pub(crate) shape: Option<Expr>,
+    /// How its tensors make up the one that goes through the steps, if there are several.
+    pub(crate) assembly: Option<Assembly>,
 }
 
 /// A place in a concatenation or a split: a tensor, or a stretch of one value.
@@ -87,40 +81,46 @@ pub(crate) enum Claim {
 }
 
 #[derive(Clone, Debug)]
-pub(crate) enum Seam {
-    Axis {
-        axis: usize,
-        sizes: Option<Expr>,
-    },
-    /// A new first axis, indexed by this capture.
-    Capture(String),
+pub(crate) enum Assembly {
+    /// One slot after another along an axis. `parts` has steps for each slot, or is empty.
+    Along { axis: usize, sizes: Option<Expr>, parts: Vec<Vec<Step>> },
+    /// On a new first axis, which is indexed by this capture.
+    Stacked(String),
 }
 
+/// The name of a dtype. The quantised ones come with the built-ins, and so are looked up late.
 #[derive(Clone, Debug)]
-pub(crate) enum Step {
-    Slice {
-        axis: usize,
-        start: Option<Expr>,
-        end: Option<Expr>,
-    },
-    Transpose,
-    Rearrange(Rearrange),
-    Reshape(Expr),
-    Affine {
-        scale: Option<Expr>,
-        offset: Option<Expr>,
-        inverse: bool,
-    },
-    /// `fill` is `None` for the mean of the rows.
-    Grow {
-        rows: Expr,
-        fill: Option<f64>,
-    },
+pub(crate) struct DTypeName {
+    pub(crate) name: String,
+    pub(crate) place: Place,
+}
+
+impl DTypeName {
+    /// Any dtype.
+    pub(super) fn read(node: &Node) -> Result<Self> {
+        let name = node.string()?;
+        if !may_be_quantised(&name) {
+            name.parse::<DType>().map_err(|error| node.place.blame(error))?;
+        }
+        Ok(Self { name, place: node.place.clone() })
+    }
+
+    /// A dtype that can be cast to.
+    pub(super) fn read_target(node: &Node) -> Result<Self> {
+        if !may_be_quantised(node.text()?) {
+            node.choice(&FLOATS.map(DType::name))?;
+        }
+        Self::read(node)
+    }
+}
+
+fn may_be_quantised(name: &str) -> bool {
+    name.contains('q') || name.ends_with("fp4")
 }
 
 /// What the rules of one `[[group]]` share.
 #[derive(Default)]
-pub(super) struct Group {
+struct Group {
     from: String,
     to: String,
     input: Option<String>,
@@ -138,56 +138,41 @@ pub(super) fn read_group(node: &Node) -> Result<Vec<Rule>> {
         when: table.get("when", Expr::read)?,
         optional: table.get("optional", Expr::read)?,
     };
-    table.require("tensors", |tensors| read_rules(tensors, &group))
-}
-
-pub(super) fn read_rules(tensors: &Node, group: &Group) -> Result<Vec<Rule>> {
     let mut rules = Vec::new();
-    for entry in tensors.entries()? {
+    for entry in table.require("tensors", Node::entries)? {
         for node in entry.value.items() {
-            rules.push(read_rule(entry, node, group)?);
+            rules.push(read_rule(entry, node, &group)?);
         }
     }
     Ok(rules)
 }
 
-fn name(prefix: &str, text: &str, place: &Place) -> Result<Slot<Text>> {
-    let text = Text::new(&format!("{prefix}{text}"), place)?;
-    let literal: String = text.pieces.iter().map(|(literal, _)| literal.as_str()).collect();
-    Pattern::parse(&literal).map_err(|error| place.blame(error))?;
-    Ok(Slot::Name(text))
-}
-
-fn slot(prefix: &str, node: &Node) -> Result<Slot<Text>> {
-    match &node.content {
-        Content::Scalar(value @ (Val::Int(_) | Val::Float(_))) => value.as_f64().map(Slot::Fill),
-        _ => name(prefix, node.text()?, &node.place),
+/// An entry of `[rename]`, which is a rule that changes nothing but a name.
+pub(super) fn read_rename(entry: &Entry) -> Result<Rule> {
+    if entry.value.text().is_err() {
+        entry.value.table(&["to", "when"])?.require("to", Node::text)?;
     }
+    read_rule(entry, &entry.value, &Group::default())
 }
 
 fn read_rule(entry: &Entry, node: &Node, group: &Group) -> Result<Rule> {
-    let (place, input) = (&entry.key_place, group.input.as_deref().unwrap_or(MAIN));
+    let place = &entry.key_place;
     let mut rule = Rule {
         place: place.clone(),
-        key: format!("{input}:{}{}", group.from, entry.key),
-        input: input.to_owned(),
-        group: [Text::new(&group.from, place)?, Text::new(&group.to, place)?],
-        from: vec![name(&group.from, &entry.key, place)?],
-        to: vec![name(&group.to, &entry.key, place)?],
+        input: group.input.as_deref().unwrap_or(MAIN).to_owned(),
+        from: Side::named(&group.from, entry)?,
+        to: Side::named(&group.to, entry)?,
         when: group.when.iter().cloned().collect(),
         optional: group.optional.clone(),
         claim: Claim::Sole,
         rank: None,
-        shapes: [None, None],
         values: None,
-        join: None,
         steps: Vec::new(),
-        part: None,
         cast: None,
         is_inverse: false,
     };
     if let Content::Text(_) = node.content {
-        rule.to = vec![slot(&group.to, node)?];
+        rule.to.slots = vec![read_slot(&group.to, node)?];
         return Ok(rule);
     }
     if place.is_followed_by('.') {
@@ -196,163 +181,173 @@ fn read_rule(entry: &Entry, node: &Node, group: &Group) -> Result<Rule> {
         );
     }
 
-    let table = node.table(KEYS)?;
-    for keys in [
-        ["drop", "to"],
-        ["values", "from"],
-        ["concat", "stack"],
-        ["split", "unstack"],
-        ["fallback", "copy"],
-        ["drop", "values"],
-    ] {
-        table.at_most_one(&keys)?;
-    }
-    if let (Some(sizes), None) = (table.node("sizes"), table.node("concat").or(table.node("split")))
-    {
-        return Err(sizes
-            .place
-            .error("`sizes` is for `concat` or `split`", "add one of them, or remove it"));
-    }
-    if table.node("from").is_some() {
-        rule.from = table.list("from", |node| slot(&group.from, node))?;
-    }
-    if table.node("to").is_some() {
-        rule.to = table.list("to", |node| slot(&group.to, node))?;
-    }
-    let sizes = table.get("sizes", Expr::read)?;
-    let seam = |slots: &[Slot<Text>], side: &str, along: &str, over: &str| match (
-        table.get(along, Node::number)?,
-        slots,
-    ) {
-        _ if slots.iter().all(|slot| slot.name().is_none()) => {
-            Err(place.error(format!("`{side}` has no name"), "add one"))
-        }
-        (Some(axis), _) => Ok(Some(Seam::Axis { axis, sizes: sizes.clone() })),
-        (None, [_]) => Ok(table.get(over, Node::string)?.map(Seam::Capture)),
-        (None, _) => Err(place.error(
-            format!("several names in `{side}` need an axis"),
-            format!("add `{along} = 0`"),
-        )),
-    };
-    (rule.join, rule.part) =
-        (seam(&rule.from, "from", "concat", "stack")?, seam(&rule.to, "to", "split", "unstack")?);
+    let table = node.table(&[KEYS, step::KEYS].concat())?;
+    check_combination(&table)?;
+    rule.from.read(&table, ["from", "concat", "stack"], &group.from, place)?;
+    rule.to.read(&table, ["to", "split", "unstack"], &group.to, place)?;
+    rule.from.shape = table.get("shape", Expr::read)?;
     rule.values = table.get("values", Expr::read)?;
     if rule.values.is_some() {
-        rule.from.clear();
+        rule.from.slots.clear();
     }
     if table.flag("drop")? {
-        rule.to.clear();
+        rule.to.slots.clear();
     }
     rule.when.extend(table.get("when", Expr::read)?);
     rule.optional = table.get("optional", Expr::read)?.or(rule.optional);
-    rule.claim = match (table.flag("fallback")?, table.flag("copy")?) {
-        (true, _) => Claim::Fallback,
-        (_, true) => Claim::Copy,
-        _ => Claim::Sole,
-    };
+    if table.flag("fallback")? {
+        rule.claim = Claim::Fallback;
+    } else if table.flag("copy")? {
+        rule.claim = Claim::Copy;
+    }
     rule.rank = table.get("rank", Node::number)?;
-    rule.shapes[0] = table.get("shape", Expr::read)?;
-    rule.steps = read_steps(&table)?;
-    rule.cast = table.get("cast", read_dtype)?;
+    rule.steps = step::read_steps(&table)?;
+    rule.cast = table.get("cast", DTypeName::read_target)?;
     Ok(rule)
 }
 
-fn read_steps(table: &Table<'_>) -> Result<Vec<Step>> {
-    let slice = table.get("slice", |node| {
-        let table = node.table(&["axis", "start", "end"])?;
-        let axis = table.get("axis", Node::number)?.unwrap_or(0);
-        Ok(Step::Slice {
-            axis,
-            start: table.get("start", Expr::read)?,
-            end: table.get("end", Expr::read)?,
-        })
-    })?;
-    let rearrange = table.get("rearrange", |node| {
-        Rearrange::parse(node.text()?).map(Step::Rearrange).map_err(|error| node.place.blame(error))
-    })?;
-    let reshape = table.get("reshape", Expr::read)?.map(Step::Reshape);
-    let permutes = |error: Error| {
-        error.with_help(
-            "it swaps the last two axes; for another order, use `rearrange = \"a b c -> c a b\"`",
-        )
-    };
-    let transpose = table.flag("transpose").map_err(permutes)?.then_some(Step::Transpose);
-    let (scale, offset) = (table.get("scale", Expr::read)?, table.get("offset", Expr::read)?);
-    let affine = (scale.is_some() || offset.is_some()).then_some(Step::Affine {
-        scale,
-        offset,
-        inverse: false,
-    });
-    let grow = table.get("grow", |node| {
-        let table = node.table(&["rows", "fill"])?;
-        let fill = table.require("fill", |fill| match &fill.content {
-            Content::Scalar(value) => {
-                value.as_f64().map(Some).map_err(|error| fill.place.blame(error))
-            }
-            _ => fill.choice(&["mean"]).map(|_| None),
-        })?;
-        Ok(Step::Grow { rows: table.require("rows", Expr::read)?, fill })
-    })?;
-    Ok([slice, transpose, rearrange, reshape, affine, grow].into_iter().flatten().collect())
+fn check_combination(table: &Table<'_>) -> Result<()> {
+    EXCLUSIVE.iter().try_for_each(|keys| table.at_most_one(keys))?;
+    let has_axis = table.node("concat").or(table.node("split")).is_some();
+    for key in ["sizes", "parts"] {
+        if let (Some(node), false) = (table.node(key), has_axis) {
+            let message = format!("`{key}` is for `concat` or `split`");
+            return Err(node.place.error(message, "add one of them, or remove it"));
+        }
+    }
+    if table.node("parts").is_some() {
+        table.at_most_one(&["concat", "split"])?;
+    }
+    Ok(())
 }
 
-/// The dtypes that a tensor can be cast to without a mix.
-pub(crate) const FLOATS: [DType; 4] = [DType::F16, DType::BF16, DType::F32, DType::F64];
+fn read_slot(prefix: &str, node: &Node) -> Result<Slot<Text>> {
+    match &node.content {
+        Content::Scalar(value @ (Val::Int(_) | Val::Float(_))) => value.as_f64().map(Slot::Fill),
+        _ => read_name(prefix, node.text()?, &node.place),
+    }
+}
 
-pub(super) fn read_dtype(node: &Node) -> Result<DType> {
-    node.choice(&FLOATS.map(DType::name))?.parse()
+fn read_name(prefix: &str, text: &str, place: &Place) -> Result<Slot<Text>> {
+    let text = Text::new(&format!("{prefix}{text}"), place)?;
+    let literal: String = text.pieces.iter().map(|(literal, _)| literal.as_str()).collect();
+    Pattern::parse(&literal).map_err(|error| place.blame(error))?;
+    Ok(Slot::Name(text))
+}
+
+impl Side {
+    /// The side whose one tensor is named by the rule's key.
+    fn named(prefix: &str, entry: &Entry) -> Result<Self> {
+        Ok(Self {
+            prefix: Text::new(prefix, &entry.key_place)?,
+            slots: vec![read_name(prefix, &entry.key, &entry.key_place)?],
+            shape: None,
+            assembly: None,
+        })
+    }
+
+    /// Reads what `table` says under this side's three keys.
+    fn read(
+        &mut self,
+        table: &Table<'_>,
+        keys: [&str; 3],
+        prefix: &str,
+        place: &Place,
+    ) -> Result<()> {
+        let [names, along, stacked] = keys;
+        if table.node(names).is_some() {
+            self.slots = table.list(names, |node| read_slot(prefix, node))?;
+        }
+        if self.slots.iter().all(|slot| slot.name().is_none()) {
+            return Err(place.error(format!("`{names}` has no name"), "add one"));
+        }
+        if let Some(axis) = table.get(along, Node::number)? {
+            let parts = table.list("parts", step::read_table)?;
+            if !parts.is_empty() && parts.len() != self.slots.len() {
+                let message = format!("`parts` should have one table for each of `{names}`");
+                return Err(place.error(message, "`{}` leaves a part as it is"));
+            }
+            let sizes = table.get("sizes", Expr::read)?;
+            self.assembly = Some(Assembly::Along { axis, sizes, parts });
+        } else if self.slots.len() == 1 {
+            self.assembly = table.get(stacked, Node::string)?.map(Assembly::Stacked);
+        } else {
+            let message = format!("several names in `{names}` need an axis");
+            return Err(place.error(message, format!("add `{along} = 0`")));
+        }
+        Ok(())
+    }
+
+    /// The capture that it is stacked over.
+    pub(crate) fn stacked(&self) -> Option<&str> {
+        if let Some(Assembly::Stacked(capture)) = &self.assembly { Some(capture) } else { None }
+    }
+
+    pub(crate) fn names(&self) -> impl Iterator<Item = &Text> {
+        self.slots.iter().filter_map(Slot::name)
+    }
 }
 
 impl Rule {
-    /// How many more axes its targets have than its sources, short of a `reshape`.
-    fn added_axes(&self) -> isize {
-        let stacks = |seam: &Option<Seam>| isize::from(matches!(seam, Some(Seam::Capture(_))));
-        let rearranged =
-            |step: &Step| if let Step::Rearrange(how) = step { how.added_axes() } else { 0 };
-        stacks(&self.join) + self.steps.iter().map(rearranged).sum::<isize>() - stacks(&self.part)
+    /// The names that its shapes, values and operations may read.
+    pub(crate) fn names_in_operations(&self) -> Vec<&str> {
+        let mut exprs: Vec<&Expr> = self.values.iter().collect();
+        let mut steps: Vec<&Step> = self.steps.iter().collect();
+        for side in [&self.from, &self.to] {
+            exprs.extend(&side.shape);
+            if let Some(Assembly::Along { sizes, parts, .. }) = &side.assembly {
+                exprs.extend(sizes);
+                steps.extend(parts.iter().flatten());
+            }
+        }
+        let mut names = Vec::new();
+        exprs.into_iter().for_each(|expr| expr.ast.collect_names(&mut names));
+        steps.into_iter().for_each(|step| step.collect_names(&mut names));
+        names
     }
 
     /// The rule that undoes this one; `None` if there is nothing to undo.
     pub(crate) fn inverse(&self) -> Result<Option<Self>> {
-        let one_way = |why: &str| {
-            self.place.blame(Error::unsupported(format!("this rule has no inverse: {why}")).with_help(
-                "give the rule `when = \"not options.reverse\"`, and put one for the way back under `[reverse.tensors]`",
-            ))
-        };
-        let mut rule = self.clone();
+        self.try_inverse().map_err(|why| {
+            let help = "give the rule `when = \"not options.reverse\"`, and put one for the way \
+                        back under `[reverse.tensors]`";
+            let message = format!("this rule has no inverse: {}", why.message());
+            self.place.blame(Error::unsupported(message).with_help(help))
+        })
+    }
+
+    fn try_inverse(&self) -> Result<Option<Self>> {
         if self.input != MAIN {
-            return Err(one_way("it reads a further input"));
+            return Err(Error::unsupported("it reads a further input"));
         }
-        if self.to.is_empty() {
-            return if self.optional.is_some() {
-                Ok(None)
-            } else {
-                Err(one_way("it drops tensors that are not `optional`"))
+        if self.to.slots.is_empty() {
+            return match self.optional {
+                Some(_) => Ok(None),
+                None => Err(Error::unsupported("it drops tensors that are not `optional`")),
             };
         }
-        std::mem::swap(&mut rule.from, &mut rule.to);
-        std::mem::swap(&mut rule.join, &mut rule.part);
-        rule.group.reverse();
-        rule.shapes.reverse();
-        rule.steps.reverse();
-        (rule.cast, rule.is_inverse) = (None, true);
-        rule.rank = self.rank.and_then(|rank| rank.checked_add_signed(self.added_axes()));
-        if self.from.is_empty() || self.claim == Claim::Copy {
+        let stacks = |side: &Side| isize::from(side.stacked().is_some());
+        let rearranged: isize = self.steps.iter().map(Step::added_axes).sum();
+        let added_axes = stacks(&self.from) + rearranged - stacks(&self.to);
+        let mut rule = Self {
+            from: self.to.clone(),
+            to: self.from.clone(),
+            rank: self.rank.and_then(|rank| rank.checked_add_signed(added_axes)),
+            values: None,
+            cast: None,
+            is_inverse: true,
+            ..self.clone()
+        };
+        if self.from.slots.is_empty() || self.claim == Claim::Copy {
             // What was made from nothing, or made twice, is dropped.
-            return Ok(Some(Self { to: Vec::new(), values: None, claim: Claim::Sole, ..rule }));
+            rule.to.slots.clear();
+            rule.claim = Claim::Sole;
+            return Ok(Some(rule));
         }
-        for step in &mut rule.steps {
-            match step {
-                Step::Slice { .. } => return Err(one_way("a slice loses values")),
-                Step::Grow { .. } => return Err(one_way("the size before growing is not known")),
-                Step::Reshape(_) => {
-                    return Err(one_way(
-                        "`reshape` forgets the old shape, which `rearrange` does not",
-                    ));
-                }
-                Step::Transpose => {}
-                Step::Rearrange(rearrange) => *rearrange = rearrange.inverse(),
-                Step::Affine { inverse, .. } => *inverse = !*inverse,
+        rule.steps = step::inverse(&self.steps)?;
+        for side in [&mut rule.from, &mut rule.to] {
+            if let Some(Assembly::Along { parts, .. }) = &mut side.assembly {
+                *parts = parts.iter().map(|steps| step::inverse(steps)).collect::<Result<_>>()?;
             }
         }
         Ok(Some(rule))

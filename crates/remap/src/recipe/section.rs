@@ -1,11 +1,13 @@
-//! Everything that describes one output: how it is written in TOML, and how one section extends another.
+//! Everything that describes one output: how it is written in TOML.
 
 use indexmap::IndexMap;
-use tensorferry_store::{DType, NoticeKind, Result};
+use tensorferry_store::{NoticeKind, Result};
 
 use super::formula::{Expr, Text};
-use super::rule::{self, Group, Rule};
+use super::keys::Key;
+use super::rule::{self, DTypeName, Rule};
 use super::table::{Content, Entry, Node, Place, Table};
+use crate::expr::{Ast, Val};
 use crate::inputs::MAIN;
 
 pub(super) const KEYS: &[&str] = &[
@@ -17,6 +19,11 @@ pub(super) const KEYS: &[&str] = &[
     "carry",
     "keep_metadata",
     "template",
+    "wrap",
+    "sub_folders",
+    "keys",
+    "keys_in",
+    "rename",
     "vars",
     "ranges",
     "builtins",
@@ -28,7 +35,7 @@ pub(super) const KEYS: &[&str] = &[
     "cast",
 ];
 const FORMATS: &[&str] = &["safetensors", "torch", "paddle", "ggml", "gguf"];
-const TYPES: [&str; 12] =
+pub(super) const TYPES: [&str; 12] =
     ["u8", "i8", "u16", "i16", "u32", "i32", "u64", "i64", "f32", "f64", "bool", "string"];
 
 #[derive(Clone, Debug, Default)]
@@ -42,12 +49,16 @@ pub(crate) struct Section {
     pub(crate) carry: Option<Option<String>>,
     pub(crate) keep_metadata: Option<bool>,
     pub(crate) template: Option<Template>,
+    pub(crate) wrap: Option<Text>,
+    pub(crate) sub_folders: Option<Expr>,
+    pub(super) keys: Vec<Key>,
     pub(crate) vars: IndexMap<String, Expr>,
     pub(crate) ranges: IndexMap<String, Expr>,
     pub(crate) builtins: IndexMap<String, BuiltinCall>,
     pub(crate) checks: Vec<Check>,
     pub(crate) metadata: IndexMap<String, MetadataKey>,
     pub(crate) files: IndexMap<String, JsonFile>,
+    pub(crate) renames: Vec<Rule>,
     pub(crate) rules: Vec<Rule>,
     pub(crate) casts: Vec<CastRule>,
 }
@@ -72,6 +83,7 @@ pub(crate) struct BuiltinCall {
 
 #[derive(Clone, Debug)]
 pub(crate) struct Check {
+    pub(crate) name: Option<String>,
     pub(crate) that: Expr,
     /// `None` is an error.
     pub(crate) level: Option<NoticeKind>,
@@ -105,18 +117,16 @@ pub(crate) struct JsonFile {
 pub(crate) struct CastRule {
     pub(crate) names: Vec<Text>,
     pub(crate) ranks: Vec<usize>,
-    pub(crate) from: Vec<String>,
+    pub(crate) from: Vec<DTypeName>,
     pub(crate) when: Option<Expr>,
-    pub(crate) to: DType,
+    pub(crate) to: DTypeName,
 }
 
 impl Section {
     pub(super) fn read(table: &Table<'_>) -> Result<Self> {
-        let mut rules = table
-            .get("tensors", |node| rule::read_rules(node, &Group::default()))?
-            .unwrap_or_default();
-        rules.extend(table.list("group", rule::read_group)?.into_iter().flatten());
-        Ok(Self {
+        let renames: Vec<(String, Rule)> = table.map("rename", rule::read_rename)?;
+        let keys: Vec<(String, Key)> = table.map("keys", Key::read)?;
+        let mut section = Self {
             to: table.get("to", |node| node.choice(FORMATS))?,
             file: table.get("file", Text::read)?,
             when: table.get("when", Expr::read)?,
@@ -128,39 +138,38 @@ impl Section {
             })?,
             keep_metadata: table.get("keep_metadata", Node::flag)?,
             template: table.get("template", read_template)?,
+            wrap: table.get("wrap", Text::read)?,
+            sub_folders: table.get("sub_folders", Expr::read)?,
+            keys: Vec::new(),
             vars: expressions(table, "vars")?,
             ranges: expressions(table, "ranges")?,
             builtins: table.map("builtins", read_call)?,
             checks: table.list("check", read_check)?,
             metadata: table.map("metadata", read_metadata_key)?,
             files: table.map("files", read_file)?,
-            rules,
+            renames: renames.into_iter().map(|(_, rename)| rename).collect(),
+            rules: table.list("group", rule::read_group)?.into_iter().flatten().collect(),
             casts: table.list("cast", read_cast)?,
-        })
+        };
+        let config = table.get("keys_in", Node::text)?.unwrap_or("config");
+        for (_, key) in keys {
+            key.add_to(&mut section, config);
+            section.keys.push(key);
+        }
+        Ok(section)
     }
 
-    /// Lays `child` over this section. Its entries replace those with the same key, and its casts come first.
-    pub(super) fn extend(&mut self, child: &Self) {
-        let child = child.clone();
-        self.to = child.to.or(self.to);
-        self.file = child.file.or(self.file.take());
-        self.when = child.when.or(self.when.take());
-        self.detect = child.detect;
-        self.dtype = child.dtype.or(self.dtype.take());
-        self.carry = child.carry.or(self.carry.take());
-        self.keep_metadata = child.keep_metadata.or(self.keep_metadata);
-        self.template = child.template.or(self.template.take());
-        self.vars.extend(child.vars);
-        self.ranges.extend(child.ranges);
-        self.builtins.extend(child.builtins);
-        self.checks.extend(child.checks);
-        self.metadata.extend(child.metadata);
-        self.files.extend(child.files);
-        let replaced: std::collections::HashSet<&str> =
-            child.rules.iter().map(|rule| rule.key.as_str()).collect();
-        self.rules.retain(|rule| !replaced.contains(rule.key.as_str()));
-        self.rules.extend(child.rules);
-        self.casts.splice(..0, child.casts);
+    /// The way back: `own`, which is `[reverse]`, with what it shares with the way out.
+    pub(super) fn reversed(&self, mut own: Self) -> Self {
+        for (shared, own) in [(&self.vars, &mut own.vars), (&self.ranges, &mut own.ranges)] {
+            let overrides = std::mem::replace(own, shared.clone());
+            own.extend(overrides);
+        }
+        own.template = own.template.or_else(|| self.template.clone());
+        own.sub_folders = own.sub_folders.or_else(|| self.sub_folders.clone());
+        own.renames.splice(..0, self.renames.clone());
+        super::keys::add_way_back(&self.keys, &mut own);
+        own
     }
 }
 
@@ -190,11 +199,12 @@ fn read_call(entry: &Entry) -> Result<BuiltinCall> {
 }
 
 fn read_check(node: &Node) -> Result<Check> {
-    let table = node.table(&["that", "error", "warning", "note", "help"])?;
+    let table = node.table(&["name", "that", "error", "warning", "note", "help"])?;
     table.at_most_one(&["error", "warning", "note"])?;
     let levels = [("warning", NoticeKind::Warning), ("note", NoticeKind::Note)];
     let level = levels.into_iter().find(|(key, _)| table.node(key).is_some());
     Ok(Check {
+        name: table.get("name", Node::string)?,
         that: table.require("that", Expr::read)?,
         level: level.map(|(_, kind)| kind),
         message: table.require(level.map_or("error", |(key, _)| key), Text::read)?,
@@ -219,6 +229,16 @@ fn read_metadata_key(entry: &Entry) -> Result<MetadataKey> {
     match &node.content {
         Content::Text(_) => plain(MetadataValue::Text(Text::read(node)?)),
         _ if node.flag().is_ok() => plain(MetadataValue::Typed("bool", Expr::read(node)?)),
+        // It only displaces an inherited key.
+        Content::Table(_) if node.child("drop").is_some() => {
+            let never =
+                Expr { ast: Ast::Literal(Val::Bool(false)).into(), place: node.place.clone() };
+            if !node.table(&["drop"])?.flag("drop")? {
+                return Err(untyped());
+            }
+            let value = MetadataValue::Typed("bool", never.clone());
+            Ok(MetadataKey { key, value, when: Some(never), optional: true })
+        }
         Content::Table(_) => {
             let table = node.table(&[&TYPES[..], &["when", "optional"]].concat())?;
             table.at_most_one(&TYPES)?;
@@ -250,17 +270,8 @@ fn read_cast(node: &Node) -> Result<CastRule> {
     Ok(CastRule {
         names: table.list("names", Text::read)?,
         ranks: table.list("rank", Node::number)?,
-        from: table.list("from", read_dtype_name)?,
+        from: table.list("from", DTypeName::read)?,
         when: table.get("when", Expr::read)?,
-        to: table.require("to", rule::read_dtype)?,
+        to: table.require("to", DTypeName::read_target)?,
     })
-}
-
-fn read_dtype_name(node: &Node) -> Result<String> {
-    let name = node.string()?;
-    // The quantised types are defined elsewhere, and all have such names.
-    if !(name.contains('q') || name.ends_with("fp4")) {
-        name.parse::<DType>().map_err(|error| node.place.blame(error))?;
-    }
-    Ok(name)
 }

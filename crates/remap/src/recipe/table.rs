@@ -1,5 +1,6 @@
 //! A TOML tree in which every value knows its line, so that a mistake can be shown there.
 
+use std::collections::HashSet;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -17,6 +18,7 @@ const MAX_DEPTH: usize = 64;
 pub(crate) struct Document {
     pub(crate) name: String,
     pub(crate) text: String,
+    pub(crate) built_in: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -26,6 +28,10 @@ pub(crate) struct Place {
 }
 
 impl Place {
+    pub(crate) fn document(&self) -> &Arc<Document> {
+        &self.document
+    }
+
     fn line_start(&self) -> usize {
         self.before().rfind('\n').map_or(0, |at| at + 1)
     }
@@ -66,7 +72,7 @@ impl Place {
     }
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(super) enum Content {
     Text(String),
     Scalar(Val),
@@ -74,17 +80,25 @@ pub(super) enum Content {
     Table(Vec<Entry>),
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(super) struct Node {
     pub(super) place: Place,
     pub(super) content: Content,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(super) struct Entry {
     pub(super) key: String,
     pub(super) key_place: Place,
     pub(super) value: Node,
+}
+
+impl Entry {
+    /// The same key at the same place, with another value.
+    pub(super) fn with(&self, content: Content) -> Self {
+        let value = Node { place: self.value.place.clone(), content };
+        Self { key: self.key.clone(), key_place: self.key_place.clone(), value }
+    }
 }
 
 impl Node {
@@ -163,6 +177,34 @@ impl Node {
         }
     }
 
+    pub(super) fn is_false(&self) -> bool {
+        matches!(self.content, Content::Scalar(Val::Bool(false)))
+    }
+
+    /// The value under `key`, if this is a table that has it.
+    pub(super) fn child(&self, key: &str) -> Option<&Self> {
+        let Content::Table(entries) = &self.content else { return None };
+        entries.iter().find(|entry| entry.key == key).map(|entry| &entry.value)
+    }
+
+    /// Adds the words of all the text in it, and of the keys that have an expression in them.
+    pub(super) fn collect_words<'a>(&'a self, words: &mut HashSet<&'a str>) {
+        let split = |text: &'a str| text.split(|c| !crate::expr::is_word(c));
+        match &self.content {
+            Content::Scalar(_) => {}
+            Content::Text(text) => words.extend(split(text)),
+            Content::List(items) => items.iter().for_each(|item| item.collect_words(words)),
+            Content::Table(entries) => {
+                for entry in entries {
+                    if entry.key.contains("${") {
+                        words.extend(split(&entry.key));
+                    }
+                    entry.value.collect_words(words);
+                }
+            }
+        }
+    }
+
     pub(super) fn number(&self) -> Result<usize> {
         match &self.content {
             Content::Scalar(value @ Val::Int(0..)) => value.as_int(),
@@ -212,6 +254,15 @@ pub(super) struct Table<'a> {
 }
 
 impl<'a> Table<'a> {
+    /// Entries whose keys have been checked already.
+    pub(super) fn new(place: &'a Place, entries: &'a [Entry]) -> Self {
+        Self { place, entries }
+    }
+
+    pub(super) fn entries(&self) -> &'a [Entry] {
+        self.entries
+    }
+
     pub(super) fn node(&self, key: &str) -> Option<&'a Node> {
         self.entries.iter().find(|entry| entry.key == key).map(|entry| &entry.value)
     }

@@ -11,12 +11,14 @@ use indexmap::IndexMap;
 use super::{Node, Tensor};
 use crate::{Result, Source};
 
+type SharedSource = Arc<dyn Source>;
+
 /// The reads that some tensors need, by source.
 #[doc(hidden)]
 #[derive(Debug)]
 pub struct Reads {
     /// By the source's address, in the order of reading, with sorted ranges that do not touch.
-    sources: IndexMap<usize, (Arc<dyn Source>, Vec<Range<u64>>)>,
+    sources: IndexMap<usize, (SharedSource, Vec<Range<u64>>)>,
 }
 
 impl Reads {
@@ -74,7 +76,7 @@ pub fn confirm_reads<'a>(tensors: impl IntoIterator<Item = &'a Tensor>) -> Resul
 }
 
 impl Tensor {
-    fn visit_stored(&self, visit: &mut dyn FnMut(&Arc<dyn Source>, Range<u64>)) {
+    fn visit_stored(&self, visit: &mut dyn FnMut(&SharedSource, Range<u64>)) {
         if let Node::Stored(stored) = &self.0.node {
             visit(&stored.source, stored.range(&self.units(), self.dtype().block_bytes()));
         }
@@ -84,7 +86,7 @@ impl Tensor {
     }
 }
 
-fn address(source: &Arc<dyn Source>) -> usize {
+fn address(source: &SharedSource) -> usize {
     Arc::as_ptr(source).addr()
 }
 

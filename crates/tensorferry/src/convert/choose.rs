@@ -69,16 +69,20 @@ pub(super) fn automatic(
         _ => return Ok(None),
     };
 
-    let mut known = Vec::new();
+    let (mut known, mut best) = (Vec::new(), None);
     for name in Recipe::built_in_names() {
         let recipe = Recipe::built_in(name)?;
         let Some(recipe) = (if reverse { recipe.reverse().ok() } else { Some(recipe) }) else {
             continue;
         };
-        if recipe.detects(inputs)? {
-            return Ok(Some(recipe));
-        }
         known.extend(recipe.is_automatic().then_some(name));
+        let confidence = if recipe.is_projector() { 0.0 } else { recipe.confidence(inputs)? };
+        if confidence > best.as_ref().map_or(0.0, |(level, _)| *level) {
+            best = Some((confidence, recipe));
+        }
+    }
+    if let Some((_, recipe)) = best {
+        return Ok(Some(recipe));
     }
     let way = if reverse { "back from GGUF" } else { "to GGUF" };
     Err(Error::unsupported(format!("no recipe takes the architecture `{kind}` {way}; the known ones are {}", known.join(", ")))

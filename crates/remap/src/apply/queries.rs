@@ -1,0 +1,114 @@
+//! The functions by which an expression asks about an input's tensors and files.
+
+use std::sync::Arc;
+
+use tensorferry_store::{DType, Error, Result, Source, Tensor, json};
+
+use super::scope::Scope;
+use crate::expr::{Context, Val};
+use crate::inputs::MAIN;
+use crate::pattern::Pattern;
+
+const FUNCTIONS: &str = "the functions are int, float, round, abs, log, exp, min, max, str, lower, \
+    replace, split, join, len, range, sum, any, all, cycle, find, numbered, is_list, required and \
+    tied(a, b), and has(pattern), count(pattern), shape(name), dtype(name), values(name), \
+    json(path) and read(path), which take an input's name too";
+
+impl Scope<'_> {
+    pub(super) fn query(&self, function: &str, args: &[Val]) -> Result<Val> {
+        let (subject, input) = match (function, args) {
+            ("tied", [a, b]) => return Ok(Val::Bool(self.are_tied(a.as_text()?, b.as_text()?))),
+            (_, [subject]) => (subject, None),
+            (_, [subject, input]) => (subject, Some(input)),
+            _ => return Err(unknown(function)),
+        };
+        let ask: fn(&Self, &str, &str) -> Result<Val> = match function {
+            "json" => Self::json_file,
+            "read" => Self::text_file,
+            "has" => |scope, pattern, input| Ok(Val::Bool(scope.count(pattern, input, 1)? > 0)),
+            "count" => {
+                |scope, pattern, input| Ok(Val::Int(scope.count(pattern, input, i64::MAX)?))
+            }
+            "shape" => |scope, name, input| scope.of_tensor(name, input, shape),
+            "dtype" => |scope, name, input| {
+                scope.of_tensor(name, input, |tensor| Ok(Val::text(tensor.dtype().name())))
+            },
+            "values" => |scope, name, input| scope.of_tensor(name, input, |t| scope.values(t)),
+            _ => return Err(unknown(function)),
+        };
+        ask(self, subject.as_text()?, input.map_or(Ok(MAIN), Val::as_text)?)
+    }
+
+    pub(super) fn json_file(&self, path: &str, input: &str) -> Result<Val> {
+        match self.file(path, input)? {
+            Some(file) => Ok(json::read_tree(&*file, &self.inputs.limits)?.into()),
+            None => Ok(Val::Missing(path.into())),
+        }
+    }
+
+    fn text_file(&self, path: &str, input: &str) -> Result<Val> {
+        let Some(file) = self.file(path, input)? else { return Ok(Val::Missing(path.into())) };
+        // It is searched, not parsed, so a stray byte in a model card does no harm.
+        let bytes = file.read_vec(0, file.size().min(READ_BYTES), &self.inputs.limits)?;
+        Ok(Val::text(&String::from_utf8_lossy(&bytes)))
+    }
+
+    fn file(&self, path: &str, input: &str) -> Result<Option<Arc<dyn Source>>> {
+        match self.inputs.get(input).and_then(|input| input.folder.as_ref()) {
+            Some(folder) => folder.open(path),
+            None => Ok(None),
+        }
+    }
+
+    /// The tensors that match, counted as far as `most`.
+    fn count(&self, pattern: &str, input: &str, most: i64) -> Result<i64> {
+        let (pattern, mut count) = (Pattern::parse(pattern)?, 0);
+        for name in self.inputs.store(input).iter().flat_map(|store| store.names()) {
+            count += i64::from(pattern.matches(name, &self.inputs.limits)?.is_some());
+            if count == most {
+                break;
+            }
+        }
+        Ok(count)
+    }
+
+    fn tensor(&self, name: &str, input: &str) -> Option<Tensor> {
+        self.inputs.store(input)?.get(name)
+    }
+
+    fn of_tensor(
+        &self,
+        name: &str,
+        input: &str,
+        ask: impl Fn(&Tensor) -> Result<Val>,
+    ) -> Result<Val> {
+        match self.tensor(name, input) {
+            Some(tensor) => ask(&tensor),
+            None => Ok(Val::Missing(name.into())),
+        }
+    }
+
+    fn values(&self, tensor: &Tensor) -> Result<Val> {
+        self.charge(tensor.element_count())?;
+        Ok(Val::List(tensor.cast(DType::F64)?.to_vec()?.into_iter().map(Val::Float).collect()))
+    }
+
+    fn are_tied(&self, a: &str, b: &str) -> bool {
+        match (self.tensor(a, MAIN), self.tensor(b, MAIN)) {
+            (Some(a), Some(b)) => a.identity() == b.identity(),
+            _ => false,
+        }
+    }
+}
+
+/// `read` gives the start of a file, so that a long one does not use up an expression's steps.
+const READ_BYTES: u64 = 64 << 10;
+
+fn shape(tensor: &Tensor) -> Result<Val> {
+    Ok(Val::List(tensor.shape().iter().map(|&extent| Val::Int(extent as i64)).collect()))
+}
+
+fn unknown(function: &str) -> Error {
+    Error::invalid(format!("there is no function `{function}` for these arguments"))
+        .with_help(FUNCTIONS)
+}

@@ -1,0 +1,296 @@
+//! Laying a recipe over its parent and its parts.
+//!
+//! This works on the TOML trees, before any of it is understood, and gives the one tree that a
+//! person would have written without `extends` and `use`. So `recipes --expanded` can print exactly
+//! what runs, and every value still knows the file and the line that it came from.
+
+use std::collections::{HashMap, HashSet};
+
+use indexmap::IndexMap;
+use tensorferry_store::Result;
+
+use super::table::{Content, Entry, Node, Table};
+use super::{catalog, section};
+use crate::inputs::MAIN;
+
+/// Each output holds a copy of the shared rules.
+const MAX_OUTPUTS: usize = 64;
+/// The keys that only the top of a recipe has.
+const TOP_KEYS: &[&str] =
+    &["format", "about", "extends", "use", "part", "projector", "inputs", "outputs", "reverse"];
+/// Tables whose entries replace the inherited ones of the same name.
+const BY_NAME: &[&str] = &["vars", "ranges", "builtins", "metadata", "files", "inputs", "rename"];
+/// Of each of these, a table has one, so that an amendment with one removes the others.
+const ALTERNATIVES: &[&[&str]] =
+    &[&["error", "warning", "note"], &["to", "drop"], &["fallback", "copy"], &section::TYPES];
+
+/// A recipe with all that it inherits written into it.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Expanded {
+    pub(super) top: Layer,
+    pub(super) reverse: Layer,
+    /// By name. Each has the top's entries too.
+    pub(super) outputs: Vec<(String, Layer)>,
+    parts: HashSet<String>,
+}
+
+/// The entries of one section, by key. All its rules are under `group`.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Layer(IndexMap<String, Entry>);
+
+impl Expanded {
+    pub(super) fn of(root: &Node) -> Result<Self> {
+        let table = root.table(&[section::KEYS, TOP_KEYS].concat())?;
+        let mut expanded = parent(&table)?;
+        expanded.top.0.shift_remove("detect");
+        expanded.reverse.0.shift_remove("detect");
+        expanded.add(&table)?;
+        Ok(expanded)
+    }
+
+    fn add(&mut self, table: &Table<'_>) -> Result<()> {
+        for name in table.list("use", Ok)? {
+            let part = built_in(name)?.table(&[section::KEYS, TOP_KEYS].concat())?;
+            if !part.flag("part")? {
+                return Err(name.place.error("this recipe is not a part", "name it in `extends`"));
+            }
+            if self.parts.insert(name.string()?) {
+                self.add(&part)?;
+            }
+        }
+
+        self.top.add(table.entries())?;
+        for (_, output) in &mut self.outputs {
+            output.add(table.entries())?;
+        }
+        if let Some(reverse) = table.node("reverse") {
+            self.reverse.add(reverse.table(section::KEYS)?.entries())?;
+        }
+        for entry in table.get("outputs", Node::entries)?.unwrap_or_default() {
+            if self.outputs.len() == MAX_OUTPUTS {
+                let message = format!("a recipe has at most {MAX_OUTPUTS} outputs");
+                return Err(entry.key_place.error(message, "divide it into several recipes"));
+            }
+            let own = entry.value.table(&[section::KEYS, &["extends"]].concat())?;
+            own.require("file", Ok)?;
+            let mut output = parent(&own)?.top;
+            output.add(&self.top.entries())?;
+            output.add(own.entries())?;
+            self.outputs.push((entry.key.clone(), output));
+        }
+        Ok(())
+    }
+}
+
+fn parent(table: &Table<'_>) -> Result<Expanded> {
+    match table.node("extends") {
+        Some(name) => Expanded::of(built_in(name)?),
+        None => Ok(Expanded::default()),
+    }
+}
+
+fn built_in(name: &Node) -> Result<&'static Node> {
+    if name.text()?.contains(['.', '/']) {
+        let help = "copy that file's text into this one";
+        return Err(name.place.error("only a built-in recipe can be extended", help));
+    }
+    catalog::tree(name.text()?).map_err(|error| name.place.blame(error))
+}
+
+impl Layer {
+    pub(super) fn entries(&self) -> Vec<Entry> {
+        self.0.values().cloned().collect()
+    }
+
+    pub(super) fn node(&self, key: &str) -> Option<&Node> {
+        self.0.get(key).map(|entry| &entry.value)
+    }
+
+    pub(super) fn nodes(&self) -> impl Iterator<Item = &Node> {
+        self.0.values().map(|entry| &entry.value)
+    }
+
+    /// The entries of the table under `key`.
+    pub(super) fn table(&self, key: &str) -> &[Entry] {
+        self.node(key).and_then(|node| node.entries().ok()).unwrap_or_default()
+    }
+
+    /// Lays the entries of a later section over this one.
+    fn add(&mut self, entries: &[Entry]) -> Result<()> {
+        // A `[keys]` entry displaces an inherited variable, but not one of its own section.
+        if let Some(keys) = entries.iter().find(|entry| entry.key == "keys") {
+            self.add_keys(keys)?;
+        }
+        for entry in entries {
+            let content = match entry.key.as_str() {
+                "format" | "about" | "extends" | "use" | "part" | "outputs" | "reverse" => continue,
+                "keys" | "tensors" | "group" => continue,
+                "check" => Content::List(self.with_checks(entry.value.items())?),
+                "cast" => Content::List([entry.value.items(), &self.take_items("cast")].concat()),
+                key if BY_NAME.contains(&key) => {
+                    let mut table = self.take_table(key);
+                    table.extend(by_key(entry.value.entries()?.to_vec()));
+                    Content::Table(table.into_values().collect())
+                }
+                _ => entry.value.content.clone(),
+            };
+            self.0.insert(entry.key.clone(), entry.with(content));
+        }
+        self.add_rules(entries)
+    }
+
+    fn take_table(&mut self, key: &str) -> IndexMap<String, Entry> {
+        match self.0.get_mut(key).map(|entry| &mut entry.value.content) {
+            Some(Content::Table(entries)) => by_key(std::mem::take(entries)),
+            _ => IndexMap::new(),
+        }
+    }
+
+    fn take_items(&mut self, key: &str) -> Vec<Node> {
+        match self.0.get_mut(key).map(|entry| &mut entry.value.content) {
+            Some(Content::List(items)) => std::mem::take(items),
+            _ => Vec::new(),
+        }
+    }
+
+    fn add_keys(&mut self, keys: &Entry) -> Result<()> {
+        let mut table = self.take_table("keys");
+        let mut redefined = HashSet::new();
+        for entry in keys.value.entries()? {
+            if entry.value.is_false() {
+                table.shift_remove(&entry.key).ok_or_else(|| nothing_inherited(entry))?;
+                continue;
+            }
+            if entry.value.child("config").or(entry.value.child("default")).is_some() {
+                redefined.insert(&entry.key);
+            }
+            match table.get_mut(&entry.key) {
+                Some(inherited) => amend(&mut inherited.value, &entry.value)?,
+                None => drop(table.insert(entry.key.clone(), entry.clone())),
+            }
+        }
+        if let Some(Content::Table(vars)) = self.0.get_mut("vars").map(|v| &mut v.value.content) {
+            vars.retain(|var| !redefined.contains(&var.key));
+        }
+        self.0.insert(keys.key.clone(), keys.with(Content::Table(table.into_values().collect())));
+        Ok(())
+    }
+
+    /// Checks add up, except that one with the name of an inherited one amends that.
+    fn with_checks(&mut self, later: &[Node]) -> Result<Vec<Node>> {
+        let name_of = |check: &Node| check.child("name")?.string().ok();
+        let mut checks = self.take_items("check");
+        let places: HashMap<Option<String>, usize> = checks.iter().map(name_of).zip(0..).collect();
+        for check in later {
+            match (name_of(check), places.get(&name_of(check))) {
+                (Some(_), Some(&place)) => amend(&mut checks[place], check)?,
+                _ => checks.push(check.clone()),
+            }
+        }
+        Ok(checks)
+    }
+
+    fn add_rules(&mut self, entries: &[Entry]) -> Result<()> {
+        let lone = entries.iter().find(|entry| entry.key == "tensors");
+        let grouped = entries.iter().find(|entry| entry.key == "group");
+        let Some(model) = grouped.or(lone) else { return Ok(()) };
+        let mut later = Vec::new();
+        if let Some(tensors) = lone {
+            later.push(tensors.with(Content::Table(vec![tensors.clone()])).value);
+        }
+        if let Some(groups) = grouped {
+            later.extend_from_slice(groups.value.items());
+        }
+
+        let mut groups = self.take_items("group");
+        let inherited: HashSet<String> = groups.iter().flat_map(rule_keys).collect();
+        let (mut replaced, mut amendments) = (HashSet::new(), HashMap::new());
+        for group in &mut later {
+            let prefix = key_prefix(group);
+            let Some(rules) = rules_of(group) else { continue };
+            for rule in std::mem::take(rules) {
+                let key = format!("{prefix}{}", rule.key);
+                let amends = rule.value.child("amend").is_some_and(|flag| !flag.is_false());
+                if (amends || rule.value.is_false()) && !inherited.contains(&key) {
+                    return Err(nothing_inherited(&rule));
+                }
+                if amends {
+                    amendments.insert(key, rule.value);
+                    continue;
+                }
+                replaced.insert(key);
+                if !rule.value.is_false() {
+                    rules.push(rule);
+                }
+            }
+        }
+        for group in &mut groups {
+            let prefix = key_prefix(group);
+            let Some(rules) = rules_of(group) else { continue };
+            rules.retain(|rule| !replaced.contains(&format!("{prefix}{}", rule.key)));
+            for rule in rules {
+                if let Some(amendment) = amendments.get(&format!("{prefix}{}", rule.key)) {
+                    amend_rule(rule, amendment)?;
+                }
+            }
+        }
+        groups.extend(later);
+        let entry = Entry { key: "group".to_owned(), ..model.with(Content::List(groups)) };
+        self.0.insert(entry.key.clone(), entry);
+        Ok(())
+    }
+}
+
+fn by_key(entries: Vec<Entry>) -> IndexMap<String, Entry> {
+    entries.into_iter().map(|entry| (entry.key.clone(), entry)).collect()
+}
+
+/// A rule is known by its group's input and `from`, and then its own key.
+fn key_prefix(group: &Node) -> String {
+    let text = |key| group.child(key).and_then(|node| node.text().ok());
+    format!("{}:{}", text("input").unwrap_or(MAIN), text("from").unwrap_or(""))
+}
+
+fn rule_keys(group: &Node) -> Vec<String> {
+    let rules = group.child("tensors").and_then(|rules| rules.entries().ok()).unwrap_or_default();
+    let prefix = key_prefix(group);
+    rules.iter().map(|rule| format!("{prefix}{}", rule.key)).collect()
+}
+
+/// `None` if the group is not as it should be, which reading it will report.
+fn rules_of(group: &mut Node) -> Option<&mut Vec<Entry>> {
+    let Content::Table(entries) = &mut group.content else { return None };
+    match &mut entries.iter_mut().find(|entry| entry.key == "tensors")?.value.content {
+        Content::Table(rules) => Some(rules),
+        _ => None,
+    }
+}
+
+fn amend_rule(rule: &mut Entry, amendment: &Node) -> Result<()> {
+    if rule.value.text().is_ok() {
+        let to = Entry { key: "to".to_owned(), ..rule.clone() };
+        rule.value.content = Content::Table(vec![to]);
+    }
+    match &mut rule.value.content {
+        Content::List(rules) => rules.iter_mut().try_for_each(|rule| amend(rule, amendment)),
+        _ => amend(&mut rule.value, amendment),
+    }
+}
+
+/// Writes the keys of `amendment` over those of `table`.
+fn amend(table: &mut Node, amendment: &Node) -> Result<()> {
+    let mut entries = by_key(table.entries()?.to_vec());
+    for entry in amendment.entries()?.iter().filter(|entry| entry.key != "amend") {
+        if let Some(rivals) = ALTERNATIVES.iter().find(|keys| keys.contains(&entry.key.as_str())) {
+            entries.retain(|key, _| !rivals.contains(&key.as_str()));
+        }
+        entries.insert(entry.key.clone(), entry.clone());
+    }
+    table.content = Content::Table(entries.into_values().collect());
+    Ok(())
+}
+
+fn nothing_inherited(entry: &Entry) -> tensorferry_store::Error {
+    let help = "`tensorferry recipes NAME --expanded` shows what a recipe has";
+    entry.key_place.error("nothing with this key is inherited", help)
+}

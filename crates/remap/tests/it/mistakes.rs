@@ -72,7 +72,8 @@ fn a_recipe_cannot_name_a_file_outside_the_output() {
 
 #[test]
 fn every_built_in_recipe_parses_and_says_what_it_is_for() {
-    let files = std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/recipes")).unwrap();
+    let folders = std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/recipes")).unwrap();
+    let files = folders.flat_map(|folder| std::fs::read_dir(folder.unwrap().path()).unwrap());
     assert_eq!(Recipe::built_in_names().count(), files.count());
     assert!(Recipe::built_in_names().is_sorted());
     assert!(

@@ -2,6 +2,8 @@
 //! allocation is a finding.
 #![forbid(unsafe_code)]
 
+pub mod steps;
+
 use std::collections::BTreeMap;
 use std::hint::black_box;
 use std::sync::Arc;

@@ -3,7 +3,7 @@
 It is a process of its own because llama.cpp aborts on a model that it dislikes. The request has one of
 
   texts                      the token ids of each
-  logits [, encoder_tokens]  the logits at each of these tokens
+  logits [, encoder_tokens]  the logits at each of these tokens; `lora` may name an adapter
   embed [, pooled]           the embedding of each of these tokens, or of them all as the file says to pool
   classify                   the scores that the model's head gives these tokens
   prompt, count              that many greedy tokens
@@ -136,6 +136,9 @@ def answer(path: str, request: dict[str, Any]) -> dict[str, Any]:
     width = call("vocab_n_tokens", c_int32, vocab)
     if tokens := request.get("logits"):
         context = new_context(model, len(tokens))
+        if "lora" in request:
+            adapter = handle("adapter_lora_init", model, c_char_p(request["lora"].encode()))
+            call("set_adapters_lora", c_int32, context, (c_void_p * 1)(adapter), c_size_t(1), (c_float * 1)(1))
         if request.get("encoder_tokens"):
             feed(context, request["encoder_tokens"], "encode")
         feed(context, tokens)

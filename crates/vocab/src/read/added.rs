@@ -31,7 +31,11 @@ pub(crate) fn apply(base: &mut Base, configs: &Configs, options: &Options) -> Re
         if is_piece && (token.ty == Type::Byte || keeps_types && token.ty != Type::Normal) {
             continue;
         }
-        let is_special = *special || is_named.contains(content.as_str()) || looks_special(content);
+        // transformers 5 names Gemma's runs of whitespace as special tokens when it saves them.
+        // llama.cpp would not print those.
+        let is_blank = content.replace(SPACE, "").trim().is_empty();
+        let is_called_special = *special || is_named.contains(content.as_str());
+        let is_special = is_called_special && !is_blank || looks_special(content);
         let may_control = *id < own || !options.is_plain();
         let ty = if is_special && may_control { Type::Control } else { Type::UserDefined };
         // Text has spaces where such a piece has marks, so only its score leads to it.

@@ -277,3 +277,11 @@ fn the_steps_that_transformers_5_writes_for_sentencepiece_are_followed() {
     assert_eq!(saved(r"<turn>|a\.b").read().notices, "");
     assert_has(&saved(r"\d+").read().notices, "does not apply the tokenizer's Split");
 }
+
+#[test]
+fn whitespace_is_never_a_control_token() {
+    let config = json!({"add_prefix_space": false, "extra_special_tokens": ["▁▁", "\n"]});
+    let files = llama_model().with("added_tokens.json", json!({"▁▁": 4, "\n": 310}));
+    let read = files.config(config).read();
+    assert_eq!([4, 310].map(|id| read.token(id)), ["  :4", "\n:4"]);
+}

@@ -83,6 +83,7 @@ DECODERS = {
     ),
     "qwen2": decoder("Qwen2", vocabularies.qwen),
     "qwen2-tied-yarn": decoder("Qwen2", vocabularies.qwen, tie_word_embeddings=True, **YARN),
+    "qwen2-bidirectional": decoder("Qwen2", vocabularies.qwen, is_causal=False),
     "qwen3": decoder("Qwen3", vocabularies.qwen),
     "qwen3-tied": decoder("Qwen3", vocabularies.qwen, tie_word_embeddings=True, head_dim=32),
     "qwen3-moe": decoder("Qwen3Moe", vocabularies.qwen, **QWEN3_MOE),
@@ -160,7 +161,9 @@ def test_llama_cpp_gives_the_same_logits(name: str, spelling: str, tmp_path: Pat
 )
 def test_a_wrong_recipe_is_detected(name: str, recipe: str, right: str, wrong: str, tmp_path: Path) -> None:
     case, file = DECODERS[name], tmp_path / "wrong.toml"
-    file.write_text(tensorferry("recipes", recipe).replace(right, wrong))
+    text = tensorferry("recipes", recipe, "--expanded")
+    assert right in text
+    file.write_text(text.replace(right, wrong))
     case.save(tmp_path / "model")
     assert error_in_llama_cpp(case, tmp_path / "model", "--recipe", file) > 10 * GELU
 
@@ -184,6 +187,16 @@ def test_uncapped_gemma2_comes_back_uncapped(tmp_path: Path) -> None:
     back = convert(convert(tmp_path / "model", tmp_path / "model.gguf"), tmp_path / "back")
     config = transformers.AutoConfig.from_pretrained(back)
     assert [getattr(config, cap) for cap in caps] == [None, None]
+
+
+def test_a_yarn_ramp_survives_the_round_trip(tmp_path: Path) -> None:
+    ramp = {"beta_fast": 8.0, "beta_slow": 2.0}
+    case, tokens = llama(**rope("yarn", factor=4.0, **ramp, **ORIGINAL)), tiny.token_ids(48)
+    case.save(tmp_path / "model")
+    back = convert(convert(tmp_path / "model", tmp_path / "model.gguf"), tmp_path / "back")
+    restored, expected = case.load(back), logits(case.load(tmp_path / "model"), tokens)
+    assert ramp.items() <= restored.config.rope_parameters.items()
+    assert relative_error(logits(restored, tokens).numpy(), expected) < EXACT
 
 
 @pytest.mark.parametrize("name", ["llama-tied", "qwen3-moe", "gemma3-multimodal", "gpt2"])

@@ -46,6 +46,9 @@ def build(class_name: str, settings: dict[str, Any]) -> Any:
             parameter.copy_(0.3 * noise)
         else:
             parameter.add_(0.3 * noise)
+    for name, buffer in model.named_buffers():
+        if name.endswith(("correction_bias", "expert_bias")):  # A router's bias is not a parameter.
+            buffer.copy_(0.3 * torch.randn(buffer.shape, generator=generator))
     return model
 
 

@@ -46,6 +46,19 @@ impl<const FROM: u32, const BITS: usize, const RUN: usize> Plane<FROM, BITS, RUN
         Self::add(simd, bytes, [0; N])
     }
 
+    /// Adds this plane of `levels` to the start of `bytes`, for a caller with no instruction set.
+    #[inline(always)]
+    pub(crate) fn pack(levels: &[u8], bytes: &mut [u8]) {
+        let runs = levels.as_chunks::<RUN>().0.chunks_exact(Self::FIELDS);
+        for (runs, bytes) in runs.zip(bytes.as_chunks_mut::<RUN>().0) {
+            for (field, levels) in runs.iter().enumerate() {
+                for (byte, level) in bytes.iter_mut().zip(levels) {
+                    *byte |= (level >> FROM & Self::MASK) << (field * BITS);
+                }
+            }
+        }
+    }
+
     /// Writes this plane of `levels` at the start of `bytes`.
     #[inline(always)]
     pub(crate) fn write<S: Simd, const N: usize>(simd: S, levels: &[u8; N], bytes: &mut [u8]) {

@@ -21,7 +21,7 @@ mod tests {
     use tensorferry_store::{DType, Tensor};
 
     use super::Level;
-    use crate::Mix;
+    use crate::{ENCODABLE, Importance, encode_weighted};
 
     thread_local!(static LEVEL: Cell<Level> = Cell::new(Level::new()));
 
@@ -60,15 +60,36 @@ mod tests {
 
     proptest! {
         #![proptest_config(ProptestConfig {
-            cases: 16, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default()
+            cases: 2,
+            rng_seed: RngSeed::Fixed(1),
+            failure_persistence: None,
+            ..ProptestConfig::default()
+        })]
+
+        #[test]
+        fn every_instruction_set_searches_alike(values in weights(), powers in vec(-30i8..0, 256)) {
+            let tensor = Tensor::from_vec(values, &[3, 256]).unwrap();
+            let energies: Vec<_> = powers.iter().map(|&power| f32::from(power).exp2()).collect();
+            let importance = Importance::new(&energies, 256);
+            for &dtype in ENCODABLE {
+                let encoded = encode_weighted(&tensor, dtype, &importance).unwrap();
+                assert_alike(dtype, || encoded.to_bytes().unwrap());
+            }
+        }
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig {
+            cases: 16,
+            rng_seed: RngSeed::Fixed(1),
+            failure_persistence: None,
+            ..ProptestConfig::default()
         })]
 
         #[test]
         fn every_instruction_set_encodes_alike(values in weights()) {
-            let tensor = Tensor::from_vec(values, &[768]).unwrap();
-            let mut dtypes: Vec<_> = Mix::ALL.iter().map(|mix| mix.base()).collect();
-            dtypes.dedup();
-            for dtype in dtypes {
+            let tensor = Tensor::from_vec(values, &[3, 256]).unwrap();
+            for &dtype in ENCODABLE.iter().filter(|dtype| !dtype.name().starts_with("iq")) {
                 let bytes = tensor.cast(dtype).unwrap().bitcast(DType::U8).unwrap();
                 assert_alike(dtype, || bytes.to_vec::<u8>().ok());
             }

@@ -36,6 +36,12 @@ pub(crate) fn holds(value: f32) -> bool {
     value.abs() < 65520.0
 }
 
+/// The nearest f16, or else `value` itself if that is not finite.
+#[inline(always)]
+pub(crate) fn round(value: f32) -> f32 {
+    if holds(value) { widen(narrow(value)) } else { value }
+}
+
 const EXPONENT: u32 = 0xff << 23;
 /// 2⁻¹⁴, as an f32's bits.
 const SMALLEST_NORMAL: u32 = (127 - 14) << 23;

@@ -25,11 +25,13 @@
 //! # Ok::<(), tensorferry_quant::store::Error>(())
 //! ```
 //!
-//! Decoding gives the bits that the `gguf` Python package gives. Encoding gives those of llama-quantize b9222
-//! on x86-64 without an importance matrix, on every processor. The widest vector instructions that the
-//! processor has are chosen at run time.
+//! Decoding gives the bits that the `gguf` Python package gives. A cast to a `Q` type gives those
+//! of llama-quantize b9222 on x86-64 without an importance matrix. The `IQ` types, and encoding
+//! with an importance matrix, which `tensorferry::convert` does, have searches of their own. The
+//! widest vector instructions that the processor has are chosen at run time, and all give the same
+//! bytes.
 //!
-//! The formats, the searches and the mixes are the work of the authors of
+//! The formats, the mixes and the searches behind those casts are the work of the authors of
 //! [ggml and llama.cpp](https://github.com/ggml-org/llama.cpp).
 #![forbid(unsafe_code)]
 
@@ -39,10 +41,18 @@ mod decode;
 mod encode;
 mod endian;
 mod half;
+mod imatrix;
 mod mix;
 mod types;
+mod weighted;
 
 pub use endian::from_big_endian;
+#[doc(hidden)]
+pub use imatrix::Imatrix;
 pub use mix::Mix;
+#[doc(hidden)]
+pub use mix::{fitting_type, is_quantisable};
 pub use tensorferry_store as store;
 pub use types::*;
+#[doc(hidden)]
+pub use weighted::{Importance, encode_weighted};

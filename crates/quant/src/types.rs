@@ -19,9 +19,13 @@ const PLAIN: &[(u32, DType)] = &[
 macro_rules! block_types {
     (@copy $name:ident $block:expr) => { $block };
     (@decode $name:ident $block:expr) => { $block.with_decoder(decode::$name) };
-    (@both $name:ident $block:expr) => { $block.with_decoder(decode::$name).with_encoder(encode::$name) };
+    (@weighted $name:ident $block:expr) => { $block.with_decoder(decode::$name) };
+    (@both $name:ident $block:expr) => {
+        $block.with_decoder(decode::$name).with_encoder(encode::$name)
+    };
     (@copy) => { "It can only be copied." };
     (@decode) => { "It can be decoded, but not encoded." };
+    (@weighted) => { "It can be decoded, and encoded only with an importance matrix." };
     (@both) => { "It can be decoded and encoded." };
     ($(
         $id:literal $constant:ident $name:ident $len:literal in $bytes:literal, $codec:ident: $doc:literal;
@@ -48,18 +52,18 @@ block_types! {
     13 Q5_K q5_k 256 in 176, both: "5 bits, with a scale and a minimum for each 32.";
     14 Q6_K q6_k 256 in 210, both: "6 bits, with a scale for each 16.";
     15 Q8_K q8_k 256 in 292, copy: "8 bits, a scale and sums, for activations.";
-    16 IQ2_XXS iq2_xxs 256 in 66, decode: "Signed points of a grid of 256, eight values each.";
-    17 IQ2_XS iq2_xs 256 in 74, decode: "Signed points of a grid of 512, eight values each.";
-    18 IQ3_XXS iq3_xxs 256 in 98, decode: "Signed points of a grid of 256, four values each.";
-    19 IQ1_S iq1_s 256 in 50, decode: "Points of a ternary grid, with a scale for each 32.";
-    20 IQ4_NL iq4_nl 32 in 18, decode: "16 unevenly spaced levels and a scale.";
-    21 IQ3_S iq3_s 256 in 110, decode: "Signed points of a grid of 512, four values each.";
-    22 IQ2_S iq2_s 256 in 82, decode: "Signed points of a grid of 1024, eight values each.";
-    23 IQ4_XS iq4_xs 256 in 136, decode: "16 unevenly spaced levels, with a scale for each 32.";
-    29 IQ1_M iq1_m 256 in 56, decode: "Points of a ternary grid, with a scale for each 16.";
-    34 TQ1_0 tq1_0 256 in 54, decode: "Ternary digits, five to a byte, and a scale.";
-    35 TQ2_0 tq2_0 256 in 66, decode: "Ternary digits, four to a byte, and a scale.";
-    39 MXFP4 mxfp4 32 in 17, decode: "4-bit floats and a power of two.";
+    16 IQ2_XXS iq2_xxs 256 in 66, weighted: "Signed points of a grid of 256, eight values each.";
+    17 IQ2_XS iq2_xs 256 in 74, weighted: "Signed points of a grid of 512, eight values each.";
+    18 IQ3_XXS iq3_xxs 256 in 98, weighted: "Signed points of a grid of 256, four values each.";
+    19 IQ1_S iq1_s 256 in 50, weighted: "Points of a ternary grid, with a scale for each 32.";
+    20 IQ4_NL iq4_nl 32 in 18, both: "16 unevenly spaced levels and a scale.";
+    21 IQ3_S iq3_s 256 in 110, both: "Signed points of a grid of 512, four values each.";
+    22 IQ2_S iq2_s 256 in 82, weighted: "Signed points of a grid of 1024, eight values each.";
+    23 IQ4_XS iq4_xs 256 in 136, both: "16 unevenly spaced levels, with a scale for each 32.";
+    29 IQ1_M iq1_m 256 in 56, weighted: "Points of a ternary grid, with a scale for each 16.";
+    34 TQ1_0 tq1_0 256 in 54, both: "Ternary digits, five to a byte, and a scale.";
+    35 TQ2_0 tq2_0 256 in 66, both: "Ternary digits, four to a byte, and a scale.";
+    39 MXFP4 mxfp4 32 in 17, both: "4-bit floats and a power of two.";
     40 NVFP4 nvfp4 64 in 36, decode: "4-bit floats, with an 8-bit float scale for each 16.";
     41 Q1_0 q1_0 128 in 18, decode: "Signs and a scale.";
     42 Q2_0 q2_0 64 in 18, copy: "2 bits and a scale.";
@@ -74,3 +78,16 @@ pub fn from_ggml_type(id: u32) -> Option<DType> {
 pub fn ggml_type(dtype: DType) -> Option<u32> {
     PLAIN.iter().chain(BLOCKS).find(|entry| entry.1 == dtype).map(|entry| entry.0)
 }
+
+/// Whether `dtype` has so few bits that it is only ever encoded with an importance matrix.
+#[doc(hidden)]
+pub fn needs_imatrix(dtype: DType) -> bool {
+    [IQ1_S, IQ1_M, IQ2_XXS, IQ2_XS, IQ2_S, IQ3_XXS].contains(&dtype)
+}
+
+/// The quantised types that can be written, with an importance matrix if not without.
+#[doc(hidden)]
+pub const ENCODABLE: &[DType] = &[
+    Q8_0, Q6_K, Q5_1, Q5_0, Q5_K, Q4_1, Q4_0, Q4_K, IQ4_NL, IQ4_XS, MXFP4, Q3_K, IQ3_S, IQ3_XXS,
+    Q2_K, IQ2_S, IQ2_XS, IQ2_XXS, TQ2_0, IQ1_M, TQ1_0, IQ1_S,
+];

@@ -18,7 +18,7 @@ const fn expand<const N: usize>(coordinates: usize, values: &[u8], digits: &[u8]
     grid
 }
 
-pub(super) static IQ2_XXS: [u64; 256] = expand(
+pub(crate) static IQ2_XXS: [u64; 256] = expand(
     8,
     &[8, 25, 43],
     b"0000000200050008000a00110014002000220028002a00410044005000580061006400800082008a00a20101010401100115\
@@ -34,7 +34,7 @@ pub(super) static IQ2_XXS: [u64; 256] = expand(
       a085a109a200a418a850a904",
 );
 
-pub(super) static IQ2_XS: [u64; 512] = expand(
+pub(crate) static IQ2_XS: [u64; 512] = expand(
     8,
     &[8, 25, 43],
     b"0000000200050008000a00110014001600190020002200250028004100440046004900500052005500580061006400800082\
@@ -60,7 +60,7 @@ pub(super) static IQ2_XS: [u64; 512] = expand(
       a820a822a828a8a0a8a8a904a984a986aa28aa2aaa91aaaa",
 );
 
-pub(super) static IQ2_S: [u64; 1024] = expand(
+pub(crate) static IQ2_S: [u64; 1024] = expand(
     8,
     &[8, 25, 43],
     b"0000000200050008000a00110014001600190020002200250028004100440046004900500052005500580061006400660069\
@@ -106,7 +106,7 @@ pub(super) static IQ2_S: [u64; 1024] = expand(
       a288a28aa2a8a401a404a410a440a489a4a4a500a519a651a80aa828a8a2a954a986aa08aa0aaa20aa22aa28aa88aaaa",
 );
 
-pub(super) static IQ3_XXS: [u64; 256] = expand(
+pub(crate) static IQ3_XXS: [u64; 256] = expand(
     4,
     &[4, 12, 20, 28, 36, 44, 52, 62],
     b"0000000200040011001300170020002200310042007300750101010301100112012101250130013201410154017002000202\
@@ -122,7 +122,7 @@ pub(super) static IQ3_XXS: [u64; 256] = expand(
       742174417500750275247630",
 );
 
-pub(super) static IQ3_S: [u64; 512] = expand(
+pub(crate) static IQ3_S: [u64; 512] = expand(
     4,
     &[1, 3, 5, 7, 9, 11, 13, 15],
     b"0000000100020005000700100011001200140016002000210025003300400042004500470051005300600062007100740077\
@@ -149,7 +149,7 @@ pub(super) static IQ3_S: [u64; 512] = expand(
 );
 
 /// The values -1, 0 and 1, in eighths above -1.
-pub(super) static IQ1: [u64; 2048] = expand(
+pub(crate) static IQ1: [u64; 2048] = expand(
     8,
     &[0, 8, 16],
     b"0000000200050008000a00110015002000220028002a00450051005400560065008000820088008a009500a000a200a800aa\

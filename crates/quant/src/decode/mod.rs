@@ -1,6 +1,6 @@
 //! Decoders. Nearly every type is a small integer level times a scale, so a decoder only unpacks the two.
 
-mod grids;
+pub(crate) mod grids;
 mod k_quants;
 mod lattice;
 mod small;

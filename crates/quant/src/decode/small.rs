@@ -7,7 +7,7 @@ use crate::half;
 type Nibbles = Plane<0, 4, 16>;
 
 /// The levels of IQ4_NL and IQ4_XS.
-pub(super) const NON_LINEAR: [i8; 16] =
+pub(crate) const NON_LINEAR: [i8; 16] =
     [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113];
 /// Twice each 4-bit float. ggml reads the negative zero as positive.
 const DOUBLED_E2M1: [i8; 16] = [0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12];

@@ -5,25 +5,25 @@
 
 use fearless_simd::{f32x16, i32x16, prelude::*};
 
-pub(super) const LANES: usize = 16;
+pub(crate) const LANES: usize = 16;
 
 /// One number for each of sixteen blocks.
-pub(super) type Lanes<S> = f32x16<S>;
+pub(crate) type Lanes<S> = f32x16<S>;
 
 #[inline(always)]
-pub(super) fn splat<S: Simd>(simd: S, value: f32) -> Lanes<S> {
+pub(crate) fn splat<S: Simd>(simd: S, value: f32) -> Lanes<S> {
     Lanes::splat(simd, value)
 }
 
 /// The `index`th sixteen of `values`.
 #[inline(always)]
-pub(super) fn load<S: Simd>(simd: S, values: &[f32], index: usize) -> Lanes<S> {
+pub(crate) fn load<S: Simd>(simd: S, values: &[f32], index: usize) -> Lanes<S> {
     Lanes::load_array(simd, values.as_chunks().0[index])
 }
 
 /// Sixteen blocks of `N` as `N` columns: the first value of each block, the second, and so on.
 #[inline(always)]
-pub(super) fn load_columns<S: Simd, const N: usize>(values: &[f32], columns: &mut [Lanes<S>; N]) {
+pub(crate) fn load_columns<S: Simd, const N: usize>(values: &[f32], columns: &mut [Lanes<S>; N]) {
     let simd = columns[0].simd;
     for (part, square) in columns.as_chunks_mut::<LANES>().0.iter_mut().enumerate() {
         for (block, row) in square.iter_mut().enumerate() {
@@ -35,7 +35,7 @@ pub(super) fn load_columns<S: Simd, const N: usize>(values: &[f32], columns: &mu
 
 /// The inverse of [`load_columns`] for whole numbers, which it adds to `zero` and stores as bytes.
 #[inline(always)]
-pub(super) fn to_levels<S: Simd, const N: usize>(
+pub(crate) fn to_levels<S: Simd, const N: usize>(
     columns: &mut [Lanes<S>; N],
     zero: f32,
     levels: &mut [u8],
@@ -68,7 +68,7 @@ fn interleave<S: Simd, const APART: usize>(square: &mut [Lanes<S>; LANES]) {
 
 /// Folds each of sixteen vectors into one lane. `pick` always gets the earlier of two values first.
 #[inline(always)]
-pub(super) fn fold<S: Simd>(
+pub(crate) fn fold<S: Simd>(
     simd: S,
     vector: impl Fn(usize) -> Lanes<S>,
     pick: impl Fn(Lanes<S>, Lanes<S>) -> Lanes<S>,
@@ -86,13 +86,13 @@ pub(super) fn fold<S: Simd>(
 
 /// Whichever is further from zero; the first if they tie.
 #[inline(always)]
-pub(super) fn further<S: Simd>(first: Lanes<S>, second: Lanes<S>) -> Lanes<S> {
+pub(crate) fn further<S: Simd>(first: Lanes<S>, second: Lanes<S>) -> Lanes<S> {
     second.abs().simd_gt(first.abs()).select(second, first)
 }
 
 /// Rounds values in the range of an `i8` towards zero.
 #[inline(always)]
-pub(super) fn truncate<S: Simd>(first: Lanes<S>, second: Lanes<S>) -> [u8; 32] {
+pub(crate) fn truncate<S: Simd>(first: Lanes<S>, second: Lanes<S>) -> [u8; 32] {
     let (low, high) = first.to_int::<i32x16<S>>().saturating_narrow(second.to_int()).split();
     low.saturating_narrow(high).to_bytes().to_array()
 }
@@ -104,13 +104,13 @@ const MANTISSA: i32 = (1 << 23) - 1;
 
 /// ggml's rounding: to nearest even up to 2²², and garbage beyond, which degenerate blocks do reach.
 #[inline(always)]
-pub(super) fn nearest(value: f32) -> i32 {
+pub(crate) fn nearest(value: f32) -> i32 {
     ((value + ROUNDER).to_bits().cast_signed() & MANTISSA) - (1 << 22)
 }
 
 /// [`nearest`], clamped to `low..=high`.
 #[inline(always)]
-pub(super) fn nearest_within<S: Simd>(values: Lanes<S>, low: i32, high: i32) -> Lanes<S> {
+pub(crate) fn nearest_within<S: Simd>(values: Lanes<S>, low: i32, high: i32) -> Lanes<S> {
     clamp_rounded(
         (values + ROUNDER).bitcast::<i32x16<S>>() & MANTISSA | ZERO & !MANTISSA,
         low,
@@ -119,11 +119,11 @@ pub(super) fn nearest_within<S: Simd>(values: Lanes<S>, low: i32, high: i32) -> 
 }
 
 /// The magnitude up to which [`nearest`] is plain rounding, with a margin.
-pub(super) const TAME: f32 = 4e6;
+pub(crate) const TAME: f32 = 4e6;
 
 /// [`nearest_within`] in fewer instructions, for values within [`TAME`].
 #[inline(always)]
-pub(super) fn round_within<S: Simd>(values: Lanes<S>, low: i32, high: i32) -> Lanes<S> {
+pub(crate) fn round_within<S: Simd>(values: Lanes<S>, low: i32, high: i32) -> Lanes<S> {
     clamp_rounded((values + ROUNDER).bitcast(), low, high)
 }
 

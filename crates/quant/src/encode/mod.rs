@@ -9,10 +9,12 @@
 mod affine;
 mod centred;
 mod k_quants;
-mod lanes;
+pub(crate) mod lanes;
 mod small;
+mod tiny;
 
-pub(crate) use self::{k_quants::*, small::*};
+pub(crate) use self::{k_quants::*, small::*, tiny::*};
+pub(crate) use crate::weighted::{iq3_s, iq4_nl, iq4_xs};
 
 /// Defines each encoder of whole blocks from the body that encodes one batch of them, compiled for each
 /// instruction set. The last batch is padded with zeros, for which `$blocks` has no room.

@@ -9,13 +9,23 @@ use std::str::FromStr;
 
 use tensorferry_store::{DType, DTypeChoice, Error, Result, TensorStore};
 
-use crate::{Q2_K, Q3_K, Q4_0, Q4_1, Q4_K, Q5_0, Q5_1, Q5_K, Q6_K, Q8_0};
+pub use self::plan::{fitting_type, is_quantisable};
+use crate::types::*;
 
-/// One of llama-quantize's file types, such as `q4_k_m`: a base type, and more bits where they matter most.
+/// One of llama-quantize's file types, such as `q4_k_m`: a base type, and more bits where they
+/// matter most.
 ///
-/// It is parsed from its name in either case. `q3_k`, `q4_k` and `q5_k` stand for the `_m` mixes.
+/// It is parsed from its name in either case. `q3_k`, `q4_k` and `q5_k` stand for the `_m` mixes,
+/// and `mxfp4` for `mxfp4_moe`.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Mix(Kind);
+
+/// A line of the table of mixes.
+struct Row {
+    name: &'static str,
+    base: DType,
+    file_type: u32,
+}
 
 macro_rules! mixes {
     ($($kind:ident $name:literal $base:ident $file_type:literal,)*) => {
@@ -28,9 +38,9 @@ macro_rules! mixes {
             /// Every mix.
             pub const ALL: &[Self] = &[$(Self(Kind::$kind)),*];
 
-            fn facts(self) -> (&'static str, DType, u32) {
+            fn row(self) -> Row {
                 match self.0 {
-                    $(Kind::$kind => ($name, $base, $file_type),)*
+                    $(Kind::$kind => Row { name: $name, base: $base, file_type: $file_type },)*
                 }
             }
         }
@@ -52,31 +62,71 @@ mixes! {
     Q5Small "q5_k_s" Q5_K 16,
     Q5Medium "q5_k_m" Q5_K 17,
     Q6 "q6_k" Q6_K 18,
+    Q2Small "q2_k_s" Q2_K 21,
+    Iq1Small "iq1_s" IQ1_S 24,
+    Iq1Medium "iq1_m" IQ1_M 31,
+    Iq2Xxs "iq2_xxs" IQ2_XXS 19,
+    Iq2Xs "iq2_xs" IQ2_XS 20,
+    Iq2Small "iq2_s" IQ2_XS 28,
+    Iq2Medium "iq2_m" IQ2_S 29,
+    Iq3Xxs "iq3_xxs" IQ3_XXS 23,
+    Iq3Xs "iq3_xs" IQ3_S 22,
+    Iq3Small "iq3_s" IQ3_S 26,
+    Iq3Medium "iq3_m" IQ3_S 27,
+    Iq4Xs "iq4_xs" IQ4_XS 30,
+    Iq4Nl "iq4_nl" IQ4_NL 25,
+    Tq1 "tq1_0" TQ1_0 36,
+    Tq2 "tq2_0" TQ2_0 37,
+    Mxfp4Moe "mxfp4_moe" MXFP4 38,
 }
 
 impl Mix {
     /// The lower-case name.
     pub fn name(self) -> &'static str {
-        self.facts().0
+        self.row().name
     }
 
     /// The type that most tensors get.
     pub fn base(self) -> DType {
-        self.facts().1
+        self.row().base
     }
 
     /// The value of `general.file_type`.
     pub fn file_type(self) -> u32 {
-        self.facts().2
+        self.row().file_type
     }
 
-    /// The type that llama-quantize would give each tensor of a store with GGUF's names and metadata. Does
-    /// no I/O.
+    /// Whether the mix has so few bits that it is only ever made with an importance matrix.
+    pub fn needs_imatrix(self) -> bool {
+        needs_imatrix(self.base()) || matches!(self.0, Kind::Q2Small | Kind::Iq3Xs)
+    }
+
+    /// Fails if the mix [needs an importance matrix](Self::needs_imatrix).
+    #[doc(hidden)]
+    pub fn check_without_imatrix(self) -> Result<()> {
+        if !self.needs_imatrix() {
+            return Ok(());
+        }
+        Err(Error::invalid(format!("{self} needs an importance matrix")).with_help(
+            "make one with llama-imatrix and pass it with `--imatrix FILE`, or choose q2_k, \
+             iq3_s or a larger type",
+        ))
+    }
+
+    /// The type that llama-quantize, without an importance matrix, would give each tensor of a
+    /// store with GGUF's names and metadata. Does no I/O.
     ///
-    /// A tensor whose rows are not whole blocks of its type gets one with smaller blocks, or else `f16`. The
-    /// notices tell of that, and of tensors that would be quantised a second time.
+    /// A tensor whose rows are not whole blocks of its type gets one with smaller blocks, or else
+    /// `f16`. The notices tell of that, and of tensors that would be quantised a second time.
     pub fn choose(self, store: &dyn TensorStore) -> Result<DTypeChoice> {
-        plan::choose(self, store)
+        self.check_without_imatrix()?;
+        plan::choose(self, store, false)
+    }
+
+    /// Like [`choose`](Self::choose), for when there is an importance matrix.
+    #[doc(hidden)]
+    pub fn choose_with_imatrix(self, store: &dyn TensorStore) -> Result<DTypeChoice> {
+        plan::choose(self, store, true)
     }
 }
 
@@ -84,14 +134,20 @@ impl FromStr for Mix {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let name = text.to_ascii_lowercase();
-        let is_named =
-            |mix: &&Self| mix.name() == name || mix.name().strip_suffix("_m") == Some(&name);
-        Self::ALL.iter().find(is_named).copied().ok_or_else(|| {
-            let names: Vec<_> = Self::ALL.iter().map(|mix| mix.name()).collect();
-            Error::invalid(format!("`{text}` is not a quantisation that can be written"))
-                .with_help(format!("use one of {}", names.join(", ")))
-        })
+        let lower = text.to_ascii_lowercase();
+        let name = match lower.as_str() {
+            "q3_k" => "q3_k_m",
+            "q4_k" => "q4_k_m",
+            "q5_k" => "q5_k_m",
+            "mxfp4" => "mxfp4_moe",
+            name => name,
+        };
+        if let Some(&mix) = Self::ALL.iter().find(|mix| mix.name() == name) {
+            return Ok(mix);
+        }
+        let names: Vec<_> = Self::ALL.iter().map(|mix| mix.name()).collect();
+        Err(Error::invalid(format!("`{text}` is not a quantisation that can be written"))
+            .with_help(format!("use one of {}", names.join(", "))))
     }
 }
 

@@ -8,7 +8,10 @@ pub(super) enum Role {
     /// Attention's values, alone or fused with its keys or queries.
     Value,
     Key,
+    Query,
     AttentionOutput,
+    Up,
+    Gate,
     Down,
     Other,
 }
@@ -19,7 +22,10 @@ const ROLES: &[(&str, Role)] = &[
     ("attn_kv_b.weight", Role::Value),
     ("attn_v.weight", Role::Value),
     ("attn_k.weight", Role::Key),
+    ("attn_q.weight", Role::Query),
     ("attn_output.weight", Role::AttentionOutput),
+    ("ffn_up", Role::Up),
+    ("ffn_gate", Role::Gate),
     ("ffn_down", Role::Down),
 ];
 
@@ -28,10 +34,10 @@ impl Role {
         match name {
             "output.weight" => Self::Output,
             "token_embd.weight" | "per_layer_token_embd.weight" => Self::Embedding,
-            _ => ROLES
-                .iter()
-                .find(|(part, _)| name.contains(part))
-                .map_or(Self::Other, |entry| entry.1),
+            _ => match ROLES.iter().find(|(part, _)| name.contains(part)) {
+                Some(&(_, role)) => role,
+                None => Self::Other,
+            },
         }
     }
 }

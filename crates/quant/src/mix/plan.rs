@@ -1,69 +1,84 @@
 //! Applies a mix's rules to a store, in llama-quantize's order.
 
-use tensorferry_store::{DType, DTypeChoice, Notice, Result, Tensor, TensorStore, text};
+use tensorferry_store::{
+    DType, DTypeChoice, Metadata, Notice, Result, Tensor, TensorStore, Value, text,
+};
 
 use super::Mix;
 use super::names::{self, Role};
 use super::rules::{self, Model, Place};
-use crate::{MXFP4, Q2_K, Q3_K, Q4_0, Q4_K, Q5_0, Q5_1, Q5_K, Q6_K, Q8_0};
+use crate::types::*;
 
-/// What a K-quant gives way to when a row is not whole super-blocks.
-const FALLBACKS: &[(DType, DType)] =
-    &[(Q2_K, Q4_0), (Q3_K, Q4_0), (Q4_K, Q5_0), (Q5_K, Q5_1), (Q6_K, Q8_0)];
-
-pub(super) fn choose(mix: Mix, store: &dyn TensorStore) -> Result<DTypeChoice> {
-    let (entries, model) = (store.entries()?, Model::new(store.metadata()));
+pub(super) fn choose(mix: Mix, store: &dyn TensorStore, has_imatrix: bool) -> Result<DTypeChoice> {
+    let entries = store.entries()?;
+    let model = Model::new(store.metadata(), has_imatrix);
     let roles: Vec<_> = entries.iter().map(|(name, _)| Role::of(name)).collect();
     let is_tied = !roles.contains(&Role::Output);
-    let mut values =
-        Place { index: 0, of: roles.iter().filter(|&&role| role == Role::Value).count() as u64 };
-    let mut downs = Place { index: 0, of: model.layers };
+    let values = roles.iter().filter(|&&role| role == Role::Value).count() as u64;
 
     // Places are counted by layer and then by name, whatever the order of the file.
     let mut order: Vec<_> = (0..entries.len()).collect();
     order.sort_by_cached_key(|&at| (names::layer(entries[at].0), entries[at].0));
 
-    let (mut types, mut report) = (vec![None; entries.len()], Report::default());
+    let mut seen = [0; Role::Other as usize + 1];
+    let mut types = vec![None; entries.len()];
+    let mut report = Report::default();
     for at in order {
         let (name, tensor) = &entries[at];
-        let Some(row) = matrix_row(tensor).filter(|_| names::is_quantisable(name)) else {
-            continue;
-        };
-        // What has more axes in a projector is a convolution's kernel.
-        if model.is_projector && tensor.shape().len() > 2 {
+        if !is_quantisable(store.metadata(), name, tensor) {
             continue;
         }
         let role = if roles[at] == Role::Embedding && is_tied { Role::Output } else { roles[at] };
-        let place = match (role, names::layer(name)) {
-            (Role::Value, _) => advance(&mut values),
-            // With experts, a layer may have several.
-            (Role::Down, Some(layer)) if model.experts > 1 => {
-                Place { index: layer.into(), ..downs }
-            }
-            (Role::Down, _) => advance(&mut downs),
-            _ => Place::default(),
-        };
-        let wanted = rules::wanted(mix, &model, role, place, row);
-        let smaller = FALLBACKS.iter().find(|pair| pair.0 == wanted).map(|pair| pair.1);
-        let fitting =
-            [wanted].into_iter().chain(smaller).find(|dtype| row.is_multiple_of(dtype.block_len()));
-        let chosen = fitting.unwrap_or(DType::F16);
+        let mut place = Place { index: seen[role as usize], of: model.layers };
+        seen[role as usize] += 1;
+        if role == Role::Value {
+            place.of = values;
+        } else if model.experts > 1
+            && !rules::is_lowest(mix)
+            && let Some(layer) = names::layer(name)
+        {
+            // With experts, a layer may have several of a role.
+            place.index = layer.into();
+        }
+
+        let wanted = rules::wanted(mix, &model, role, place, tensor.shape());
+        let chosen = fitting_type(wanted, tensor.shape());
         if stays_mxfp4(tensor, chosen) {
             report.still_mxfp4.push(name);
             types[at] = Some(MXFP4);
-            continue;
+        } else {
+            report.add(name, tensor.dtype(), wanted, chosen);
+            types[at] = Some(chosen);
         }
-        report.add(name, tensor.dtype(), wanted, chosen);
-        types[at] = Some(chosen);
     }
     Ok(DTypeChoice::new(types).with_notices(report.notices()))
 }
 
-/// The length of a row, if this is more than one row of real numbers.
-fn matrix_row(tensor: &Tensor) -> Option<usize> {
-    let (&row, outer) = tensor.shape().split_last()?;
+/// Whether llama.cpp can run this tensor of a model quantised.
+pub fn is_quantisable(metadata: &Metadata, name: &str, tensor: &Tensor) -> bool {
+    let [outer @ .., _] = tensor.shape() else { return false };
     let is_real = tensor.dtype().is_float() || tensor.dtype().is_quantised();
-    (is_real && outer.iter().any(|&extent| extent > 1)).then_some(row)
+    let has_rows = outer.iter().any(|&extent| extent > 1);
+    // What has more axes in a vision or audio projector is a convolution's kernel.
+    let is_projector = metadata.get("general.architecture").and_then(Value::as_str) == Some("clip");
+    let is_kernel = is_projector && outer.len() > 1;
+    is_real && has_rows && !is_kernel && names::is_quantisable(name)
+}
+
+/// `wanted` if the rows of `shape` are whole blocks of it, else a type with smaller blocks and no
+/// fewer bits, or else `f16`.
+pub fn fitting_type(wanted: DType, shape: &[usize]) -> DType {
+    let smaller = match wanted.name() {
+        "q2_k" | "q3_k" | "tq1_0" | "tq2_0" => Q4_0,
+        "q4_k" => Q5_0,
+        "q5_k" => Q5_1,
+        "q6_k" => Q8_0,
+        name if name.starts_with("iq") => IQ4_NL,
+        _ => wanted,
+    };
+    let row = shape.last().unwrap_or(&1);
+    let fitting = [wanted, smaller].into_iter().find(|dtype| row.is_multiple_of(dtype.block_len()));
+    fitting.unwrap_or(DType::F16)
 }
 
 /// Experts that were trained in MXFP4, as gpt-oss's, would grow and only lose in a wider type.
@@ -71,10 +86,6 @@ fn stays_mxfp4(tensor: &Tensor, chosen: DType) -> bool {
     let is_narrower =
         chosen.block_bytes() * MXFP4.block_len() < MXFP4.block_bytes() * chosen.block_len();
     tensor.dtype() == MXFP4 && chosen != MXFP4 && !is_narrower
-}
-
-fn advance(next: &mut Place) -> Place {
-    std::mem::replace(next, Place { index: next.index + 1, ..*next })
 }
 
 #[derive(Default)]

@@ -1,5 +1,5 @@
 use tensorferry_quant::store::{DType, ErrorKind, Result, Tensor};
-use tensorferry_quant::{Mix, Q8_K, ggml_type};
+use tensorferry_quant::{ENCODABLE, MXFP4, Q8_K, ggml_type, needs_imatrix};
 
 use crate::{dtype, words};
 
@@ -11,7 +11,7 @@ fn checksum(bytes: &[u8]) -> String {
     format!("{:08x}", crc32fast::hash(bytes))
 }
 
-fn samples() -> Vec<f32> {
+pub(crate) fn samples() -> Vec<f32> {
     include_bytes!("../fixtures/values.f32")
         .as_chunks()
         .0
@@ -22,18 +22,20 @@ fn samples() -> Vec<f32> {
 }
 
 fn encodable() -> Vec<DType> {
-    let mut dtypes: Vec<_> = Mix::ALL.iter().map(|mix| mix.base()).collect();
-    dtypes.dedup();
-    dtypes
+    ENCODABLE.iter().copied().filter(|&dtype| !needs_imatrix(dtype)).collect()
 }
 
 #[test]
 fn encodes_as_ggml_does() {
     let table: Vec<_> = include_str!("../fixtures/encoded.txt").lines().map(words).collect();
     let samples = samples();
-    assert_eq!((samples.len(), table[0].len() - 1), (768 * (table.len() - 1), encodable().len()));
+    assert_eq!(samples.len(), 768 * (table.len() - 1));
     for (row, values) in table[1..].iter().zip(samples.chunks(768)) {
         for (name, expected) in table[0].iter().zip(row).skip(1) {
+            // There ggml's exponent wraps around, and it writes zeros with a huge scale.
+            if (row[0], *name) == ("subnormal", "mxfp4") {
+                continue;
+            }
             assert_eq!(
                 checksum(&encode(values, dtype(name)).unwrap()),
                 *expected,
@@ -77,7 +79,8 @@ fn a_block_does_not_depend_on_its_neighbours() {
 
 #[test]
 fn a_value_too_large_for_the_scales_is_refused() {
-    for dtype in encodable() {
+    // MXFP4's scale has the range of an f32.
+    for dtype in encodable().into_iter().filter(|&dtype| dtype != MXFP4) {
         for huge in [1e9, -1e9, 1e11, 1e13, -1e15, 1e20, -1e30, f32::MAX, f32::MIN] {
             for rest in [0.0, 1.0, huge, -huge] {
                 let mut values = [rest; 256];

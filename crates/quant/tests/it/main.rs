@@ -1,8 +1,10 @@
 //! The crate against what ggml, llama-quantize and the `gguf` package gave, as `fixtures/` records it.
 
 mod codecs;
+mod imatrix;
 mod mixes;
 mod types;
+mod weighted;
 
 use tensorferry_quant::from_ggml_type;
 use tensorferry_quant::store::DType;

@@ -8,12 +8,18 @@ fn mix(name: &str) -> Mix {
 }
 
 fn from_letter(letter: u8) -> Option<DType> {
-    match letter {
-        b'-' => None,
-        b'8' => Some(Q8_0),
-        b'a'..=b'd' => Some(dtype(["q4_0", "q4_1", "q5_0", "q5_1"][usize::from(letter - b'a')])),
-        bits => Some(dtype(&format!("q{}_k", char::from(bits)))),
-    }
+    let name = match letter {
+        b'-' => return None,
+        b'8' => "q8_0",
+        b'2'..=b'6' => &format!("q{}_k", char::from(letter)),
+        b'a'..=b'd' => ["q4_0", "q4_1", "q5_0", "q5_1"][usize::from(letter - b'a')],
+        b'M' => "mxfp4",
+        b'T' => "tq1_0",
+        b'U' => "tq2_0",
+        _ => words("iq1_s iq1_m iq2_xxs iq2_xs iq2_s iq3_xxs iq3_s iq4_xs iq4_nl")
+            [usize::from(letter - b'A')],
+    };
+    Some(dtype(name))
 }
 
 fn store(tensors: &[(&str, DType, &[usize])]) -> TensorMap {
@@ -28,8 +34,15 @@ fn store(tensors: &[(&str, DType, &[usize])]) -> TensorMap {
 fn chooses_as_llama_quantize_does() {
     let recorded = include_str!("../fixtures/mixes.txt").replace('\r', "");
     let (mixes, models) = recorded.split_once("\n\n").unwrap();
-    let ours: Vec<_> = Mix::ALL.iter().map(|mix| format!("{mix}={}", mix.file_type())).collect();
-    assert_eq!(ours, words(mixes));
+    let mut columns = Vec::new();
+    for (name, file_type) in words(mixes).iter().map(|word| word.split_once('=').unwrap()) {
+        let mix = mix(name.trim_end_matches('+'));
+        assert_eq!(mix.file_type().to_string(), file_type, "{mix}");
+        columns.push((mix, name.ends_with('+')));
+    }
+    // Each is first recorded without a matrix, unless llama-quantize refuses that.
+    let ours = Mix::ALL.iter().map(|&mix| (mix, mix.needs_imatrix()));
+    assert!(ours.eq(columns[..Mix::ALL.len()].iter().copied()));
 
     for model in models.split("\n\n") {
         let (header, tensors) = model.split_once('\n').unwrap();
@@ -51,8 +64,9 @@ fn chooses_as_llama_quantize_does() {
                 expected.push((name, line[3..].iter().map(letter).collect::<Vec<_>>()));
             }
         }
-        for (column, mix) in Mix::ALL.iter().enumerate() {
-            let chosen = mix.choose(&store).unwrap().dtypes;
+        for (column, &(mix, has_imatrix)) in columns.iter().enumerate() {
+            let choose = if has_imatrix { Mix::choose_with_imatrix } else { Mix::choose };
+            let chosen = choose(mix, &store).unwrap().dtypes;
             assert_eq!(chosen.len(), expected.len());
             for (chosen, (name, types)) in chosen.into_iter().zip(&expected) {
                 assert_eq!(chosen, types[column], "{name} under {mix} in {header}");
@@ -115,6 +129,12 @@ fn a_projector_keeps_what_llama_cpp_cannot_run_quantised() {
 }
 
 #[test]
+fn a_mix_that_needs_a_matrix_is_refused_without() {
+    let error = mix("iq2_m").choose(&TensorMap::new()).unwrap_err();
+    assert!(error.help().unwrap().contains("--imatrix"), "{error}");
+}
+
+#[test]
 fn head_counts_may_be_by_layer_or_zero() {
     let mut store = store(&[
         ("blk.0.attn_v.weight", DType::F16, &[2, 256]),
@@ -137,6 +157,6 @@ fn names_parse_in_either_case_and_a_wrong_one_lists_them() {
         ["q3_k", "Q4_K", "q5_k"].map(|name| mix(name).name()),
         ["q3_k_m", "q4_k_m", "q5_k_m"]
     );
-    let error = "iq2_xs".parse::<Mix>().unwrap_err();
+    let error = "iq2".parse::<Mix>().unwrap_err();
     assert!(Mix::ALL.iter().all(|mix| error.help().unwrap().contains(mix.name())));
 }

@@ -15,6 +15,7 @@ pub(crate) fn is_for_llama_cpp(store: &dyn TensorStore) -> bool {
 pub(super) fn with_mixes(mut builtins: Builtins) -> Builtins {
     for &mix in Mix::ALL {
         builtins = builtins.with_mix(mix.name(), move |store| {
+            mix.check_without_imatrix()?;
             if is_for_llama_cpp(store) { mix.choose(store) } else { matrices(store, mix.base()) }
         });
     }

@@ -1,0 +1,180 @@
+//! An importance matrix: opening it, and matching it with a model.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use tensorferry_quant::{Imatrix, Importance};
+use tensorferry_store::text::{count, folded_list};
+use tensorferry_store::{
+    Error, Limits, Metadata, Notice, ReadOptions, Result, Source, Tensor, TensorMap, TensorStore,
+};
+
+use super::head::{self, Head};
+use super::names;
+
+/// What the keys that tell of a file's importance matrix start with.
+const KEYS: &str = "quantize.imatrix.";
+
+/// The file that `--imatrix` names.
+#[derive(Debug)]
+pub(crate) struct Matrix {
+    file: String,
+    entries: Imatrix,
+}
+
+impl Matrix {
+    /// Reads either of llama-imatrix's forms, whatever the file is called.
+    pub(crate) fn read(source: Arc<dyn Source>, limits: &Limits) -> Result<Self> {
+        let file = source.name().to_owned();
+        let entries = read_entries(source, limits).map_err(|error| error.in_file(&file))?;
+        Ok(Self { file, entries })
+    }
+
+    /// Records where the matrix came from, under llama-quantize's keys. Folders are left out, since
+    /// the file may be published.
+    pub(super) fn describe(&self, metadata: &mut Metadata) {
+        let old: Vec<String> = metadata.iter().map(|(key, _)| key.to_owned()).collect();
+        for key in old.iter().filter(|key| key.starts_with(KEYS)) {
+            metadata.remove(key);
+        }
+        metadata.insert(format!("{KEYS}file"), file_name(&self.file));
+        if let Some(dataset) = self.entries.dataset() {
+            metadata.insert(format!("{KEYS}dataset"), file_name(dataset));
+        }
+        metadata.insert(format!("{KEYS}entries_count"), self.entries.names().len() as u32);
+        if self.entries.chunks() > 0 {
+            metadata.insert(format!("{KEYS}chunks_count"), self.entries.chunks());
+        }
+    }
+
+    /// Fails unless the matrix could have been made with this model.
+    fn check(&self, tensors: &TensorMap) -> Result<()> {
+        let for_another = |reason: String| {
+            Error::invalid(format!("the importance matrix is for another model: {reason}"))
+                .in_file(&self.file)
+                .with_help("make one with llama-imatrix from an f16 or q8_0 GGUF of this model")
+        };
+        let mut shared = 0;
+        for (name, tensor) in tensors.iter() {
+            let Some(energies) = self.entries.get(name) else { continue };
+            let (has, needs) = (energies.len(), columns_in_all(tensor));
+            if has != needs {
+                let reason = format!("it has {has} columns for `{name}`, which has {needs}");
+                return Err(for_another(reason));
+            }
+            shared += 1;
+        }
+        if shared == 0 {
+            let names = folded_list(self.entries.names());
+            return Err(for_another(format!("the output has none of its tensors, {names}")));
+        }
+        if let Some(layers) = names::number(tensors.metadata(), "block_count")
+            && let Some(last) = self.entries.names().filter_map(names::layer).max()
+            && last as f64 >= layers
+        {
+            return Err(for_another(format!("it has {} layers, and this has {layers}", last + 1)));
+        }
+        Ok(())
+    }
+}
+
+fn read_entries(source: Arc<dyn Source>, limits: &Limits) -> Result<Imatrix> {
+    #[cfg(feature = "gguf")]
+    if tensorferry_gguf::sniff(&source)? {
+        let mut options = ReadOptions::default();
+        options.limits = limits.clone();
+        return Imatrix::from_store(&tensorferry_gguf::read(source, &options)?, limits);
+    }
+    Imatrix::from_dat(source, limits)
+}
+
+/// The last part of a path, which may come from another system.
+fn file_name(path: &str) -> &str {
+    path.rsplit(['/', '\\']).next().unwrap_or(path)
+}
+
+/// The columns of a matrix, or of all the matrices in a stack.
+fn columns_in_all(tensor: &Tensor) -> usize {
+    match tensor.shape() {
+        [stack @ .., _, columns] => stack.iter().product::<usize>() * columns,
+        _ => 0,
+    }
+}
+
+/// What is known of how much each column of one model matters.
+pub(super) struct Weights<'a> {
+    matrix: Option<&'a Matrix>,
+    pub(super) head: Option<Head>,
+}
+
+impl<'a> Weights<'a> {
+    /// Fails if the matrix is for another model.
+    pub(super) fn new(matrix: Option<&'a Matrix>, tensors: &TensorMap) -> Result<Self> {
+        if let Some(matrix) = matrix {
+            matrix.check(tensors)?;
+        }
+        let head = head::find(tensors, matrix.map(|matrix| &matrix.entries))?;
+        Ok(Self { matrix, head })
+    }
+
+    pub(super) fn has_matrix(&self) -> bool {
+        self.matrix.is_some()
+    }
+
+    /// Whether the matrix has measured this tensor's inputs.
+    pub(super) fn is_measured(&self, name: &str) -> bool {
+        self.matrix.is_some_and(|matrix| matrix.entries.get(name).is_some())
+    }
+
+    /// The importance of a tensor's columns: measured, or else estimated, or else alike.
+    pub(super) fn of(&self, name: &str, tensor: &Tensor) -> Importance {
+        let columns = tensor.shape().last().copied().unwrap_or(1);
+        if let Some(energies) = self.matrix.and_then(|matrix| matrix.entries.get(name)) {
+            return Importance::new(energies, columns);
+        }
+        match &self.head {
+            Some(head) if head.name == name => Importance::new(&head.energies, columns),
+            _ => Importance::alike(columns),
+        }
+    }
+
+    /// Tells which of the `quantised` tensors the matrix lacks, and which of its own are idle.
+    pub(super) fn notices(&self, tensors: &TensorMap, quantised: &[&str]) -> Vec<Notice> {
+        let Some(matrix) = self.matrix else { return Vec::new() };
+        let mut notices = Vec::new();
+        let mut lacking = Vec::new();
+        for &name in quantised.iter().filter(|name| !self.is_measured(name)) {
+            if self.head.as_ref().is_some_and(|head| head.name == name) {
+                let message = format!(
+                    "the importance matrix lacks {name}, as most do, so the importance of its \
+                     columns is estimated from the last norms"
+                );
+                notices.push(Notice::note(message).with_code("imatrix-head-estimated"));
+            } else if !names::is_embedding(name) {
+                // An embedding is looked up and not multiplied, so it has no inputs to measure.
+                lacking.push(name);
+            }
+        }
+        if !lacking.is_empty() {
+            let message = format!(
+                "the importance matrix lacks {}, whose columns therefore count alike: {}",
+                count(lacking.len(), "tensor"),
+                folded_list(lacking),
+            );
+            notices.push(Notice::note(message).with_code("imatrix-lacks-tensors"));
+        }
+
+        let present: HashMap<_, _> = tensors.iter().collect();
+        let idle: Vec<_> = matrix.entries.names().filter(|n| !present.contains_key(n)).collect();
+        if !idle.is_empty() {
+            let message = format!(
+                "the importance matrix has {} that the output lacks, so it may be for another \
+                 model: {}",
+                count(idle.len(), "tensor"),
+                folded_list(idle),
+            );
+            notices.push(Notice::warning(message).with_code("imatrix-extra-tensors"));
+        }
+        notices
+    }
+}

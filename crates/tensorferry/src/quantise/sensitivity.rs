@@ -1,0 +1,90 @@
+//! How much noise in each tensor harms a model.
+//!
+//! Small errors add up: the divergence of a quantised model is close to the sum, over its tensors,
+//! of a *sensitivity* times the noise in that tensor's output as a share of its signal (Malinovskii
+//! et al., "Pushing the Limits of Large Language Model Quantization via the Linearity Theorem").
+//! Measuring sensitivities takes running the model, so these are rules:
+//!
+//! - All the layers together have a fixed sensitivity, however many and however large they are. It
+//!   is shared out by each tensor's role and depth. So a small tensor, such as the values under
+//!   grouped attention, is worth more bits for each weight than a large one, and a stack of experts,
+//!   which does the work of one dense tensor, is worth fewer.
+//! - The head's is worked out. Noise in the logits costs half its variance.
+//! - An embedding that is only looked up matters about as much as one tensor of a shallow model.
+
+use std::collections::HashMap;
+
+use tensorferry_store::{TensorMap, TensorStore};
+
+use super::names;
+
+/// The sensitivity of all the layers together.
+const LAYERS: f64 = 10.0;
+/// That of an embedding as the model's input.
+pub(super) const EMBEDDING: f64 = 0.3;
+
+/// A tensor's share within its layer, by the first of these that its name contains. Any other has 1.
+const SHARES: &[(&str, f64)] = &[
+    ("attn_qkv", 3.2),
+    ("attn_kv_", 1.8),
+    ("attn_q", 0.6),
+    ("attn_k", 0.9),
+    ("attn_v", 1.2),
+    ("attn_output", 0.7),
+    ("attn_gate", 0.4),
+    ("ffn_gate_up", 2.2),
+    ("ffn_gate", 0.9),
+    ("ffn_up", 1.3),
+    ("ffn_down", 1.4),
+    ("ssm_in", 3.0),
+];
+
+/// The sensitivity of each of `matrices`, which are neither the head nor an embedding.
+pub(super) fn of_layers<'a>(tensors: &TensorMap, matrices: &[&'a str]) -> HashMap<&'a str, f64> {
+    let layers = matrices.iter().filter_map(|name| names::layer(name)).max().map_or(0, |n| n + 1);
+    let mut shares = Vec::new();
+    for name in matrices {
+        shares.push(role(tensors, name) * depth(name, layers));
+    }
+    let total: f64 = shares.iter().sum();
+    matrices.iter().zip(shares).map(|(&name, share)| (name, LAYERS * share / total)).collect()
+}
+
+fn role(tensors: &TensorMap, name: &str) -> f64 {
+    let mut share = SHARES.iter().find(|(part, _)| name.contains(part)).map_or(1.0, |row| row.1);
+    let has = |from: &str, to: &str| tensors.tensor(&name.replace(from, to)).is_ok();
+    if name.contains("ffn_up") && !has("ffn_up", "ffn_gate") {
+        // With no gate, this tensor does the work of both.
+        share *= 1.6;
+    }
+    // Routed experts and a shared one split the work of a dense tensor.
+    if name.contains("_exps") && has("_exps", "_shexp") {
+        share *= 0.7;
+    } else if name.contains("_shexp") {
+        share *= 0.5;
+    }
+    share
+}
+
+/// No later layer evens out the errors of the last, and all build on those of the first.
+fn depth(name: &str, layers: u64) -> f64 {
+    match names::layer(name) {
+        Some(layer) if layer + 1 == layers && name.contains("ffn_") => 3.0,
+        Some(layer) if layer + 2 == layers && name.contains("ffn_") => 1.5,
+        Some(layer) if layer < layers / 8 => 1.3,
+        _ => 1.0,
+    }
+}
+
+/// The head's sensitivity, given the variance that its weights would give a logit if its inputs
+/// were independent.
+pub(super) fn of_head(tensors: &TensorMap, logit_variance: f64) -> f64 {
+    // Some architectures multiply by this and some divide, and all to make the logits smaller.
+    let scale = match names::number(tensors.metadata(), "logit_scale") {
+        Some(scale) if scale > 0.0 => scale.min(1.0 / scale),
+        _ => 1.0,
+    };
+    // Noise does no harm where the model is sure of the next token, which it is part of the time.
+    let sensitivity = 0.5 * 0.7 * logit_variance * scale * scale;
+    sensitivity.max(1.0)
+}

@@ -499,6 +499,70 @@ fn a_part_that_only_some_layers_have_is_optional() {
     assert!(text.contains("router = { optional = true }") && text.contains("attn = {}"), "{text}");
 }
 
+/// A ResNet whose stages have these depths, and a shortcut in their first blocks.
+fn resnet(depths: &[usize]) -> TensorMap {
+    let mut lines = String::new();
+    for (depth, stage) in depths.iter().zip(1..) {
+        for block in 0..*depth {
+            lines += &format!("layer{stage}.{block}.conv1 8 8, layer{stage}.{block}.conv2 8 8,");
+        }
+        lines += &format!("layer{stage}.0.downsample.0 8 8, layer{stage}.0.downsample.1 8 8,");
+    }
+    model(1, &lines)
+}
+
+#[test]
+fn a_resnets_recipe_fits_stages_of_other_depths() {
+    let text = infers_renaming(&resnet(&[2, 3, 4, 2]), &tuned(&resnet(&[3, 4, 6, 3])), |name| {
+        format!("stages.{}.layers{}", name[5..6].parse::<u8>().unwrap() - 1, &name[6..])
+    });
+    assert!(text.contains("stages.${i - 1}.") && text.lines().count() < 25, "{text}");
+}
+
+#[test]
+fn layers_that_go_different_ways_get_a_condition() {
+    let base = model(8, "l.#.w 8 8, l.#.norm 8 2");
+    let text =
+        infers_renaming(&base, &tuned(&base), |name| match name[2..3].parse::<u8>().unwrap() {
+            layer @ ..4 => format!("encoder.{layer}{}", &name[3..]),
+            layer => format!("decoder.{}{}", layer - 4, &name[3..]),
+        });
+    assert!(text.contains("i <= 3") && text.contains("decoder.${i - 4}."), "{text}");
+}
+
+#[test]
+fn parts_that_are_each_changed_are_fused_and_split() {
+    let rules = r#"format = 1
+        [tensors."blk.{i}.qkv"]
+        from = ["l.{i}.q", "l.{i}.k", "l.{i}.v"]
+        concat = 0
+        sizes = [32, 16, 16]
+        parts = [
+          { rearrange = "(4 2 d) ... -> (4 d 2) ...", scale = 0.5 },
+          { rearrange = "(2 2 d) ... -> (2 d 2) ..." },
+          {},
+        ]"#;
+    let (fuse, lines): (Recipe, _) = (rules.parse().unwrap(), "l.#.q 32 8, l.#.k 16 8, l.#.v 16 8");
+    let (base, deeper) = (model(2, lines), tuned(&model(3, lines)));
+    recovers(&fuse, &base, &deeper);
+    recovers(&fuse.reverse().unwrap(), &apply(&fuse, &base), &apply(&fuse, &deeper));
+}
+
+#[test]
+fn a_reorder_is_written_as_steps() {
+    for rule in [
+        "within = { sizes = [32, 16, 16], order = [1, 0, 2] }",
+        "within = { axis = 1, sizes = [32, 16], order = [1, 0] }",
+        "steps = [{ rearrange = '(4 d) c -> 4 d c' }, \
+         { within = { axis = 1, sizes = [8, 4, 4], order = [2, 0, 1] } }, \
+         { rearrange = '4 d c -> (4 d) c' }]",
+    ] {
+        let rules = format!("format = 1\n[tensors]\n'l.{{i}}.qkv' = {{ {rule} }}");
+        let base = model(2, "l.#.qkv 64 48");
+        recovers(&rules.parse().unwrap(), &base, &tuned(&base));
+    }
+}
+
 /// Zeros, which count their reads, ask for the work to stop, and do not stand by their bytes.
 #[derive(Default)]
 struct Watched {

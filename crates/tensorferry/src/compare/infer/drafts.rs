@@ -129,7 +129,7 @@ impl<'a> Drafter<'a> {
         let Some(parts) = self.lay_out(set, &whole.tensor, first)? else { return Ok(None) };
 
         let rule =
-            if first.unstacked { stack(&parts, splits) } else { join(&parts, first, splits) };
+            if first.unstacked { stack(&parts, splits) } else { Some(join(&parts, first, splits)) };
         let Some((names, operations)) = rule else { return Ok(None) };
         let whole = vec![Some(whole.name.clone())];
         Ok(Some(if splits {
@@ -194,7 +194,7 @@ impl Part<'_> {
 type PartsRule<'a> = (Vec<Option<Name<'a>>>, Vec<Operation>);
 
 /// A `concat`, or if it `splits`, a `split`.
-fn join<'a>(parts: &[Part<'a>], first: &Piece, splits: bool) -> Option<PartsRule<'a>> {
+fn join<'a>(parts: &[Part<'a>], first: &Piece, splits: bool) -> PartsRule<'a> {
     let each: Vec<_> = parts.iter().map(|part| Operation::of_relation(&part.relation)).collect();
     let mut named = parts.iter().zip(&each).filter(|(part, _)| part.name.is_some());
     let all_transposed = named.all(|(_, operations)| *operations == [Operation::Transpose]);
@@ -211,12 +211,9 @@ fn join<'a>(parts: &[Part<'a>], first: &Piece, splits: bool) -> Option<PartsRule
         operations.push(Operation::Sizes(sizes));
     }
     if !all_transposed && each.iter().any(|operations| !operations.is_empty()) {
-        if !super::NEW_LANGUAGE {
-            return None;
-        }
         operations.push(Operation::Parts(each));
     }
-    Some((parts.iter().map(|part| part.name.clone()).collect(), operations))
+    (parts.iter().map(|part| part.name.clone()).collect(), operations)
 }
 
 /// A `stack`, or if it `splits`, an `unstack`. All parts must be treated alike, and numbered.

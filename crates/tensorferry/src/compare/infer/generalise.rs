@@ -179,7 +179,7 @@ fn express<'a>(
         }
         let follows = |&capture: &usize| Some((capture, shift(captures[capture], values)?));
         let (capture, shift) = unused.iter().filter_map(follows).min_by_key(|(_, by)| by.abs())?;
-        if (is_source || !super::NEW_LANGUAGE) && shift != 0 {
+        if is_source && shift != 0 {
             return None;
         }
         unused.retain(|&other| other != capture);
@@ -222,9 +222,6 @@ fn condition(layers: &IndexSet<&str>) -> Option<String> {
     let mut layers: Vec<i64> = layers.iter().map(|at| plain_number(at)).collect::<Option<_>>()?;
     layers.sort_unstable();
     let [first, _, .., last] = layers[..] else { return None };
-    if !super::NEW_LANGUAGE {
-        return None;
-    }
     let layer = CAPTURES[0];
     Some(if last - first >= layers.len() as i64 {
         format!("{layer} in {layers:?}")

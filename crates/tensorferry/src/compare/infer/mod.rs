@@ -23,8 +23,6 @@ use crate::convert::audit::main_dtype;
 use crate::numbers::map_in_source_order;
 use crate::{DType, Error, Model, Recipe, Result, TensorMap, TensorStore};
 
-const NEW_LANGUAGE: bool = false;
-
 /// The options of [`infer_with`].
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]

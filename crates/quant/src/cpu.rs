@@ -70,7 +70,7 @@ mod tests {
         fn every_instruction_set_searches_alike(values in weights(), powers in vec(-30i8..0, 256)) {
             let tensor = Tensor::from_vec(values, &[3, 256]).unwrap();
             let energies: Vec<_> = powers.iter().map(|&power| f32::from(power).exp2()).collect();
-            let importance = Importance::new(&energies, 256);
+            let importance = Importance::new(energies, 256);
             for &dtype in ENCODABLE {
                 let encoded = encode_weighted(&tensor, dtype, &importance).unwrap();
                 assert_alike(dtype, || encoded.to_bytes().unwrap());

@@ -51,8 +51,8 @@ pub use endian::from_big_endian;
 pub use imatrix::Imatrix;
 pub use mix::Mix;
 #[doc(hidden)]
-pub use mix::{fitting_type, is_quantisable};
+pub use mix::{fitting_type, is_quantisable, requantised};
 pub use tensorferry_store as store;
 pub use types::*;
 #[doc(hidden)]
-pub use weighted::{Importance, encode_weighted};
+pub use weighted::{Importance, encode_weighted, uses_importance};

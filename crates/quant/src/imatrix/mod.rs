@@ -14,7 +14,7 @@ use tensorferry_store::{Error, Limit, Limits, Result, Source, TensorStore, Value
 /// An importance matrix, read whole.
 #[derive(Clone, Debug, Default)]
 pub struct Imatrix {
-    energies: BTreeMap<String, Vec<f32>>,
+    energies: BTreeMap<String, Arc<[f32]>>,
     dataset: Option<String>,
     chunks: u32,
 }
@@ -69,8 +69,8 @@ impl Imatrix {
     }
 
     /// The mean square of the input to each column of a tensor, for one expert after another.
-    pub fn get(&self, name: &str) -> Option<&[f32]> {
-        self.energies.get(name).map(Vec::as_slice)
+    pub fn get(&self, name: &str) -> Option<&Arc<[f32]>> {
+        self.energies.get(name)
     }
 
     /// The tensors that it knows, in alphabetical order.
@@ -92,7 +92,7 @@ impl Imatrix {
         if let Some(bad) = energies.iter().find(|energy| !energy.is_finite() || **energy < 0.0) {
             return Err(damaged(name, &format!("has {bad} as a mean square")));
         }
-        if self.energies.insert(name.to_owned(), energies).is_some() {
+        if self.energies.insert(name.to_owned(), energies.into()).is_some() {
             return Err(damaged(name, "is there twice"));
         }
         Ok(())

@@ -9,7 +9,7 @@ use std::str::FromStr;
 
 use tensorferry_store::{DType, DTypeChoice, Error, Result, TensorStore};
 
-pub use self::plan::{fitting_type, is_quantisable};
+pub use self::plan::{fitting_type, is_quantisable, requantised};
 use crate::types::*;
 
 /// One of llama-quantize's file types, such as `q4_k_m`: a base type, and more bits where they

@@ -130,15 +130,20 @@ impl<'a> Report<'a> {
             );
             notices.push(Notice::note(message).with_code("mxfp4-kept"));
         }
-        if !self.requantised.is_empty() {
-            let message = format!(
-                "quantising {} a second time loses more than starting from the original \
-                 weights: {}",
-                text::count(self.requantised.len(), "tensor"),
-                text::folded_list(self.requantised),
-            );
-            notices.push(Notice::warning(message).with_code("requantised"));
-        }
+        notices.extend(requantised(&self.requantised));
         notices
     }
+}
+
+/// The warning that these tensors go from one quantised type to another, if there are any.
+pub fn requantised(names: &[&str]) -> Option<Notice> {
+    if names.is_empty() {
+        return None;
+    }
+    let message = format!(
+        "quantising {} a second time loses more than starting from the original weights: {}",
+        text::count(names.len(), "tensor"),
+        text::folded_list(names.iter().copied()),
+    );
+    Some(Notice::warning(message).with_code("requantised"))
 }

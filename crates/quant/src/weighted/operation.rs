@@ -15,42 +15,46 @@ const FLOOR: f32 = 1e-7;
 /// How much an error counts in each column of a matrix, or of each matrix in a stack of experts.
 #[derive(Clone, Debug)]
 pub struct Importance {
-    /// For each matrix in turn, a number from [`FLOOR`] to 1 for each column.
-    weights: Arc<[f32]>,
+    /// Shared with the importance matrix, which for a model with many experts is large.
+    energies: Arc<[f32]>,
     columns: usize,
 }
 
 impl Importance {
     /// `energies` has the mean square of the input to each column, for one matrix after another.
-    /// A matrix with nothing but zeros has columns that count alike.
-    pub fn new(energies: &[f32], columns: usize) -> Self {
-        let mut weights = Vec::with_capacity(energies.len());
-        for matrix in energies.chunks(columns.max(1)) {
-            let largest = matrix.iter().copied().fold(0.0, f32::max);
-            for energy in matrix {
-                let share = energy / largest;
-                weights.push(if share.is_finite() { share.max(FLOOR) } else { 1.0 });
-            }
-        }
-        Self { weights: weights.into(), columns }
+    pub fn new(energies: impl Into<Arc<[f32]>>, columns: usize) -> Self {
+        Self { energies: energies.into(), columns }
     }
 
     /// For a matrix of which nothing is known.
     pub fn alike(columns: usize) -> Self {
-        Self { weights: vec![1.0; columns].into(), columns }
+        Self::new(vec![1.0; columns], columns)
     }
 
-    /// The weights of the columns of the `index`th matrix. One set may serve a whole stack.
-    pub fn of_matrix(&self, index: usize) -> &[f32] {
-        &self.weights[index * self.columns % self.weights.len().max(1)..][..self.columns]
+    /// A weight of at most 1, and never 0, for each column of the `index`th matrix. One set of
+    /// energies may serve a whole stack, and one that is all zeros has columns that count alike.
+    pub fn of_matrix(&self, index: usize) -> Vec<f32> {
+        let first = index * self.columns % self.energies.len().max(1);
+        let energies = &self.energies[first..][..self.columns];
+        let largest = energies.iter().copied().fold(0.0, f32::max);
+        let weight = |energy: &f32| {
+            let share = energy / largest;
+            if share.is_finite() { share.max(FLOOR) } else { 1.0 }
+        };
+        energies.iter().map(weight).collect()
     }
 
     /// Whether this is for a tensor of `shape`.
     fn fits(&self, shape: &[usize]) -> bool {
         let [stack @ .., _, columns] = shape else { return false };
         let matrices: usize = stack.iter().product();
-        *columns == self.columns && [*columns, matrices * columns].contains(&self.weights.len())
+        *columns == self.columns && [*columns, matrices * columns].contains(&self.energies.len())
     }
+}
+
+/// Whether importance makes a difference to how `dtype` is encoded.
+pub fn uses_importance(dtype: DType) -> bool {
+    Method::of(dtype).is_some()
 }
 
 /// `tensor` as `dtype`, with the least error where it matters most. For a type in which importance
@@ -60,7 +64,7 @@ pub fn encode_weighted(tensor: &Tensor, dtype: DType, importance: &Importance) -
         return tensor.cast(dtype);
     };
     if !importance.fits(tensor.shape()) {
-        let (len, shape) = (importance.weights.len(), tensor.shape());
+        let (len, shape) = (importance.energies.len(), tensor.shape());
         return Err(Error::invalid(format!("{len} importances do not fit the shape {shape:?}")));
     }
     let encoding = Encoding { dtype, method, importance: importance.clone() };
@@ -101,8 +105,8 @@ impl Operation for Encoding {
 
     fn key(&self) -> Option<String> {
         let mut hasher = DefaultHasher::new();
-        for weight in self.importance.weights.iter() {
-            hasher.write_u32(weight.to_bits());
+        for energy in self.importance.energies.iter() {
+            hasher.write_u32(energy.to_bits());
         }
         Some(format!("{} {:x}", self.dtype, hasher.finish()))
     }

@@ -32,7 +32,7 @@ fn read_store(tensors: &[(&str, &[f32])]) -> Result<Imatrix> {
 fn sums_become_means_for_each_expert() {
     let sums = [2.0, 4.0, 0.0, 0.0, 8.0, 12.0];
     let matrix = read_store(&[("w.in_sum2", &sums), ("w.counts", &[2.0, 0.0, 4.0])]).unwrap();
-    assert_eq!(matrix.get("w").unwrap(), [1.0, 2.0, 1.0, 1.0, 2.0, 3.0]);
+    assert_eq!(**matrix.get("w").unwrap(), [1.0, 2.0, 1.0, 1.0, 2.0, 3.0]);
     assert_eq!((matrix.chunks(), matrix.dataset()), (7, None));
 }
 
@@ -40,7 +40,8 @@ fn sums_become_means_for_each_expert() {
 fn the_older_form_may_lack_its_ending() {
     let mut bytes = dat(&[("a", 2, &[2.0, 6.0]), ("b", 0, &[5.0])]);
     let matrix = read_dat(&bytes).unwrap();
-    assert_eq!([matrix.get("a").unwrap(), matrix.get("b").unwrap()].concat(), [1.0, 3.0, 5.0]);
+    assert_eq!(**matrix.get("a").unwrap(), [1.0, 3.0]);
+    assert_eq!(**matrix.get("b").unwrap(), [5.0]);
     assert_eq!((matrix.chunks(), matrix.dataset()), (0, None));
 
     bytes.extend(b"\x09\0\0\0\x04\0\0\0wiki");

@@ -1,12 +1,11 @@
 use tensorferry_quant::store::{DType, ErrorKind, Tensor};
-use tensorferry_quant::{ENCODABLE, Importance, Q4_K, encode_weighted, needs_imatrix};
+use tensorferry_quant::{ENCODABLE, Importance, Q4_K, encode_weighted, needs_imatrix, uses_importance};
 
 use crate::codecs::samples;
 
 /// The types to which importance makes a difference.
 fn searched() -> impl Iterator<Item = DType> {
-    let plain = ["q8_0", "mxfp4", "tq1_0", "tq2_0"];
-    ENCODABLE.iter().copied().filter(move |dtype| !plain.contains(&dtype.name()))
+    ENCODABLE.iter().copied().filter(|&dtype| uses_importance(dtype))
 }
 
 /// Every eighth column, from `first`, matters a hundred times more than the others.
@@ -68,7 +67,7 @@ fn each_expert_has_its_own_importance_in_any_region() {
     let stack = Tensor::from_vec(values.to_vec(), &[2, 2, 512]).unwrap();
     let energies = [energies(0), energies(1), energies(2), energies(3)].concat();
     for dtype in searched().filter(|&dtype| !needs_imatrix(dtype)) {
-        let encoded = encode_weighted(&stack, dtype, &Importance::new(&energies, 512)).unwrap();
+        let encoded = encode_weighted(&stack, dtype, &Importance::new(&*energies, 512)).unwrap();
         let whole = encoded.to_bytes().unwrap();
         for (at, expected) in whole.chunks(whole.len() / 8).enumerate() {
             let (expert, row, half) = (at / 4, at / 2 % 2, at % 2);

@@ -1,6 +1,6 @@
 //! Which tensors get which type under a quantised `--dtype`.
 
-use tensorferry_quant::Mix;
+use tensorferry_quant::{ENCODABLE, Mix, needs_imatrix};
 use tensorferry_remap::Builtins;
 use tensorferry_store::DTypeChoice;
 use tensorferry_store::text::{count, folded_list};
@@ -16,10 +16,21 @@ pub(super) fn with_mixes(mut builtins: Builtins) -> Builtins {
     for &mix in Mix::ALL {
         builtins = builtins.with_mix(mix.name(), move |store| {
             mix.check_without_imatrix()?;
-            if is_for_llama_cpp(store) { mix.choose(store) } else { matrices(store, mix.base()) }
+            choose(mix, store, false)
         });
     }
-    builtins
+    builtins.with_dtypes(ENCODABLE.iter().copied().filter(|&dtype| !needs_imatrix(dtype)))
+}
+
+/// The type that `mix` gives each tensor.
+pub(crate) fn choose(mix: Mix, store: &dyn TensorStore, has_imatrix: bool) -> Result<DTypeChoice> {
+    if !is_for_llama_cpp(store) {
+        matrices(store, mix.base())
+    } else if has_imatrix {
+        mix.choose_with_imatrix(store)
+    } else {
+        mix.choose(store)
+    }
 }
 
 /// Makes `f16` and `bf16` apply only to what llama-quantize would convert: llama.cpp needs the rest

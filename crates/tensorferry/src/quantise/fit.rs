@@ -3,9 +3,12 @@
 //! The loss of a type is the noise that it adds to a [sample](super::sample) of the tensor, times
 //! the tensor's [sensitivity](super::sensitivity). The bytes are then [allocated](super::allocate).
 
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+
 use tensorferry_quant::{self as quant, needs_imatrix};
 use tensorferry_store::text::size;
-use tensorferry_store::{DType, Error, Result, Tensor, TensorMap, TensorStore, Value, Workers};
+use tensorferry_store::{DType, Error, Notice, Result, Tensor, TensorMap, TensorStore, Value, Workers};
 
 use super::allocate::{Offer, allocate};
 use super::matrix::Weights;
@@ -42,10 +45,11 @@ struct Open<'a> {
 
 impl Fit<'_> {
     /// Chooses those of `dtypes` that are `open`, so that the file has at most `target` bytes.
-    pub(super) fn choose(&self, target: u64, dtypes: &mut [DType], open: &[bool]) -> Result<()> {
+    pub(super) fn choose(&self, target: u64, dtypes: &mut [DType], open: &[bool], notices: &mut Vec<Notice>) -> Result<()> {
         let mut tensors = Vec::new();
         for (index, (name, tensor)) in self.tensors.iter().enumerate() {
-            if open[index] && tensor.element_count() > 0 {
+            let is_quantisable = super::is_quantisable(self.tensors, name, tensor);
+if open[index] && is_quantisable && tensor.element_count() > 0 {
                 let types = self.types_for(name, tensor);
                 dtypes[index] = types[0];
                 tensors.push(Open { index, name, tensor, types });
@@ -65,6 +69,7 @@ impl Fit<'_> {
             // The offers count the padding, but a format may have other costs that grow.
             let size = (self.size_with)(dtypes)?;
             if size <= target {
+                notices.extend(self.notices(&tensors, dtypes));
                 return Ok(());
             }
             budget = budget.saturating_sub(size - target);
@@ -119,6 +124,33 @@ impl Fit<'_> {
             Ok(offers)
         };
         self.workers.map(tensors, |open| offers_for(open).map_err(|error: Error| error.in_tensor(open.name)))
+    }
+
+    fn notices(&self, tensors: &[Open<'_>], dtypes: &[DType]) -> Vec<Notice> {
+        let mut bytes = BTreeMap::<_, u64>::new();
+        let mut requantised = Vec::new();
+        for open in tensors {
+            let dtype = dtypes[open.index];
+            *bytes.entry(dtype.name()).or_default() += bytes_as(open.tensor, dtype);
+            if open.tensor.dtype().is_quantised() && open.tensor.dtype() != dtype {
+                requantised.push(open.name);
+            }
+        }
+        let mut shares = Vec::from_iter(bytes);
+        shares.sort_by_key(|&(_, bytes)| Reverse(bytes));
+        let shares: Vec<_> = shares.iter().map(|(name, n)| format!("{} of {name}", size(*n))).collect();
+
+        let mut notices = Vec::new();
+        if !shares.is_empty() {
+            let message = format!("to fit the size, chose {}", shares.join(", "));
+            notices.push(Notice::note(message).with_code("target-size-types"));
+        }
+        if !self.weights.has_matrix() {
+            let message = "with `--imatrix FILE`, a file of this size would lose less";
+            notices.push(Notice::note(message).with_code("target-size-without-imatrix"));
+        }
+        notices.extend(quant::requantised(&requantised));
+        notices
     }
 
     fn too_small(&self, target: u64, least: u64) -> Error {

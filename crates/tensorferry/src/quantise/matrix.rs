@@ -1,12 +1,11 @@
 //! An importance matrix: opening it, and matching it with a model.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 
-use tensorferry_quant::{Imatrix, Importance};
+use tensorferry_quant::{Imatrix, Importance, uses_importance};
 use tensorferry_store::text::{count, folded_list};
 use tensorferry_store::{
-    Error, Limits, Metadata, Notice, ReadOptions, Result, Source, Tensor, TensorMap, TensorStore,
+    DType, Error, Limits, Metadata, Notice, ReadOptions, Result, Source, Tensor, TensorMap, TensorStore,
 };
 
 use super::head::{self, Head};
@@ -130,20 +129,43 @@ impl<'a> Weights<'a> {
     pub(super) fn of(&self, name: &str, tensor: &Tensor) -> Importance {
         let columns = tensor.shape().last().copied().unwrap_or(1);
         if let Some(energies) = self.matrix.and_then(|matrix| matrix.entries.get(name)) {
-            return Importance::new(energies, columns);
+            return Importance::new(energies.clone(), columns);
         }
         match &self.head {
-            Some(head) if head.name == name => Importance::new(&head.energies, columns),
+            Some(head) if head.name == name => Importance::new(&*head.energies, columns),
             _ => Importance::alike(columns),
         }
     }
 
-    /// Tells which of the `quantised` tensors the matrix lacks, and which of its own are idle.
-    pub(super) fn notices(&self, tensors: &TensorMap, quantised: &[&str]) -> Vec<Notice> {
+    /// The refusal of a type that needs a matrix, for a tensor that none has measured.
+    pub(super) fn lacking(&self, dtype: DType) -> Error {
+        let Some(matrix) = self.matrix else {
+            return Error::invalid(format!("{dtype} needs an importance matrix"))
+                .with_help("make one with llama-imatrix and pass it with `--imatrix FILE`");
+        };
+        Error::invalid(format!("{dtype} needs an importance matrix, which lacks this tensor"))
+            .in_file(&matrix.file)
+            .with_help("give the tensor q2_k, iq3_s or a larger type with `--tensor-type`")
+    }
+
+    /// Tells which tensors that get one of `dtypes` the matrix lacks, and which of its own are idle.
+    pub(super) fn notices(&self, tensors: &TensorMap, dtypes: &[DType]) -> Vec<Notice> {
         let Some(matrix) = self.matrix else { return Vec::new() };
+        let mut weighted = Vec::new();
+        for ((name, source), &dtype) in tensors.iter().zip(dtypes) {
+            if uses_importance(dtype) && dtype != source.dtype() {
+                weighted.push(name);
+            }
+        }
         let mut notices = Vec::new();
+        if weighted.is_empty() {
+            let message = "the importance matrix changes nothing, since no tensor is encoded in a \
+                           type of under 8 bits that could use it";
+            notices.push(Notice::warning(message).with_code("imatrix-unused"));
+        }
+
         let mut lacking = Vec::new();
-        for &name in quantised.iter().filter(|name| !self.is_measured(name)) {
+        for name in weighted.into_iter().filter(|name| !self.is_measured(name)) {
             if self.head.as_ref().is_some_and(|head| head.name == name) {
                 let message = format!(
                     "the importance matrix lacks {name}, as most do, so the importance of its \
@@ -164,8 +186,7 @@ impl<'a> Weights<'a> {
             notices.push(Notice::note(message).with_code("imatrix-lacks-tensors"));
         }
 
-        let present: HashMap<_, _> = tensors.iter().collect();
-        let idle: Vec<_> = matrix.entries.names().filter(|n| !present.contains_key(n)).collect();
+        let idle: Vec<_> = matrix.entries.names().filter(|n| tensors.tensor(n).is_err()).collect();
         if !idle.is_empty() {
             let message = format!(
                 "the importance matrix has {} that the output lacks, so it may be for another \

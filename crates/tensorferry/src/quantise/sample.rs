@@ -43,8 +43,8 @@ impl Sample {
 
             let values = tensor.read_region::<f32>(&region)?.to_vec();
             let rows = Tensor::from_vec(values.clone(), &[rows_in_run, width])?;
-            let mut weights = importance.of_matrix(matrix).to_vec();
-            let importance = Importance::new(&weights, width);
+            let mut weights = importance.of_matrix(matrix);
+            let importance = Importance::new(&*weights, width);
             if tempered {
                 temper(&mut weights);
             }

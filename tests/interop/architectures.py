@@ -49,6 +49,9 @@ WIDE = {"hidden_size": 256, "intermediate_size": 256}
 SHAPES = HERE / "../../crates/tensorferry/tests/recipes"
 SCRATCH = tempfile.TemporaryDirectory()
 
+# When llama.cpp aborts, it would otherwise wait for a debugger's backtrace.
+os.environ["GGML_NO_BACKTRACE"] = "1"
+
 
 @dataclass(frozen=True)
 class Outputs:
@@ -111,6 +114,8 @@ class Architecture:
     # Words of the error, if the way back is refused.
     refused: str | None = None
     back_tolerance: float = tiny.EXACT
+    # Whether `cargo test` runs it too.
+    offline: bool = True
     # `cargo test` converts the entry's projector. `check` is for language models only.
     mmproj: bool = False
 
@@ -204,7 +209,9 @@ class Architecture:
         }
         config = self.spell(files.pop("config.json"), self.spellings[0])
         config.pop("transformers_version", None)
-        rare = {"dtypes": dtypes, "refused": self.refused, "mmproj": self.mmproj}
+        tokenizer = read_json(folder / "tokenizer.json") if (folder / "tokenizer.json").exists() else {}
+        tokens = [token["content"] for token in tokenizer.get("added_tokens", [])]
+        rare = {"dtypes": dtypes, "tokens": tokens, "refused": self.refused, "mmproj": self.mmproj}
         return {"config": config, "tensors": shapes, "files": files} | {k: v for k, v in rare.items() if v}
 
 
@@ -218,6 +225,8 @@ def write_outlines(test_files: list[Path]) -> None:
         tables = [x for x in vars(importlib.import_module(test_file.stem)).values() if isinstance(x, dict)]
         entries = {name: x for table in tables for name, x in table.items() if isinstance(x, Architecture)}
         for name, entry in entries.items():
+            if not entry.offline:
+                continue
             outline = entry.outline(Path(tempfile.mkdtemp(dir=SCRATCH.name)))
             (SHAPES / f"{name}.json").write_text(json.dumps(outline, separators=(",", ":")) + "\n")
 

@@ -71,7 +71,7 @@ def respell_as_version_4(config: dict[str, Any]) -> None:
         config["rope_theta"] = rope.pop("rope_theta")
         if "partial_rotary_factor" in rope:
             config["partial_rotary_factor"] = rope.pop("partial_rotary_factor")
-        config["rope_scaling"] = None if rope["rope_type"] == "default" else rope
+        config["rope_scaling"] = None if rope == {"rope_type": "default"} else rope
         if "rope_local_base_freq" not in config:  # Gemma 3 came after this key was renamed.
             rope["type"] = rope.pop("rope_type")
     if "text_config" in config:

@@ -1,12 +1,17 @@
 //! The recipe language, through the public API.
 
+mod captures;
 mod completeness;
 mod expressions;
 mod filter;
 mod findings;
+mod functions;
+mod keys;
+mod layering;
 mod mistakes;
 mod operations;
 mod reversing;
+mod steps;
 
 use tensorferry_remap::store::{Result, Tensor, TensorMap, TensorStore};
 use tensorferry_remap::{Builtins, Inputs, Plan, Recipe};

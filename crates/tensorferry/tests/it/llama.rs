@@ -95,7 +95,7 @@ fn a_model_that_would_run_wrongly_is_refused_with_the_reason() {
         (json!({"quantization_config": {"quant_method": "awq"}}), "already quantised (awq)"),
         (json!({"hidden_act": "relu"}), "the config has relu"),
         (json!({"is_causal": false}), "attends in both directions"),
-        (json!({"hidden_size": null}), "hidden_size` is missing"),
+        (json!({"model_type": "olmo", "hidden_size": null}), "hidden_size` is missing"),
         (
             json!({"model_type": "mamba"}),
             "`mamba` to GGUF; the known ones are bert, distilbert, gemma",

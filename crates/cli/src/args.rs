@@ -20,6 +20,8 @@ Examples:
   tensorferry convert model.pt model.safetensors --rename 'module.*=*'
   tensorferry convert my-llama/ my-llama.gguf --dtype q4_k_m
   tensorferry convert hf://HuggingFaceTB/SmolLM2-135M-Instruct smol.gguf
+  tensorferry convert base/ tuned.gguf --lora adapter/ --dtype q8_0
+  tensorferry convert my-llama/ small.gguf --imatrix imatrix.gguf --target-size 7.5GB
   tensorferry convert my-llama.gguf my-llama/ --dtype bf16
   tensorferry convert a.gguf b.gguf --meta tokenizer.chat_template=@chat.jinja
   tensorferry convert model.pt out/ --recipe mine.toml --dry-run
@@ -33,6 +35,9 @@ and `{name:a|b}` a choice. In --rename, TO takes what FROM captured.";
 pub(crate) struct Cli {
     #[command(subcommand)]
     pub(crate) command: Command,
+    /// Print an error as JSON, with its kind, file and tensor, on standard error
+    #[arg(long, global = true)]
+    pub(crate) json_errors: bool,
 }
 
 #[derive(Debug, Subcommand)]
@@ -83,8 +88,8 @@ pub(crate) struct Convert {
     /// safetensors, torch, paddle, ggml or gguf [default: the recipe's, else OUTPUT's extension]
     #[arg(long, value_name = "FORMAT", help_heading = "Output")]
     pub(crate) to: Option<Format>,
-    /// For floating and quantised tensors: f32, f16, bf16, f64, q8_0, q6_k, q5_k_m, q5_k_s, q5_1, q5_0, q4_k_m,
-    /// q4_k_s, q4_1, q4_0, q3_k_l, q3_k_m, q3_k_s or q2_k
+    /// f32, f16, bf16, f64, or a mix of llama-quantize's, such as q8_0, q6_k, q4_k_m or iq4_xs;
+    /// several, with commas, give a GGUF each in a folder
     #[arg(long, value_name = "TYPE", help_heading = "Output")]
     pub(crate) dtype: Option<String>,
     /// Let a cast turn finite values infinite
@@ -102,6 +107,39 @@ pub(crate) struct Convert {
     /// Write shards and an index, or a split GGUF: 5GB, 500MiB
     #[arg(long, value_name = "SIZE", value_parser = size, help_heading = "Output")]
     pub(crate) max_shard_size: Option<u64>,
+    /// Write only this share of the shards, so that N runs can divide the work
+    #[arg(long, value_name = "K/N", value_parser = part, help_heading = "Output")]
+    pub(crate) part: Option<(usize, usize)>,
+    /// Write the vision or audio projector, not the language model
+    #[arg(long, help_heading = "Output")]
+    pub(crate) mmproj: bool,
+
+    /// Weigh each column by llama-imatrix's file
+    #[arg(long, value_name = "FILE", help_heading = "Quantising")]
+    pub(crate) imatrix: Option<PathBuf>,
+    /// Give the output tensors that match this type, in spite of the mix
+    #[arg(long, value_name = "PATTERN=TYPE", value_parser = pair, help_heading = "Quantising")]
+    pub(crate) tensor_type: Vec<(String, String)>,
+    /// Choose each tensor's type, for the least loss in a file of at most this size
+    #[arg(long, value_name = "SIZE", value_parser = size, help_heading = "Quantising")]
+    pub(crate) target_size: Option<u64>,
+
+    /// Merge an adapter into the input; several apply in turn
+    #[arg(long, value_name = "PATH", help_heading = "Input")]
+    pub(crate) lora: Vec<PathBuf>,
+    /// How much the adapters weigh
+    #[arg(long, value_name = "X", default_value_t = 1.0, help_heading = "Input")]
+    #[arg(allow_negative_numbers = true)]
+    pub(crate) lora_scale: f64,
+    /// The base of the adapter that is the input; a GGUF is then an adapter for llama.cpp
+    #[arg(long, value_name = "PATH", help_heading = "Input")]
+    pub(crate) base: Option<PathBuf>,
+    /// Unpack FP8, GPTQ, AWQ and the like; --dtype, --lora and GGUF output imply it
+    #[arg(long, alias = "dequantise", help_heading = "Input")]
+    pub(crate) dequantize: bool,
+    /// Take the mean of the input and this checkpoint; repeat it for more
+    #[arg(long, value_name = "PATH", help_heading = "Input")]
+    pub(crate) average: Vec<PathBuf>,
 
     /// The sub-tree of a nested checkpoint; . is all of it
     #[arg(long, value_name = "PATH", help_heading = "Tensors")]
@@ -144,9 +182,8 @@ pub(crate) struct Convert {
     /// Sync new files to disk before finishing
     #[arg(long)]
     pub(crate) sync: bool,
-    /// The threads that convert and write [default: one for each core]
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..))]
-    pub(crate) threads: Option<u16>,
+    #[command(flatten)]
+    pub(crate) threads: Threads,
     /// Print only warnings and errors
     #[arg(long, short)]
     pub(crate) quiet: bool,
@@ -162,6 +199,18 @@ pub(crate) struct Inspect {
     /// The sub-tree of a nested checkpoint; . is all of it
     #[arg(long, value_name = "PATH")]
     pub(crate) root: Option<String>,
+    /// Show only the tensors that match
+    #[arg(long, value_name = "PATTERN")]
+    pub(crate) include: Vec<String>,
+    /// Leave out the tensors that match
+    #[arg(long, value_name = "PATTERN")]
+    pub(crate) exclude: Vec<String>,
+    /// Show each tensor's first N values
+    #[arg(long, value_name = "N", default_value_t = 0, hide_default_value = true)]
+    pub(crate) values: usize,
+    /// Print only the value of this metadata key, whole
+    #[arg(long, value_name = "KEY")]
+    pub(crate) key: Option<String>,
     /// Read the values, for their min, max, mean, and NaN and Inf counts
     #[arg(long)]
     pub(crate) stats: bool,
@@ -171,6 +220,8 @@ pub(crate) struct Inspect {
     /// Print JSON, with every tensor and all the metadata
     #[arg(long)]
     pub(crate) json: bool,
+    #[command(flatten)]
+    pub(crate) threads: Threads,
     #[command(flatten)]
     pub(crate) limits: Limits,
 }
@@ -208,7 +259,23 @@ pub(crate) struct Pair {
     #[arg(long, value_name = "PATH")]
     pub(crate) root_b: Option<String>,
     #[command(flatten)]
+    pub(crate) threads: Threads,
+    #[command(flatten)]
     pub(crate) limits: Limits,
+}
+
+#[derive(Debug, Args)]
+pub(crate) struct Threads {
+    /// The threads that do the work [default: one for each core]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..))]
+    threads: Option<u16>,
+}
+
+impl Threads {
+    /// 0 is one for each core.
+    pub(crate) fn count(&self) -> usize {
+        self.threads.unwrap_or(0).into()
+    }
 }
 
 #[derive(Debug, Args)]
@@ -221,6 +288,15 @@ pub(crate) struct Limits {
 fn pair(text: &str) -> Result<(String, String)> {
     let (left, right) = text.split_once('=').ok_or_else(|| Error::invalid("it needs an `=`"))?;
     Ok((left.to_owned(), right.to_owned()))
+}
+
+fn part(text: &str) -> Result<(usize, usize)> {
+    if let Some((part, count)) = text.split_once('/')
+        && let (Ok(part), Ok(count)) = (part.trim().parse(), count.trim().parse())
+    {
+        return Ok((part, count));
+    }
+    Err(Error::invalid("expected a part and their number, such as 2/8"))
 }
 
 fn limit(text: &str) -> Result<(Limit, u64)> {

@@ -1,51 +1,41 @@
-//! The progress bar, and stopping cleanly on a signal.
+//! The progress bar.
 
-use std::sync::atomic::AtomicBool;
-use std::sync::{Arc, Once};
+use std::sync::Once;
 
 use indicatif::{ProgressBar, ProgressStyle};
-use signal_hook::consts::signal;
 use tensorferry::{Opener, Writer};
 
-#[cfg(unix)]
-const STOPPING: [i32; 4] = [signal::SIGINT, signal::SIGTERM, signal::SIGHUP, signal::SIGQUIT];
-#[cfg(not(unix))]
-const STOPPING: [i32; 2] = [signal::SIGINT, signal::SIGTERM];
+use crate::process::Signals;
 
 pub(crate) struct Progress {
     bar: ProgressBar,
-    interrupted: Arc<AtomicBool>,
+    signals: Signals,
 }
 
 impl Progress {
     /// The bar is drawn only on a terminal.
-    pub(crate) fn new(quiet: bool) -> Self {
+    pub(crate) fn new(quiet: bool, signals: &Signals) -> Self {
         let bar = if quiet { ProgressBar::hidden() } else { ProgressBar::no_length() };
         let template =
             "{wide_bar} {binary_bytes}/{binary_total_bytes} {binary_bytes_per_sec} {eta}";
         bar.set_style(
             ProgressStyle::with_template(template).unwrap_or_else(|_| ProgressStyle::default_bar()),
         );
-        Self { bar, interrupted: Arc::default() }
-    }
-
-    pub(crate) fn interrupted(&self) -> Arc<AtomicBool> {
-        self.interrupted.clone()
+        Self { bar, signals: signals.clone() }
     }
 
     /// Shows the Hub's notices above the bar, and lets a signal end its waits.
     pub(crate) fn listen(&self, opener: Opener) -> Opener {
         let bar = self.bar.clone();
         let show = move |notice: &_| bar.suspend(|| crate::show::notices([notice]));
-        opener.cancel_on(self.interrupted()).on_notice(show)
+        opener.cancel_on(self.signals.interrupted()).on_notice(show)
     }
 
     pub(crate) fn watch(&self, writer: Writer) -> Writer {
-        let (bar, interrupted, start) = (self.bar.clone(), self.interrupted(), Once::new());
-        writer.cancel_on(self.interrupted()).on_progress(move |done, total| {
-            // Until writing starts there is nothing to clean up, and a signal should end the process at once.
+        let (bar, signals, start) = (self.bar.clone(), self.signals.clone(), Once::new());
+        writer.cancel_on(signals.interrupted()).on_progress(move |done, total| {
             start.call_once(|| {
-                catch_signals(&interrupted);
+                signals.wait_for_clean_up();
                 bar.set_length(total);
             });
             bar.set_position(done);
@@ -59,12 +49,3 @@ impl Drop for Progress {
     }
 }
 
-fn catch_signals(interrupted: &Arc<AtomicBool>) {
-    // A signal that cannot be caught keeps its usual effect.
-    for signal in STOPPING {
-        let _ = signal_hook::flag::register(signal, interrupted.clone());
-    }
-    // Caught, a file size limit is an error from the write, like a full disk.
-    #[cfg(unix)]
-    let _ = signal_hook::flag::register(signal::SIGXFSZ, Arc::default());
-}

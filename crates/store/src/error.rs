@@ -33,6 +33,24 @@ pub enum ErrorKind {
     Cancelled,
 }
 
+impl ErrorKind {
+    /// Its name in JSON, such as `not-found`.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Io => "io",
+            Self::NotFound => "not-found",
+            Self::Truncated => "truncated",
+            Self::Malformed => "malformed",
+            Self::Unsupported => "unsupported",
+            Self::Limit => "limit",
+            Self::Invalid => "invalid",
+            Self::OutOfRange => "out-of-range",
+            Self::Exists => "exists",
+            Self::Cancelled => "cancelled",
+        }
+    }
+}
+
 /// An error that names the file, the tensor, the cause and the way out, as far as they are known.
 #[derive(thiserror::Error)]
 #[error(transparent)]

@@ -6,6 +6,9 @@ use serde_json::Value;
 
 use crate::{Error, Limit, Limits, Result, Source};
 
+/// What Python writes for the numbers that JSON lacks.
+const NON_FINITE: [&str; 3] = ["NaN", "Infinity", "-Infinity"];
+
 /// Reads a JSON file with any byte-order mark. Python's `NaN` and `Infinity` become `null`.
 pub fn read<T: DeserializeOwned>(source: &dyn Source, limits: &Limits) -> Result<T> {
     parse(&source.read_text(limits)?).map_err(|error| error.in_file(source.name()))
@@ -14,18 +17,13 @@ pub fn read<T: DeserializeOwned>(source: &dyn Source, limits: &Limits) -> Result
 /// Like [`read`], as a tree. That takes many times the size of its text, which is counted against
 /// the limit first.
 pub fn read_tree(source: &dyn Source, limits: &Limits) -> Result<Value> {
-    let text = source.read_text(limits)?;
-    let most_values = text.bytes().filter(|byte| matches!(byte, b',' | b'[' | b'{')).count();
-    limits
-        .check(Limit::HeaderBytes, (most_values * size_of::<Value>()) as u64)
-        .and_then(|()| parse(&text))
-        .map_err(|error| error.in_file(source.name()))
+    parse_tree(&source.read_text(limits)?, limits).map_err(|error| error.in_file(source.name()))
 }
 
 /// Like [`read`], from text.
 pub fn parse<T: DeserializeOwned>(text: &str) -> Result<T> {
     let parsed =
-        serde_json::from_str(text).or_else(|_| serde_json::from_str(&without_non_finite(text)));
+        serde_json::from_str(text).or_else(|_| serde_json::from_str(&replace_non_finite(text, |_| "null".to_owned())));
     parsed.map_err(|error| {
         if error.is_eof() {
             Error::truncated(format_args!("its JSON stops at line {}", error.line()))
@@ -36,16 +34,41 @@ pub fn parse<T: DeserializeOwned>(text: &str) -> Result<T> {
     })
 }
 
-fn without_non_finite(text: &str) -> String {
+/// The text of `source` after `change`, or `None` if that changes nothing. `NaN` and `Infinity`
+/// stay as they are, since a state-space model's config depends on them.
+pub fn edit(
+    source: &dyn Source,
+    limits: &Limits,
+    change: impl FnOnce(&mut Value),
+) -> Result<Option<String>> {
+    let disguise = |word: &str| format!("\"\\u0000{word}\"");
+    let text = replace_non_finite(&source.read_text(limits)?, disguise);
+    let old = parse_tree(&text, limits).map_err(|error| error.in_file(source.name()))?;
+    let mut new = old.clone();
+    change(&mut new);
+    if new == old {
+        return Ok(None);
+    }
+    let mut text = format!("{new:#}\n");
+    for word in NON_FINITE {
+        text = text.replace(&disguise(word), word);
+    }
+    Ok(Some(text))
+}
+
+fn parse_tree(text: &str, limits: &Limits) -> Result<Value> {
+    let most_values = text.bytes().filter(|byte| matches!(byte, b',' | b'[' | b'{')).count();
+    limits.check(Limit::HeaderBytes, (most_values * size_of::<Value>()) as u64)?;
+    parse(text)
+}
+
+fn replace_non_finite(text: &str, replacement: impl Fn(&str) -> String) -> String {
     let mut clean = String::with_capacity(text.len());
     let (mut rest, mut in_string, mut escaped) = (text, false, false);
     while let Some(c) = rest.chars().next() {
-        if !in_string
-            && let Some(after) =
-                ["NaN", "Infinity", "-Infinity"].iter().find_map(|w| rest.strip_prefix(w))
-        {
-            clean.push_str("null");
-            rest = after;
+        if !in_string && let Some(word) = NON_FINITE.iter().find(|word| rest.starts_with(*word)) {
+            clean.push_str(&replacement(word));
+            rest = &rest[word.len()..];
             continue;
         }
         in_string ^= c == '"' && !escaped;
@@ -65,5 +88,14 @@ mod tests {
         let value: Value =
             super::parse(r#"{"a\\": NaN, "b": "\" NaN", "c": [-Infinity, Infinity]}"#).unwrap();
         assert_eq!(value, json!({"a\\": null, "b": "\" NaN", "c": [null, null]}));
+    }
+
+    #[test]
+    fn an_edit_keeps_non_finite_numbers() {
+        let file = crate::MemorySource::new("a", r#"{"limit": [-Infinity, Infinity], "n": 1}"#);
+        let edit = |n: u8| super::edit(&file, &Default::default(), |json| json["n"] = n.into());
+        assert_eq!(edit(1).unwrap(), None);
+        let text: String = edit(2).unwrap().unwrap().split_whitespace().collect();
+        assert_eq!(text, r#"{"limit":[-Infinity,Infinity],"n":2}"#);
     }
 }

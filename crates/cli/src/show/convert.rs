@@ -3,8 +3,8 @@
 use std::path::Path;
 use std::time::Duration;
 
-use tensorferry::Report;
 use tensorferry::store::text::{count, fold, printable, size};
+use tensorferry::{PlannedOutput, Report};
 
 use super::table::Table;
 use super::{figure, fold_names, folded, unnumbered};
@@ -87,9 +87,17 @@ fn describe(report: &Report, subject: &str) -> String {
         String::new()
     };
     let format = report.outputs.first().map_or("", |output| output.format.name());
+    let mut precisions: Vec<String> = report.outputs.iter().filter_map(precision).collect();
+    precisions.dedup();
     format!(
-        "{subject} ({format}{recipe}, {}{files}, {})",
+        "{subject} ({format}{recipe}, {}{files}, {}{})",
         count(report.tensor_count(), "tensor"),
-        size(report.bytes())
+        size(report.bytes()),
+        precisions.concat(),
     )
+}
+
+fn precision(output: &PlannedOutput) -> Option<String> {
+    let (dtype, bits) = (output.dtype.as_ref()?, output.bits_per_weight()?);
+    Some(format!(", {dtype} at {bits:.2} bits per weight"))
 }

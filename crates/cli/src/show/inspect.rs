@@ -160,3 +160,17 @@ fn first_values(tensors: &[TensorInfo]) -> Table {
     }
     table
 }
+
+/// Text as it is, so that it can be redirected to a file, and an array an item to a line.
+pub(crate) fn whole_value(value: &tensorferry::Value) -> String {
+    use std::io::IsTerminal;
+
+    if let Some(items) = value.as_array() {
+        return items.iter().map(|item| format!("{}\n", printable(&item.to_string()))).collect();
+    }
+    let text = value.to_string();
+    if std::io::stdout().is_terminal() {
+        return text.lines().map(|line| format!("{}\n", printable(line))).collect();
+    }
+    text
+}

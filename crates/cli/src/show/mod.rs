@@ -10,7 +10,7 @@ use std::io::Write as _;
 use console::style;
 pub(crate) use convert::{plan, summary};
 pub(crate) use diff::diff;
-pub(crate) use inspect::inspection;
+pub(crate) use inspect::{inspection, whole_value};
 use tensorferry::store::text::{count, printable_json};
 use tensorferry::{Error, Inference, Notice, NoticeKind, Recipe, Result};
 
@@ -23,6 +23,17 @@ fn tell(line: std::fmt::Arguments<'_>) {
 
 pub(crate) fn error(error: &Error) {
     tell(format_args!("{} {error}", style("error:").for_stderr().red().bold()));
+}
+
+pub(crate) fn error_as_json(error: &Error) {
+    let json = serde_json::json!({ "error": {
+        "kind": error.kind().name(),
+        "message": error.message(),
+        "file": error.file(),
+        "tensor": error.tensor(),
+        "help": error.help(),
+    }});
+    tell(format_args!("{}", printable_json(&json.to_string())));
 }
 
 pub(crate) fn notices<'a>(notices: impl IntoIterator<Item = &'a Notice>) {

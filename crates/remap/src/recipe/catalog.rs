@@ -32,6 +32,20 @@ pub(super) fn tree(name: &str) -> Result<&'static Node> {
     Ok(TREES[index].get_or_init(|| tree))
 }
 
+/// The names of the recipes that contain `text`, and of their descendants.
+pub(super) fn containing(text: String) -> Vec<&'static str> {
+    let (mut found, mut sought) = (Vec::new(), vec![text]);
+    while let Some(text) = sought.pop() {
+        for (name, recipe) in CATALOG.iter() {
+            if !found.contains(name) && recipe.contains(&text) {
+                found.push(*name);
+                sought.push(format!("extends = \"{name}\""));
+            }
+        }
+    }
+    found
+}
+
 /// A variable that begins with `_` belongs to its file.
 fn find_private_names(node: &Node, found: &mut HashSet<String>) {
     for entry in node.entries().unwrap_or_default() {

@@ -92,15 +92,17 @@ impl Recipe {
         catalog::CATALOG.iter().map(|(name, _)| *name)
     }
 
-    /// The names of the built-in recipes whose own text has `word` in quotes. Those are the likely
-    /// ones for a model of that type, and finding them takes no parsing.
+    /// The names of the built-in recipes that have `word` in quotes, or extend one that has. Those
+    /// are the likely ones for a model of that type, and finding them takes no parsing.
     #[doc(hidden)]
-    pub fn built_in_names_mentioning(word: &str) -> impl Iterator<Item = &'static str> + use<> {
-        let quoted = format!("'{word}'");
-        catalog::CATALOG
-            .iter()
-            .filter(move |(_, text)| text.contains(&quoted))
-            .map(|(name, _)| *name)
+    pub fn built_in_names_mentioning(word: &str) -> Vec<&'static str> {
+        catalog::containing(format!("'{word}'"))
+    }
+
+    /// Likewise, the names of those that are likely to write `format`.
+    #[doc(hidden)]
+    pub fn built_in_names_for(format: &str) -> Vec<&'static str> {
+        catalog::containing(format!("to = \"{format}\""))
     }
 
     /// Starts a recipe in Rust.

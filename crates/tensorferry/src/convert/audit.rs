@@ -2,75 +2,100 @@
 
 use std::collections::{HashMap, HashSet};
 
-use tensorferry_quant::Mix;
 use tensorferry_store::text::{count, folded_list};
 
-use crate::{DType, Format, Model, Notice, TensorMap};
+use super::request::{Precision, Request};
+use crate::{DType, Format, Notice, TensorMap};
 
 /// The floating or quantised dtype that most elements have.
 pub(crate) fn main_dtype(tensors: &TensorMap) -> Option<DType> {
     let mut elements = HashMap::new();
-    for (_, tensor) in tensors
-        .iter()
-        .filter(|(_, tensor)| tensor.dtype().is_float() || tensor.dtype().is_quantised())
-    {
-        let total: &mut u64 = elements.entry(tensor.dtype()).or_default();
-        *total = total.saturating_add(tensor.element_count());
+    for (_, tensor) in tensors {
+        if tensor.dtype().is_float() || tensor.dtype().is_quantised() {
+            let total: &mut u64 = elements.entry(tensor.dtype()).or_default();
+            *total = total.saturating_add(tensor.element_count());
+        }
     }
-    elements
-        .into_iter()
-        .max_by_key(|&(dtype, elements)| (elements, dtype.name()))
-        .map(|(dtype, _)| dtype)
+    let (dtype, _) = elements.into_iter().max_by_key(|&(dtype, total)| (total, dtype.name()))?;
+    Some(dtype)
 }
 
 pub(super) fn untied(tensors: &TensorMap, format: Format) -> Option<Notice> {
     if format == Format::Torch {
         return None;
     }
-    let mut seen = HashSet::new();
-    let copies: Vec<&str> = tensors
-        .iter()
-        .filter(|(_, tensor)| !seen.insert(tensor.identity()))
-        .map(|(name, _)| name)
-        .collect();
-    let number = count(copies.len(), "tensor");
-    (!copies.is_empty()).then(|| {
-        Notice::note(format!(
-            "{format} cannot tie tensors, so it gets a copy of {number}: {}",
-            folded_list(copies)
-        ))
-    })
+    let (mut seen, mut copies) = (HashSet::new(), Vec::new());
+    for (name, tensor) in tensors {
+        if !seen.insert(tensor.identity()) {
+            copies.push(name);
+        }
+    }
+    if copies.is_empty() {
+        return None;
+    }
+    let (number, names) = (count(copies.len(), "tensor"), folded_list(copies));
+    let message = format!("{format} cannot tie tensors, so it gets a copy of {number}: {names}");
+    Some(Notice::note(message).with_code("untied"))
 }
 
-/// An fp8 checkpoint means its values times a scale, and a cast knows nothing of that.
+/// FP8 values that no known scheme has claimed may still be meant to be scaled.
 pub(super) fn unscaled_fp8(source: &TensorMap) -> Option<Notice> {
-    let has_fp8 = source
-        .iter()
-        .any(|(_, tensor)| tensor.dtype().is_float() && tensor.dtype().block_bytes() == 1);
-    (has_fp8 && source.iter().any(|(name, _)| name.contains("scale"))).then(|| {
-        Notice::warning(
-            "the fp8 values are cast as they are, without being multiplied by their scale tensors",
-        )
-    })
+    let is_fp8 = |dtype: DType| dtype.is_float() && dtype.block_bytes() == 1;
+    let has_fp8 = source.iter().any(|(_, tensor)| is_fp8(tensor.dtype()));
+    if !has_fp8 || !source.iter().any(|(name, _)| name.contains("scale")) {
+        return None;
+    }
+    let message =
+        "the fp8 values are cast as they are, without being multiplied by their scale tensors";
+    Some(Notice::warning(message).with_code("unscaled-fp8"))
 }
 
-/// bitsandbytes, GPTQ and their like keep packed bits and exact tables in ordinary floating tensors.
-pub(super) fn packed_by_another(model: &Model) -> Option<Notice> {
-    let config = model.config().ok()??;
-    [&config, &config["text_config"]].iter().any(|config| config["quantization_config"].is_object()).then(|| {
-        Notice::warning(
-            "the config says that the model is quantised, and a cast treats its packed data and scales as \
-             plain numbers; convert the model that it was made from",
-        )
-    })
+pub(super) fn unquantised(tensors: &TensorMap, precision: Option<&Precision>) -> Option<Notice> {
+    let mix = precision?.mix?;
+    if is_quantised(tensors) {
+        return None;
+    }
+    let message =
+        format!("no tensor could be quantised to {mix}; q8_0 and q4_0 need rows of only 32");
+    Some(Notice::warning(message).with_code("nothing-quantised"))
 }
 
-pub(super) fn unquantised(tensors: &TensorMap, dtype: &str) -> Option<Notice> {
-    let in_vain = dtype.parse::<Mix>().is_ok()
-        && !tensors.iter().any(|(_, tensor)| tensor.dtype().is_quantised());
-    in_vain.then(|| {
-        Notice::warning(format!(
-            "no tensor could be quantised to {dtype}; q8_0 and q4_0 need rows of only 32"
-        ))
-    })
+/// A warning if the recipe writes another format than the file's name promises.
+pub(super) fn misleading_extension(format: Format, request: &Request<'_>) -> Option<Notice> {
+    let path = request.destination.file()?;
+    let promised = Format::from_extension(path)?;
+    if promised == format || request.options.format.is_some() || path.extension()? == "bin" {
+        return None;
+    }
+    let message =
+        format!("the recipe writes {format}, despite the name; `--to {promised}` overrides it");
+    Some(Notice::warning(message).with_code("misleading-name"))
+}
+
+/// A warning if the file is called `m-Q4_K_M.gguf`, and is something else.
+pub(super) fn misleading_precision(
+    tensors: &TensorMap,
+    precision: Option<&Precision>,
+    request: &Request<'_>,
+) -> Option<Notice> {
+    let stem = request.destination.file()?.file_stem()?.to_str()?;
+    let (_, promised) = Precision::split_off(stem)?;
+    let written = match precision {
+        Some(precision) => precision.name.as_str(),
+        // A copy of a quantised file is of whatever mix that was.
+        None if promised.mix.is_some() && is_quantised(tensors) => return None,
+        None => main_dtype(tensors)?.name(),
+    };
+    if written == promised.name {
+        return None;
+    }
+    let promised = promised.name;
+    let message = format!(
+        "the output's name says {promised}, but it is {written}; for that, pass `--dtype {promised}`"
+    );
+    Some(Notice::warning(message).with_code("misleading-name"))
+}
+
+fn is_quantised(tensors: &TensorMap) -> bool {
+    tensors.iter().any(|(_, tensor)| tensor.dtype().is_quantised())
 }

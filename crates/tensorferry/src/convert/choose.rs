@@ -1,160 +1,190 @@
-//! Choosing the recipe, the format and the dtype's name.
+//! Choosing the built-in recipe, where the user names none.
 
-use std::path::Path;
-
-use tensorferry_quant::Mix;
+use serde_json::Value as Json;
 use tensorferry_remap::Inputs;
+use tensorferry_steps as steps;
+use tensorferry_store::Folder;
 
-use super::destination::Destination;
-use super::{ConvertOptions, RecipeChoice};
+use super::request::Request;
 use crate::{Error, Format, Model, Notice, Recipe, Result, TensorStore};
 
-/// The recipe that the options name, the right way round.
-pub(super) fn given(options: &ConvertOptions) -> Result<Option<Recipe>> {
-    match &options.recipe {
-        RecipeChoice::Given(recipe) if options.reverse => recipe.reverse().map(Some),
-        RecipeChoice::Given(recipe) => Ok(Some((**recipe).clone())),
+/// The recipe for a GGUF that has a vocabulary and no tensors.
+const FOR_VOCABULARY: &str = "tokenizer";
+
+/// The recipe that recognises the model, if the conversion is one that needs a recipe.
+pub(super) fn automatic(
+    model: &Model,
+    inputs: &Inputs<'_>,
+    request: &Request<'_>,
+    notices: &mut Vec<Notice>,
+) -> Result<Option<Recipe>> {
+    let format = request.format()?;
+    if request.options.mmproj {
+        return projector(model, inputs, request).map(Some);
+    }
+    if model.format() == Some(Format::Gguf) {
+        let wants_a_model = request.destination.is_folder || request.options.reverse;
+        if wants_a_model && !format.is_ggml_family() {
+            return way_back(model, inputs);
+        }
+        return Ok(None);
+    }
+    if steps::is_adapter(&model.contents)? {
+        let alone = steps::adapter_alone(&model.contents);
+        if format == Format::Gguf {
+            return Err(alone);
+        }
+        let message = format!("{}; {}", alone.message(), alone.help().unwrap_or_default());
+        notices.push(Notice::note(message).with_code("adapter-alone"));
+        return Ok(None);
+    }
+    match format {
+        Format::Gguf => to_gguf(model, inputs, request, notices),
+        // Most GGML files are for no program in particular, so having no recipe is no error.
+        Format::Ggml => surest(Recipe::built_in_names_for(format.name()), Purpose::Model(format), inputs),
         _ => Ok(None),
     }
 }
 
-/// The built-in recipe that recognises the model, where the conversion is one that needs a recipe.
-pub(super) fn automatic(
+fn to_gguf(
     model: &Model,
     inputs: &Inputs<'_>,
-    destination: &Destination,
-    options: &ConvertOptions,
+    request: &Request<'_>,
     notices: &mut Vec<Notice>,
 ) -> Result<Option<Recipe>> {
-    if !matches!(options.recipe, RecipeChoice::Automatic) {
+    let Some(config) = config(model, request)? else {
+        if model.contents.files().open("config.json")?.is_some() {
+            let message =
+                "the tensors keep their names; for a model that llama.cpp runs, give its folder";
+            notices.push(Notice::note(message).with_code("no-recipe"));
+        }
         return Ok(None);
-    }
-    let format = format(options, None, destination)?;
-    let architecture = model.metadata().get("general.architecture");
-    let from_gguf = model.format() == Some(Format::Gguf);
-    let (reverse, kind) = match architecture {
-        Some(architecture)
-            if from_gguf
-                && !format.is_ggml_family()
-                && (destination.is_folder || options.reverse) =>
-        {
-            (true, architecture.to_string())
-        }
-        _ if format == Format::Gguf && !from_gguf => {
-            if options.with.iter().any(|(name, _)| name == "config") {
-                (false, "in the given config".to_owned())
-            } else if let Some(config) = model.config()? {
-                (
-                    false,
-                    config["model_type"]
-                        .as_str()
-                        .unwrap_or("that config.json does not name")
-                        .to_owned(),
-                )
-            } else {
-                let beside = model
-                    .folder
-                    .as_ref()
-                    .map(|folder| folder.open("config.json"))
-                    .transpose()?
-                    .flatten();
-                notices.extend(beside.map(|_| {
-                    Notice::note(
-                        "the tensors keep their names; for a model that llama.cpp runs, give its folder",
-                    )
-                }));
-                return Ok(None);
-            }
-        }
-        _ => return Ok(None),
     };
-
-    let (mut known, mut best) = (Vec::new(), None);
-    for name in Recipe::built_in_names() {
-        let recipe = Recipe::built_in(name)?;
-        let Some(recipe) = (if reverse { recipe.reverse().ok() } else { Some(recipe) }) else {
-            continue;
-        };
-        known.extend(recipe.is_automatic().then_some(name));
-        let confidence = if recipe.is_projector() { 0.0 } else { recipe.confidence(inputs)? };
-        if confidence > best.as_ref().map_or(0.0, |(level, _)| *level) {
-            best = Some((confidence, recipe));
-        }
+    let kinds = model_types(config);
+    let Some(recipe) = search(&kinds, Purpose::Model(Format::Gguf), inputs)? else {
+        return Err(unknown(model, &kinds, "to GGUF"));
+    };
+    if has_tower(config) && search(&kinds, Purpose::Projector, inputs)?.is_some() {
+        let message = format!(
+            "this is the language model; for the projector, run \
+             `tensorferry convert {} mmproj.gguf --mmproj`",
+            model.path()
+        );
+        notices.push(Notice::note(message).with_code("has-projector"));
     }
-    if let Some((_, recipe)) = best {
-        return Ok(Some(recipe));
-    }
-    let way = if reverse { "back from GGUF" } else { "to GGUF" };
-    Err(Error::unsupported(format!("no recipe takes the architecture `{kind}` {way}; the known ones are {}", known.join(", ")))
-        .in_file(model.path())
-        .with_help(
-            "write a recipe, starting from `tensorferry recipes llama`, and pass it with `--recipe FILE`; or pass \
-             `--recipe none` to keep the tensors' names",
-        ))
+    Ok(Some(recipe))
 }
 
-pub(super) fn format(
-    options: &ConvertOptions,
-    of_recipe: Option<&str>,
-    destination: &Destination,
-) -> Result<Format> {
-    let by_path = if destination.is_folder {
-        Some(Format::Safetensors)
+fn way_back(model: &Model, inputs: &Inputs<'_>) -> Result<Option<Recipe>> {
+    let for_vocabulary = Recipe::built_in(FOR_VOCABULARY)?;
+    if for_vocabulary.detects(inputs)? {
+        return Ok(Some(for_vocabulary));
+    }
+    let metadata = model.metadata();
+    let Some(architecture) = metadata.get("general.architecture") else { return Ok(None) };
+    let mut kinds = vec![architecture.to_string()];
+    kinds.extend(metadata.get("transformers.model_type").map(ToString::to_string));
+    match search(&kinds, Purpose::WayBack, inputs)? {
+        Some(recipe) => Ok(Some(recipe)),
+        None => Err(unknown(model, &kinds[..1], "back from GGUF")),
+    }
+}
+
+fn projector(model: &Model, inputs: &Inputs<'_>, request: &Request<'_>) -> Result<Recipe> {
+    let Some(config) = config(model, request)? else {
+        let error = Error::invalid("a projector is made from a model's folder, with its config");
+        return Err(error.in_file(model.path()).with_help("give that folder as the input"));
+    };
+    let kinds = model_types(config);
+    if let Some(recipe) = search(&kinds, Purpose::Projector, inputs)? {
+        return Ok(recipe);
+    }
+    let kind = describe(&kinds);
+    let error = if has_tower(config) {
+        Error::unsupported(format!("no recipe makes a projector for the architecture {kind}"))
+            .with_help("write one, starting from an `mmproj-` recipe of `tensorferry recipes`")
     } else {
-        Format::from_extension(&destination.path)
+        Error::invalid(format!("the architecture {kind} has no vision or audio tower"))
+            .with_help("leave out `--mmproj`")
     };
-    options.format.or(of_recipe.map(str::parse).transpose()?).or(by_path).ok_or_else(|| {
-        Error::invalid("the name does not say which format to write").in_file(destination.path.display()).with_help(
-            "end it in .safetensors, .pt, .pdparams, .gguf or .ggml, or in / for a folder, or pass `--to FORMAT`",
-        )
-    })
+    Err(error.in_file(model.path()))
 }
 
-/// Fails if `format` cannot be what the options ask for.
-pub(super) fn check_format(
-    format: Format,
-    dtype: Option<&str>,
-    options: &ConvertOptions,
-) -> Result<()> {
-    if let Some(mix) = dtype.filter(|name| name.parse::<Mix>().is_ok() && !format.is_ggml_family())
-    {
-        return Err(Error::unsupported(format!(
-            "{format} has no {mix}; only GGUF and GGML are quantised"
-        ))
-        .with_help("end the output in .gguf or pass `--to gguf`, or else choose `--dtype f16`"));
-    }
-    if options.wrap.is_some() && !format.nests() {
-        return Err(Error::invalid(format!(
-            "{format} has no nesting, so `--wrap` is for torch and paddle only"
-        )));
-    }
-    Ok(())
+/// The config to go by. The one beside a lone file may be another model's.
+fn config<'a>(model: &'a Model, request: &Request<'_>) -> Result<Option<&'a Json>> {
+    if model.is_folder || request.config().is_some() { model.contents.config() } else { Ok(None) }
 }
 
-/// A warning if the recipe writes another format than the file's name promises.
-pub(super) fn misleading_name(
-    path: &Path,
-    format: Format,
-    options: &ConvertOptions,
-) -> Option<Notice> {
-    let promised = Format::from_extension(path)
-        .filter(|_| path.extension().is_some_and(|extension| extension != "bin"))?;
-    (promised != format && options.format.is_none()).then(|| {
-        Notice::warning(format!(
-            "the recipe writes {format}, despite the name; `--to {promised}` overrides it"
-        ))
-    })
+/// The config's `model_type`, and those of its language model and its towers.
+fn model_types(config: &Json) -> Vec<String> {
+    let sections = config.as_object().into_iter().flat_map(|config| config.values());
+    let types = [config].into_iter().chain(sections).filter_map(|json| json["model_type"].as_str());
+    types.map(str::to_owned).collect()
 }
 
-/// The usual spelling of a dtype's or a mix's name.
-pub(super) fn dtype_name(name: &str) -> String {
-    let name = name.to_ascii_lowercase();
-    match name.as_str() {
-        "fp16" | "float16" | "half" => "f16",
-        "bfloat16" => "bf16",
-        "fp32" | "float32" | "float" => "f32",
-        "fp64" | "float64" | "double" => "f64",
-        other => other.parse().map_or(other, |mix: Mix| mix.name()),
+fn has_tower(config: &Json) -> bool {
+    ["vision_config", "audio_config", "thinker_config"].iter().any(|key| config[key].is_object())
+}
+
+fn describe(kinds: &[String]) -> String {
+    match kinds.first() {
+        Some(kind) => format!("`{kind}`"),
+        None => "that config.json does not name".to_owned(),
     }
-    .to_owned()
+}
+
+fn unknown(model: &Model, kinds: &[String], way: &str) -> Error {
+    let message = format!("no recipe takes the architecture {} {way}", describe(kinds));
+    Error::unsupported(message).in_file(model.path()).with_help(
+        "`tensorferry recipes` lists the known ones; write one, starting from `tensorferry recipes \
+         llama`, and pass it with `--recipe FILE`; or pass `--recipe none` to keep the tensors' \
+         names",
+    )
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Purpose {
+    Model(Format),
+    Projector,
+    WayBack,
+}
+
+/// Reading every recipe takes longer than many a conversion, so those that name one of the model's
+/// `kinds` are asked first.
+fn search(kinds: &[String], purpose: Purpose, inputs: &Inputs<'_>) -> Result<Option<Recipe>> {
+    let mut likely = Vec::new();
+    for kind in kinds {
+        likely.extend(Recipe::built_in_names_mentioning(kind));
+    }
+    likely.sort_unstable();
+    likely.dedup();
+    match surest(likely, purpose, inputs)? {
+        Some(recipe) => Ok(Some(recipe)),
+        None => surest(Recipe::built_in_names(), purpose, inputs),
+    }
+}
+
+fn surest(
+    names: impl IntoIterator<Item = &'static str>,
+    purpose: Purpose,
+    inputs: &Inputs<'_>,
+) -> Result<Option<Recipe>> {
+    let (mut best, mut best_confidence) = (None, 0.0);
+    for name in names {
+        let recipe = Recipe::built_in(name)?;
+        let candidate = match purpose {
+            _ if recipe.is_projector() != (purpose == Purpose::Projector) => continue,
+            Purpose::Model(format) if recipe.format() != Some(format.name()) => continue,
+            Purpose::Model(_) | Purpose::Projector => recipe,
+            Purpose::WayBack => match recipe.reverse() {
+                Ok(reversed) => reversed,
+                Err(_) => continue,
+            },
+        };
+        let confidence = candidate.confidence(inputs)?;
+        if confidence > best_confidence {
+            (best, best_confidence) = (Some(candidate), confidence);
+        }
+    }
+    Ok(best)
 }

@@ -8,8 +8,8 @@ use serde_json::Value as Json;
 use tensorferry_store::text::list;
 use tensorferry_store::{Folder, Layout, LocalFolder, MemorySource, Source, json};
 
-use crate::open::folder::{is_training_state, is_weights};
-use crate::{DType, Limits, Notice, Result};
+use crate::open::folder::{WEIGHTS_KEY, is_training_state, is_weights};
+use crate::{DType, ErrorKind, Limits, Notice, Result};
 
 /// The endings of configs, tokenizers, templates, model code and documents.
 const CARRIED: [&str; 12] = [
@@ -33,33 +33,101 @@ const DTYPE_NAMES: [(DType, &str); 4] = [
     (DType::F64, "float64"),
 ];
 
-/// The files for an output folder, by their relative paths. `made` win over those `carried` from a folder.
-pub(super) fn gather(
-    carried: Option<&dyn Folder>,
-    made: Vec<(String, Vec<u8>)>,
-    dtype: Option<DType>,
-    limits: &Limits,
-    notices: &mut Vec<Notice>,
-) -> Result<Vec<(String, Layout)>> {
-    let mut files: IndexMap<String, Arc<dyn Source>> = IndexMap::new();
-    if let Some(folder) = carried {
-        for path in paths_to_carry(folder, limits, notices)? {
-            files.insert(path.clone(), folder.require(&path)?);
+/// The files for an output folder, by their relative paths. Later ones replace earlier ones.
+pub(super) struct Companions<'a> {
+    files: IndexMap<String, Arc<dyn Source>>,
+    limits: &'a Limits,
+}
+
+impl<'a> Companions<'a> {
+    pub(super) fn new(limits: &'a Limits) -> Self {
+        Self { files: IndexMap::new(), limits }
+    }
+
+    /// Takes what a model's folder has beside its weights.
+    pub(super) fn carry(&mut self, folder: &dyn Folder, notices: &mut Vec<Notice>) -> Result<()> {
+        let sub_folders = sub_folders_to_carry(folder, self.limits)?;
+        self.carry_with(folder, &sub_folders, &[], notices)
+    }
+
+    /// Takes the companions at the top of `folder`, and all that is in `sub_folders`. The user is
+    /// told what stays behind, but for the sub-folders that are `converted`.
+    pub(super) fn carry_with(
+        &mut self,
+        folder: &dyn Folder,
+        sub_folders: &[String],
+        converted: &[&str],
+        notices: &mut Vec<Notice>,
+    ) -> Result<()> {
+        let mut left = Vec::new();
+        for name in folder.list("")? {
+            // Other weights are spoken of when the folder is opened.
+            let is_spoken_of = is_weights(&name) && !is_training_state(&name) && converted.is_empty();
+            if name.starts_with('.') || is_spoken_of {
+                continue;
+            }
+            if is_companion(&name) {
+                self.carry_file(folder, &name)?;
+            } else {
+                left.push(name);
+            }
+        }
+        for under in sub_folders {
+            for name in folder.list(under)? {
+                self.carry_file(folder, &format!("{under}/{name}"))?;
+            }
+        }
+        for name in folder.sub_folders()? {
+            let is_taken = sub_folders.contains(&name) || converted.contains(&name.as_str());
+            if !is_taken && !name.starts_with('.') {
+                left.push(name + "/");
+            }
+        }
+        if !left.is_empty() {
+            let message = format!("not carried along: {}", list(left));
+            notices.push(Notice::note(message).with_code("not-carried"));
+        }
+        Ok(())
+    }
+
+    pub(super) fn carry_file(&mut self, folder: &dyn Folder, path: &str) -> Result<()> {
+        self.files.insert(path.to_owned(), folder.require(path)?);
+        Ok(())
+    }
+
+    /// Takes the files that a recipe made.
+    pub(super) fn insert(&mut self, made: Vec<(String, Vec<u8>)>) {
+        for (name, bytes) in made {
+            self.files.insert(name.clone(), Arc::new(MemorySource::new(name, bytes)));
         }
     }
-    for (name, bytes) in made {
-        files.insert(name.clone(), Arc::new(MemorySource::new(name, bytes)));
-    }
-    if let Some((_, name)) = DTYPE_NAMES.iter().find(|(known, _)| Some(*known) == dtype)
-        && let Some(config) = files.get_mut("config.json")
-    {
-        let old = config.read_text(limits)?;
-        let new = with_dtype(&old, name);
-        if new != old {
-            *config = Arc::new(MemorySource::new("config.json", new));
+
+    /// Keeps the config true to the new weights: their `dtype`, and the name of their file. One
+    /// that is true already is not rewritten.
+    pub(super) fn update_config(&mut self, dtype: Option<DType>) -> Result<()> {
+        let Some(config) = self.files.get_mut("config.json") else { return Ok(()) };
+        let named = DTYPE_NAMES.iter().find(|(known, _)| Some(*known) == dtype);
+        let edited = json::edit(&**config, self.limits, |config| {
+            if let Some(keys) = config.as_object_mut() {
+                keys.shift_remove(WEIGHTS_KEY);
+            }
+            if let Some((_, name)) = named {
+                set_dtype(config, name);
+            }
+        });
+        match edited {
+            Ok(Some(text)) => *config = Arc::new(MemorySource::new("config.json", text)),
+            Ok(None) => {}
+            // No loader reads it either, so it is carried as it is.
+            Err(error) if matches!(error.kind(), ErrorKind::Malformed | ErrorKind::Truncated) => {}
+            Err(error) => return Err(error),
         }
+        Ok(())
     }
-    files.into_iter().map(|(path, source)| Ok((path, Layout::from_source(source)?))).collect()
+
+    pub(super) fn into_layouts(self) -> Result<Vec<(String, Layout)>> {
+        self.files.into_iter().map(|(path, file)| Ok((path, Layout::from_source(file)?))).collect()
+    }
 }
 
 fn is_companion(name: &str) -> bool {
@@ -68,44 +136,20 @@ fn is_companion(name: &str) -> bool {
             || ["LICENSE", "NOTICE", "tokenizer"].iter().any(|start| name.starts_with(start)))
 }
 
-fn paths_to_carry(
-    folder: &dyn Folder,
-    limits: &Limits,
-    notices: &mut Vec<Notice>,
-) -> Result<Vec<String>> {
-    // Other weights are spoken of when the folder is opened.
-    let others = folder
-        .list("")?
-        .into_iter()
-        .filter(|name| (!is_weights(name) || is_training_state(name)) && !name.starts_with('.'));
-    let (mut paths, mut left): (Vec<String>, Vec<String>) =
-        others.partition(|name| is_companion(name));
-
-    // A sentence-transformers model lists its further layers, each of which is a sub-folder.
-    let modules: Option<Json> =
-        folder.open("modules.json")?.map(|file| json::read(&*file, limits)).transpose()?;
-    let modules = modules
-        .iter()
-        .filter_map(Json::as_array)
-        .flatten()
-        .filter_map(|module| module["path"].as_str());
-    // `.` is the folder itself, whose weights stay behind; a sub-folder may be spelled in many ways.
-    let plain =
-        |path: &str| path.split('/').filter(|part| *part != ".").collect::<Vec<_>>().join("/");
-    let carried: IndexSet<String> =
-        modules.chain(["additional_chat_templates"]).map(plain).collect();
-    for under in carried.iter().filter(|path| !path.is_empty()) {
-        paths.extend(folder.list(under)?.into_iter().map(|name| format!("{under}/{name}")));
+/// A sentence-transformers model lists its further layers, each of which is a sub-folder.
+fn sub_folders_to_carry(folder: &dyn Folder, limits: &Limits) -> Result<Vec<String>> {
+    let modules = match folder.open("modules.json")? {
+        Some(file) => json::read_tree(&*file, limits)?,
+        None => Json::Null,
+    };
+    let mut paths = IndexSet::new();
+    for module in modules.as_array().into_iter().flatten() {
+        // A sub-folder may be spelled in many ways, and `.` is the folder itself.
+        let parts = module["path"].as_str().unwrap_or_default().split('/');
+        paths.insert(parts.filter(|part| *part != ".").collect::<Vec<_>>().join("/"));
     }
-    let sub_folders = folder
-        .sub_folders()?
-        .into_iter()
-        .filter(|name| !name.starts_with('.') && !carried.contains(name.as_str()));
-    left.extend(sub_folders.map(|name| name + "/"));
-    if !left.is_empty() {
-        notices.push(Notice::note(format!("not carried along: {}", list(left))));
-    }
-    Ok(paths)
+    paths.insert("additional_chat_templates".to_owned());
+    Ok(paths.into_iter().filter(|path| !path.is_empty()).collect())
 }
 
 /// A warning if `output` has a config or tokenizer that would be taken for part of the new model.
@@ -119,26 +163,24 @@ pub(super) fn leftovers(output: &Path, written: &[(String, Layout)]) -> Result<O
     old.retain(|name| {
         is_companion(name) && is_loaded(name) && !written.iter().any(|(new, _)| new == name)
     });
-    let mixes = !old.is_empty() && !written.is_empty();
-    Ok(mixes.then(|| {
-        Notice::warning(format!(
-            "the output folder keeps files that may be another model's: {}",
-            list(old)
-        ))
-    }))
+    if old.is_empty() || written.is_empty() {
+        return Ok(None);
+    }
+    let message =
+        format!("the output folder keeps files that may be another model's: {}", list(old));
+    Ok(Some(Notice::warning(message).with_code("leftover-files")))
 }
 
-/// Edits the text and not the parsed JSON, so that all else stays as its author wrote it.
-fn with_dtype(config: &str, name: &str) -> String {
-    let mut pieces: Vec<&str> = config.split('"').collect();
-    for at in 2..pieces.len() {
-        let is_dtype =
-            ["torch_dtype", "dtype"].contains(&pieces[at - 2]) && pieces[at - 1].trim() == ":";
-        if is_dtype && DTYPE_NAMES.iter().any(|(_, known)| *known == pieces[at]) {
-            pieces[at] = name;
+/// A multimodal config states a dtype for each of its models.
+fn set_dtype(config: &mut Json, name: &str) {
+    for (key, value) in config.as_object_mut().into_iter().flatten() {
+        let is_float = DTYPE_NAMES.iter().any(|(_, known)| value == known);
+        if is_float && (key == "dtype" || key == "torch_dtype") {
+            *value = name.into();
+        } else {
+            set_dtype(value, name);
         }
     }
-    pieces.join("\"")
 }
 
 #[cfg(test)]
@@ -155,8 +197,9 @@ mod tests {
         for name in ["modules.json", "model.safetensors", "pool/config.json"] {
             std::fs::write(root.path().join(name), modules).unwrap();
         }
-        let paths =
-            paths_to_carry(&LocalFolder::new(root.path()), &Limits::default(), &mut Vec::new());
-        assert_eq!(paths.unwrap(), ["modules.json", "pool/config.json"]);
+        let limits = Limits::default();
+        let mut companions = Companions::new(&limits);
+        companions.carry(&LocalFolder::new(root.path()), &mut Vec::new()).unwrap();
+        assert!(companions.files.keys().eq(["modules.json", "pool/config.json"]));
     }
 }

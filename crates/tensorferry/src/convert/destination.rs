@@ -2,129 +2,209 @@
 
 use std::path::{Path, PathBuf, is_separator};
 
+use tensorferry_store::shards::{self, whole_name};
 use tensorferry_store::text::list;
-use tensorferry_store::{FileSet, Folder, Layout, LocalFolder, shards};
+use tensorferry_store::{FileSet, Folder, Layout, LocalFolder};
 
-use crate::open::folder::whole_name;
+use super::ConvertOptions;
 use crate::{Error, Format, Notice, Result, TensorMap};
 
+/// Where the output goes, and how it is divided.
+#[derive(Clone)]
 pub(super) struct Destination {
     pub(super) path: PathBuf,
     pub(super) is_folder: bool,
+    max_shard_size: Option<u64>,
+    share: Option<Share>,
+}
+
+/// The shards that one of several runs writes. They are neighbours, as their sources then are too.
+#[derive(Clone, Copy)]
+struct Share {
+    /// From 0.
+    index: usize,
+    count: usize,
+}
+
+impl Share {
+    fn has(self, shard: usize, shards: usize) -> bool {
+        shard as u128 * self.count as u128 / shards as u128 == self.index as u128
+    }
 }
 
 /// One checkpoint to lay out.
 pub(super) struct Weights<'a> {
     pub(super) tensors: &'a TensorMap,
     pub(super) format: Format,
-    /// The recipe's name for the file.
-    pub(super) file: Option<&'a str>,
     pub(super) wrap: Option<&'a str>,
-    pub(super) max_shard_size: Option<u64>,
+}
+
+/// A checkpoint's files.
+struct Shards {
+    parts: Vec<Layout>,
+    /// A split GGUF has none: its first part serves.
+    index: Option<Layout>,
 }
 
 impl Destination {
-    pub(super) fn new(path: &Path) -> Result<Self> {
+    pub(super) fn new(path: &Path, options: &ConvertOptions) -> Result<Self> {
         let text = path.to_string_lossy();
         if text.is_empty() || text.contains("://") {
             return Err(Error::invalid(format!("the output `{text}` is not a local path")));
         }
-        Ok(Self { path: path.to_owned(), is_folder: text.ends_with(is_separator) || path.is_dir() })
+        if text == "-" {
+            let message = "weights are written out of order, so they cannot go to standard output";
+            return Err(Error::invalid(message).with_help("name a file; `./-` is one called `-`"));
+        }
+        let share = match options.part {
+            None => None,
+            Some((part, count)) if part == 0 || part > count => {
+                let error = Error::invalid(format!("there is no part {part} of {count}"));
+                return Err(error.with_help("count from 1, as in `--part 1/4`"));
+            }
+            Some(_) if options.max_shard_size.is_none() => {
+                let error = Error::invalid("`--part` shares out shards, and this output has none");
+                return Err(error.with_help("pass `--max-shard-size`, the same for every part"));
+            }
+            Some((part, count)) => Some(Share { index: part - 1, count }),
+        };
+        let is_folder = text.ends_with(is_separator) || path.is_dir();
+        Ok(Self { path: path.to_owned(), is_folder, max_shard_size: options.max_shard_size, share })
     }
 
-    /// Adds the checkpoint's files to `set`, and returns the one to open it by.
+    /// The path, if it is a file's.
+    pub(super) fn file(&self) -> Option<&Path> {
+        if self.is_folder { None } else { Some(&self.path) }
+    }
+
+    /// The sub-folder `name`.
+    pub(super) fn join(&self, name: &str) -> Self {
+        Self { path: self.path.join(name), ..self.clone() }
+    }
+
+    /// Whether this run writes what is not a shard: the index, the config and the tokenizer.
+    pub(super) fn is_first_share(&self) -> bool {
+        self.share.is_none_or(|share| share.index == 0)
+    }
+
+    /// The size of all the files that `weights` would become.
+    pub(super) fn size_of(&self, weights: &Weights<'_>) -> Result<u64> {
+        let Shards { parts, index } = self.lay_out(weights, "")?;
+        Ok(parts.iter().chain(&index).map(Layout::size).fold(0, u64::saturating_add))
+    }
+
+    /// Adds the checkpoint's files to `set`, and returns the one to open it by. In a folder it is
+    /// called `name`.
     pub(super) fn add(
         &self,
         weights: &Weights<'_>,
+        name: &str,
         set: &mut FileSet,
         notices: &mut Vec<Notice>,
     ) -> Result<PathBuf> {
-        let whole = if self.is_folder {
-            self.path.join(weights.file.unwrap_or(weights.format.name_in_folder()))
-        } else {
-            self.path.clone()
+        let whole = if self.is_folder { self.path.join(name) } else { self.path.clone() };
+        let file_name = whole.file_name().unwrap_or_default();
+        let name = file_name.to_string_lossy();
+        let laid_out = self.lay_out(weights, &name);
+        let Shards { parts, index } = laid_out.map_err(|error| error.in_file(whole.display()))?;
+        notices.extend(parts.iter().flat_map(Layout::notices).cloned());
+
+        let count = parts.len();
+        if count > 1 && file_name.to_str().is_none() {
+            let error = Error::invalid("the name is not UTF-8, so no reader would find its parts");
+            return Err(error.in_file(whole.display()).with_help("choose another name"));
+        }
+        let part_path = |place| match count {
+            1 => whole.clone(),
+            _ => whole.with_file_name(shards::part_name(&name, place, count)),
         };
-        let name = whole.file_name().unwrap_or_default().to_string_lossy();
-        let mut files = lay_out(weights, &name).map_err(|error| error.in_file(whole.display()))?;
-        notices.extend(files.iter().flat_map(|(_, layout)| layout.notices()).cloned());
+        let index_path = whole.with_file_name(format!("{name}.index.json"));
+        if self.is_folder || count > 1 || index_path.exists() {
+            let mut new: Vec<PathBuf> = (0..count).map(part_path).collect();
+            new.extend(index.as_ref().map(|_| index_path.clone()));
+            self.replace_older(&whole, &new, set, notices)?;
+        }
 
-        if self.is_folder
-            || files.len() > 1
-            || whole.with_file_name(format!("{name}.index.json")).exists()
-        {
-            let mut existing = LocalFolder::containing(&whole).list("")?;
-            existing.retain(|old| !files.iter().any(|(new, _)| new == old));
-            // An index goes before its shards, so that what is left never looks whole.
-            existing.sort_by_key(|old| !old.ends_with(".index.json"));
-            existing
-                .iter()
-                .filter(|old| whole_name(old) == name)
-                .for_each(|old| set.supersede(whole.with_file_name(old)));
-            let rivals = [Format::Safetensors, Format::Torch].map(Format::name_in_folder);
-            existing.retain(|old| {
-                whole_name(old) != name
-                    && rivals.contains(&&*whole_name(old))
-                    && rivals.contains(&&*name)
-            });
-            if !existing.is_empty() {
-                notices.push(Notice::warning(format!(
-                    "the folder keeps its other weights, and loaders prefer safetensors: {}",
-                    list(existing)
-                )));
+        let has_index = index.is_some();
+        for (place, part) in parts.into_iter().enumerate() {
+            if self.share.is_some_and(|share| !share.has(place, count)) {
+                continue;
+            }
+            if place == 0 && count > 1 && !has_index {
+                set.push_index(part_path(place), part);
+            } else {
+                set.push(part_path(place), part);
             }
         }
-        let (index_name, index) = files.remove(0);
-        if files.is_empty() {
-            set.push(&whole, index);
-            return Ok(whole);
+        let Some(index) = index else { return Ok(part_path(0)) };
+        if self.is_first_share() {
+            set.push_index(&index_path, index);
         }
-        files.into_iter().for_each(|(name, layout)| set.push(whole.with_file_name(name), layout));
-        set.push_index(whole.with_file_name(&index_name), index);
-        Ok(whole.with_file_name(index_name))
+        Ok(index_path)
     }
-}
 
-/// The files by name. The first is the one to open.
-fn lay_out(weights: &Weights<'_>, name: &str) -> Result<Vec<(String, Layout)>> {
-    let Weights { tensors, format, wrap, .. } = *weights;
-    let Some(max_bytes) = weights.max_shard_size else {
-        return Ok(vec![(name.to_owned(), format.layout(tensors, wrap)?)]);
-    };
-    let part_name = |index: usize, count: usize| {
-        if count == 1 { name.to_owned() } else { shards::part_name(name, index, count) }
-    };
-    match format {
-        #[cfg(feature = "gguf")]
-        Format::Gguf => {
-            let parts = tensorferry_gguf::layout_split(tensors, max_bytes)?;
-            let count = parts.len();
-            Ok(parts
-                .into_iter()
-                .enumerate()
-                .map(|(index, part)| (part_name(index, count), part))
-                .collect())
+    /// Supersedes the checkpoint that is at `whole` in any form, and warns of what will stay.
+    fn replace_older(
+        &self,
+        whole: &Path,
+        new: &[PathBuf],
+        set: &mut FileSet,
+        notices: &mut Vec<Notice>,
+    ) -> Result<()> {
+        let name = whole.file_name().unwrap_or_default().to_string_lossy();
+        let mut existing = LocalFolder::containing(whole).list("")?;
+        existing.retain(|old| !new.contains(&whole.with_file_name(old)));
+        if self.share.is_none() {
+            set.supersede_versions_of(whole);
+        } else if let Some(old) = existing.iter().find(|old| whole_name(old) == name) {
+            // A part touches only its own files, and a reader might take the old ones.
+            let error = Error::invalid("it is of an older version of the output");
+            let help = "remove that version's files, or give the parts an empty folder";
+            return Err(error.in_file(whole.with_file_name(old).display()).with_help(help));
         }
-        Format::Ggml => Err(Error::unsupported("a GGML file cannot be split")
-            .with_help("leave out `--max-shard-size`")),
-        _ => {
-            let parts = shards::split(tensors, max_bytes)?;
-            let names: Vec<String> =
-                (0..parts.len()).map(|index| part_name(index, parts.len())).collect();
-            let mut files = Vec::new();
-            if parts.len() > 1 && wrap.is_some() {
-                return Err(Error::unsupported("shards cannot be under a wrapper key")
-                    .with_help("leave out `--max-shard-size` or `--wrap`"));
-            }
-            if parts.len() > 1 {
-                files.push((
-                    format!("{name}.index.json"),
-                    shards::index_layout(names.iter().map(String::as_str).zip(&parts))?,
-                ));
-            }
-            for (name, part) in names.into_iter().zip(&parts) {
-                files.push((name, format.layout(part, wrap)?));
-            }
-            Ok(files)
+
+        let rivals = [Format::Safetensors, Format::Torch].map(Format::name_in_folder);
+        existing.retain(|old| whole_name(old) != name && rivals.contains(&&*whole_name(old)));
+        if rivals.contains(&&*name) && !existing.is_empty() {
+            let message = format!(
+                "the folder keeps its other weights, and loaders prefer safetensors: {}",
+                list(existing)
+            );
+            notices.push(Notice::warning(message).with_code("rival-weights"));
         }
+        Ok(())
+    }
+
+    fn lay_out(&self, weights: &Weights<'_>, name: &str) -> Result<Shards> {
+        let Weights { tensors, format, wrap } = *weights;
+        let Some(max_bytes) = self.max_shard_size else {
+            return Ok(Shards { parts: vec![format.layout(tensors, wrap)?], index: None });
+        };
+        match format {
+            #[cfg(feature = "gguf")]
+            Format::Gguf => {
+                let parts = tensorferry_gguf::layout_split(tensors, max_bytes)?;
+                return Ok(Shards { parts, index: None });
+            }
+            Format::Ggml => {
+                let error = Error::unsupported("a GGML file cannot be split");
+                return Err(error.with_help("leave out `--max-shard-size`"));
+            }
+            _ => {}
+        }
+
+        let stores = shards::split(tensors, max_bytes)?;
+        let mut index = None;
+        if stores.len() > 1 {
+            if wrap.is_some() {
+                let error = Error::unsupported("shards cannot be under a wrapper key");
+                return Err(error.with_help("leave out `--max-shard-size` or `--wrap`"));
+            }
+            let places = 0..stores.len();
+            let names: Vec<_> = places.map(|i| shards::part_name(name, i, stores.len())).collect();
+            index = Some(shards::index_layout(names.iter().map(String::as_str).zip(&stores))?);
+        }
+        let parts = stores.iter().map(|store| format.layout(store, wrap));
+        Ok(Shards { parts: parts.collect::<Result<_>>()?, index })
     }
 }

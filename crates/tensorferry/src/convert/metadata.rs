@@ -3,10 +3,9 @@
 use std::str::FromStr;
 
 use serde_json::Value as Json;
-use tensorferry_quant::Mix;
 use tensorferry_store::{FileSource, Source};
 
-use crate::{DType, Error, Limits, Metadata, Notice, Result, Value};
+use crate::{Error, Limits, Metadata, Notice, Result, Value};
 
 /// A change to the output's metadata.
 ///
@@ -171,17 +170,3 @@ fn guess(key: &str, text: &str, notices: &mut Vec<Notice>) -> Value {
     value
 }
 
-/// Records the precision as llama.cpp's `general.file_type`, by the mix's name or else by the main dtype.
-pub(super) fn set_file_type(metadata: &mut Metadata, requested: Option<&str>, main: Option<DType>) {
-    let file_type = match (requested.and_then(|name| name.parse::<Mix>().ok()), main) {
-        (Some(mix), _) => {
-            metadata.insert("general.quantization_version", 2u32);
-            mix.file_type()
-        }
-        (None, Some(DType::F32)) => 0,
-        (None, Some(DType::F16)) => 1,
-        (None, Some(DType::BF16)) => 32,
-        _ => return,
-    };
-    metadata.insert("general.file_type", file_type);
-}

@@ -14,10 +14,30 @@ pub struct ConvertOptions {
     /// The output's format. By default the recipe's, else the extension's; safetensors for a folder.
     pub format: Option<Format>,
     /// `f32`, `f16`, `bf16`, `f64`, or a quantisation such as `q8_0` or `q4_k_m`. It applies to floating and
-    /// quantised tensors, within the recipe's policy.
+    /// quantised tensors, within the recipe's policy. Several, with commas between, give a GGUF
+    /// each in the output folder, from one read of the input.
     pub dtype: Option<String>,
     /// Lets a cast turn finite values infinite.
     pub allow_overflow: bool,
+    /// llama-imatrix's file, by which quantising weighs each column.
+    pub imatrix: Option<PathBuf>,
+    /// Patterns of output tensors, each with the type that they get in spite of the mix.
+    pub tensor_types: Vec<(String, String)>,
+    /// Chooses each tensor's type, for the least loss in a GGUF of at most this many bytes.
+    pub target_size: Option<u64>,
+    /// Further checkpoints, of which and the input the mean is taken.
+    pub average: Vec<PathBuf>,
+    /// Unpacks FP8, GPTQ, AWQ and the like. A `dtype`, an adapter and GGUF output all imply it.
+    pub dequantize: bool,
+    /// Adapters to merge into the input, in order.
+    pub lora: Vec<PathBuf>,
+    /// How much the adapters weigh. By default 1.
+    pub lora_scale: f64,
+    /// The base model, where the input is an adapter. A GGUF is then an adapter for llama.cpp, and
+    /// any other output is the merged model.
+    pub base: Option<PathBuf>,
+    /// Writes the model's vision or audio projector, and not its language model.
+    pub mmproj: bool,
     /// Includes, excludes and renames, which apply before the recipe.
     pub filter: NameFilter,
     /// Which recipe to run.
@@ -38,6 +58,9 @@ pub struct ConvertOptions {
     pub wrap: Option<String>,
     /// Writes shards with an index, or a split GGUF, of at most this many bytes of tensors each.
     pub max_shard_size: Option<u64>,
+    /// `(k, n)` writes only the `k`th of `n` shares of the shards, counting from 1. All the shares
+    /// together are the bytes of a single run.
+    pub part: Option<(usize, usize)>,
     /// Threads, overwriting, syncing, progress and cancellation.
     pub writer: Writer,
 }
@@ -48,6 +71,15 @@ impl Default for ConvertOptions {
             format: None,
             dtype: None,
             allow_overflow: false,
+            imatrix: None,
+            tensor_types: Vec::new(),
+            target_size: None,
+            average: Vec::new(),
+            dequantize: false,
+            lora: Vec::new(),
+            lora_scale: 1.0,
+            base: None,
+            mmproj: false,
             filter: NameFilter::new(),
             recipe: RecipeChoice::Automatic,
             reverse: false,
@@ -58,6 +90,7 @@ impl Default for ConvertOptions {
             metadata: Vec::new(),
             wrap: None,
             max_shard_size: None,
+            part: None,
             writer: Writer::new(),
         }
     }

@@ -47,8 +47,22 @@ pub struct PlannedOutput {
     pub path: String,
     /// Its format.
     pub format: Format,
+    /// The dtype or mix that was asked for, or else the dtype of most of its values.
+    pub dtype: Option<String>,
     /// Its tensors.
     pub tensors: Vec<PlannedTensor>,
+}
+
+impl PlannedOutput {
+    /// The mean size of its tensors' values, unless it has none.
+    pub fn bits_per_weight(&self) -> Option<f64> {
+        let (mut bits, mut values) = (0.0, 0.0);
+        for tensor in &self.tensors {
+            bits += 8.0 * tensor.bytes as f64;
+            values += tensor.shape.iter().map(|&size| size as f64).product::<f64>();
+        }
+        (values > 0.0).then(|| bits / values)
+    }
 }
 
 /// One tensor of a [`PlannedOutput`].

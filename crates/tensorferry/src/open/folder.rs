@@ -1,10 +1,11 @@
 //! Finding the weights in a folder.
 
-use std::collections::HashSet;
+use std::collections::BTreeSet;
 use std::path::Path;
 
+use tensorferry_store::shards::{self, whole_name};
 use tensorferry_store::text::list;
-use tensorferry_store::{Folder, ReadOptions, shards};
+use tensorferry_store::{Folder, ReadOptions, json};
 
 use super::read_file;
 use crate::{Checkpoint, Error, Format, Notice, Result};
@@ -29,6 +30,8 @@ const ENDINGS: [&[&str]; 6] = [
 ];
 /// The names that diffusers and PEFT give the weights.
 const LIBRARY_STEMS: [&str; 2] = ["diffusion_pytorch_model", "adapter_model"];
+/// The key by which a config tells transformers to load another file than the usual one.
+pub(crate) const WEIGHTS_KEY: &str = "transformers_weights";
 /// What a trainer leaves beside the weights.
 const TRAINING_STATE: [&str; 5] =
     ["training_args", "optimizer", "scheduler", "rng_state", "scaler"];
@@ -52,103 +55,146 @@ pub(crate) fn library_stem(folder: &dyn Folder) -> Result<Option<&'static str>> 
     Ok(LIBRARY_STEMS.into_iter().find(has).filter(|_| !is_standard))
 }
 
-/// The name of the checkpoint that a file is, is a part of, or is the index of.
-pub(crate) fn whole_name(name: &str) -> String {
-    shards::parse_part_name(name)
-        .map_or_else(|| name.trim_end_matches(".index.json").to_owned(), |(whole, ..)| whole)
-}
-
-/// The names in quotes in an index, among which are its shards', whatever it calls them.
-fn named_in(index: &str, folder: &dyn Folder, options: &ReadOptions) -> Result<HashSet<String>> {
-    let text = folder.require(index)?.read_text(&options.limits)?;
-    Ok(text.split('"').filter(|quoted| quoted.contains('.')).map(str::to_owned).collect())
-}
-
 /// The name without the word by which diffusers marks a variant, such as `fp16`, if it has one.
-fn without_variant(name: &str) -> Option<String> {
+pub(crate) fn without_variant(name: &str) -> Option<String> {
+    const STEMS: [&str; 2] = ["model", "pytorch_model"];
     match name.split('.').collect::<Vec<_>>()[..] {
-        [stem, _, extension] if LIBRARY_STEMS.contains(&stem) => {
+        [stem, _, extension] if LIBRARY_STEMS.contains(&stem) || STEMS.contains(&stem) => {
             Some(format!("{stem}.{extension}"))
         }
         _ => None,
     }
 }
 
+/// Reads the weights that the folder's own loader would, and says which others it has.
 pub(super) fn read(folder: &dyn Folder, options: &ReadOptions) -> Result<Option<Checkpoint>> {
-    let mut names = folder.list("")?;
-    names.retain(|name| is_weights(name) && !name.starts_with('.') && !is_training_state(name));
-    // Saving one file over shards deletes them and leaves their index.
-    let mut stale = None;
-    if let Some(index) =
-        names.iter().find(|name| name.ends_with(".index.json") && names.contains(&whole_name(name)))
-    {
-        let shards = named_in(index, folder, options)?;
-        stale = names.iter().all(|name| !shards.contains(name)).then(|| index.clone());
-    }
-    names.retain(|name| Some(name) != stale.as_ref());
-    let with_ending = |endings: &[&str]| -> Vec<&str> {
-        names
-            .iter()
-            .map(String::as_str)
-            .filter(|name| endings.iter().any(|ending| name.ends_with(ending)))
-            .collect()
-    };
-    let standard = STANDARD.into_iter().find(|standard| names.iter().any(|name| name == standard));
-    let Some(mut found) = standard
-        .map(|name| vec![name])
-        .or_else(|| ENDINGS.into_iter().map(with_ending).find(|found| !found.is_empty()))
-    else {
+    let mut search = Search::new(folder, options)?;
+    let stale_index = search.forget_stale_index()?;
+    let found = search.best_files()?;
+    if found.is_empty() {
         return Ok(None);
-    };
-    found.retain(|name| without_variant(name).is_none_or(|plain| !names.contains(&plain)));
-    let whole = whole_name(found[0]);
-    if found.iter().any(|name| whole_name(name) != whole) {
-        return Err(Error::invalid(format!(
-            "the folder has several checkpoints: {}",
-            list(&found)
-        ))
-        .in_file(folder.name())
-        .with_help("name the one that you mean"));
+    }
+    let mut checkpoint = search.read(&found)?;
+    if let Some(index) = stale_index {
+        let message = format!("passed over {index}, whose shards are gone");
+        checkpoint.notices.push(Notice::note(message).with_code("stale-index"));
+    }
+    checkpoint.notices.extend(search.tell_of_others(found[0])?);
+    Ok(Some(checkpoint))
+}
+
+struct Search<'a> {
+    folder: &'a dyn Folder,
+    options: &'a ReadOptions,
+    /// The files that may be weights.
+    names: Vec<String>,
+}
+
+impl<'a> Search<'a> {
+    fn new(folder: &'a dyn Folder, options: &'a ReadOptions) -> Result<Self> {
+        let mut names = folder.list("")?;
+        names.retain(|name| is_weights(name) && !name.starts_with('.') && !is_training_state(name));
+        Ok(Self { folder, options, names })
     }
 
-    let read =
-        |name: &str| Ok::<_, Error>(read_file(folder.require(name)?, folder, name, options)?.0);
-    let mut checkpoint = match shards::parse_part_name(found[0])
-        .filter(|_| !found.contains(&whole.as_str()))
-    {
-        Some((_, _, parts)) if !whole.ends_with(".gguf") => {
-            // Shards without an index: their names say how many there are.
-            folder.will_open(&found);
-            let shards = (0..parts).map(|index| read(&shards::part_name(&whole, index, parts)));
-            shards::join(shards, &options.limits).map_err(|error| error.in_file(folder.name()))?
+    fn has(&self, name: &str) -> bool {
+        self.names.iter().any(|other| other == name)
+    }
+
+    fn files_in(&self, index: &str) -> Result<BTreeSet<String>> {
+        let files = shards::files_in_index(&*self.folder.require(index)?, &self.options.limits)?;
+        Ok(files.iter().map(|path| path.trim_start_matches("./").to_owned()).collect())
+    }
+
+    /// Saving one file over shards deletes them and leaves their index.
+    fn forget_stale_index(&mut self) -> Result<Option<String>> {
+        let is_rival = |name: &String| name.ends_with(".index.json") && self.has(&whole_name(name));
+        let Some(place) = self.names.iter().position(is_rival) else { return Ok(None) };
+        if self.files_in(&self.names[place])?.iter().any(|shard| self.has(shard)) {
+            return Ok(None);
         }
-        Some(_) => read(found[0])?,
-        None => read(if found.len() == 1 { found[0] } else { &whole })?,
-    };
-    let is_index = found[0].ends_with(".index.json");
-    let mut others: Vec<&String> = names
-        .iter()
-        .filter(|name| whole_name(name) != whole || is_index && **name == whole)
-        .collect();
-    if is_index && !others.is_empty() {
-        let shards = named_in(found[0], folder, options)?;
-        others.retain(|name| !shards.contains(*name));
+        Ok(Some(self.names.remove(place)))
     }
-    if is_index && others.contains(&&whole) {
-        checkpoint.notices.push(Notice::warning(format!(
-            "read the shards, but transformers would load {whole}; remove whichever is out of date"
-        )));
-        others.retain(|name| **name != whole);
+
+    /// The file that the config's `transformers_weights` names.
+    fn named_by_config(&self) -> Result<Option<&str>> {
+        let Some(config) = self.folder.open("config.json")? else { return Ok(None) };
+        // A damaged config is reported by whatever needs its settings.
+        let config = json::read_tree(&*config, &self.options.limits).unwrap_or_default();
+        let Some(named) = config[WEIGHTS_KEY].as_str() else { return Ok(None) };
+        match self.names.iter().find(|name| *name == named) {
+            Some(name) => Ok(Some(name)),
+            None => Err(Error::not_found(format!(
+                "config.json has `{WEIGHTS_KEY}` = `{named}`, and the folder has no such weights"
+            ))
+            .in_file(self.folder.name())
+            .with_help("fetch that file, remove the key, or name the file that you mean")),
+        }
     }
-    checkpoint.notices.extend(
-        stale.map(|index| Notice::note(format!("passed over {index}, whose shards are gone"))),
-    );
-    if !others.is_empty() {
-        checkpoint.notices.push(Notice::note(format!(
-            "read only {}; the folder also has {}",
-            found[0],
-            list(others)
-        )));
+
+    /// The files of the one checkpoint to read, or none.
+    fn best_files(&self) -> Result<Vec<&str>> {
+        if let Some(name) = self.named_by_config()?.or(STANDARD.into_iter().find(|n| self.has(n))) {
+            return Ok(vec![name]);
+        }
+        for endings in ENDINGS {
+            let mut found: Vec<&str> = self.names.iter().map(String::as_str).collect();
+            found.retain(|name| endings.iter().any(|ending| name.ends_with(ending)));
+            found.retain(|name| without_variant(name).is_none_or(|plain| !self.has(&plain)));
+            let Some(first) = found.first() else { continue };
+            if found.iter().any(|name| whole_name(name) != whole_name(first)) {
+                let message = format!("the folder has several checkpoints: {}", list(&found));
+                let error = Error::invalid(message).in_file(self.folder.name());
+                return Err(error.with_help("name the one that you mean"));
+            }
+            return Ok(found);
+        }
+        Ok(Vec::new())
     }
-    Ok(Some(checkpoint))
+
+    fn read(&self, found: &[&str]) -> Result<Checkpoint> {
+        let read = |name: &str| -> Result<Checkpoint> {
+            Ok(read_file(self.folder.require(name)?, self.folder, name, self.options)?.0)
+        };
+        let whole = whole_name(found[0]);
+        if found.contains(&whole.as_str()) {
+            return read(&whole);
+        }
+        match shards::parse_part_name(found[0]) {
+            // Shards without an index: their names say how many there are.
+            Some((_, _, count)) if !whole.ends_with(".gguf") => {
+                self.folder.will_open(found);
+                let parts = (0..count).map(|index| read(&shards::part_name(&whole, index, count)));
+                let joined = shards::join(parts, &self.options.limits);
+                joined.map_err(|error| error.in_file(self.folder.name()))
+            }
+            _ => read(found[0]),
+        }
+    }
+
+    /// Notices of the weights that are left unread, when `chosen` is read.
+    fn tell_of_others(&self, chosen: &str) -> Result<Vec<Notice>> {
+        let (whole, is_index) = (whole_name(chosen), chosen.ends_with(".index.json"));
+        let mut others: Vec<&String> = self.names.iter().collect();
+        others.retain(|name| whole_name(name) != whole || is_index && **name == whole);
+        if is_index && !others.is_empty() {
+            let shards = self.files_in(chosen)?;
+            others.retain(|name| !shards.contains(*name));
+        }
+
+        let mut notices = Vec::new();
+        if others.contains(&&whole) {
+            others.retain(|name| **name != whole);
+            let message = format!(
+                "read the shards, but transformers would load {whole}; remove whichever is out of \
+                 date"
+            );
+            notices.push(Notice::warning(message).with_code("shards-and-whole"));
+        }
+        if !others.is_empty() {
+            let message = format!("read only {chosen}; the folder also has {}", list(others));
+            notices.push(Notice::note(message).with_code("other-weights"));
+        }
+        Ok(notices)
+    }
 }

@@ -3,18 +3,20 @@
 mod diagnose;
 pub(crate) mod folder;
 mod location;
+mod model;
+pub(crate) mod pipeline;
 mod training;
 
 use std::path::Path;
 use std::sync::Arc;
 
 use tensorferry_remap::{Input, InputKind};
-use tensorferry_store::{Folder, ReadOptions, Source, json, shards};
+use tensorferry_steps::Files;
+use tensorferry_store::{Folder, ReadOptions, Source, shards};
 
 use self::location::{Location, Remote};
-use crate::{
-    Checkpoint, Error, Format, Limits, Metadata, Notice, Result, Tensor, TensorMap, TensorStore,
-};
+pub use self::model::Model;
+use crate::{Checkpoint, Error, Format, Limits, Notice, Result};
 
 /// Opens a checkpoint in any format, a model's folder, or an index. Only headers are read.
 pub fn open(path: impl AsRef<Path>) -> Result<Model> {
@@ -52,24 +54,33 @@ impl Opener {
     /// format is found from the content.
     pub fn open(&self, path: impl AsRef<Path>) -> Result<Model> {
         let location = self.remote.locate(path.as_ref())?;
-        let found = self.read(&location)?;
-        let (mut checkpoint, is_folder) = found
-            .ok_or_else(|| diagnose::no_weights(&*location.folder).in_file(&location.shown))?;
-        checkpoint.notices.extend(location.notices);
-        let opener = Self {
-            options: ReadOptions::default().with_limits(self.options.limits.clone()),
-            ..self.clone()
-        };
-        let folder = match is_folder {
-            true => training::with_model_files(location.folder)?,
-            false => location.folder,
-        };
+        if pipeline::is_named(&location) {
+            return pipeline::open(self, location);
+        }
+        match self.read(&location) {
+            Ok(Some((checkpoint, is_folder))) => self.model(location, checkpoint, is_folder),
+            // A pipeline often has several single-file checkpoints beside its components.
+            _ if pipeline::is_in(&location)? => pipeline::open(self, location),
+            Ok(None) => Err(diagnose::no_weights(&*location.folder).in_file(&location.shown)),
+            Err(error) => Err(error),
+        }
+    }
+
+    fn model(&self, place: Location, mut checkpoint: Checkpoint, is_folder: bool) -> Result<Model> {
+        checkpoint.notices.extend(place.notices);
+        let mut folder = place.folder;
+        if is_folder {
+            folder = training::with_model_files(folder)?;
+        }
+        let (files, limits) = (Files::new(folder), self.options.limits.clone());
+        // The root was for this model, and not for those that are opened along with it.
+        let mut opener = self.clone();
+        opener.options.root = None;
         Ok(Model {
-            path: location.shown,
-            name: location.name,
-            checkpoint,
-            folder: Some(folder),
+            contents: tensorferry_steps::Model::new(place.shown, checkpoint, files, limits),
+            name: place.name,
             is_folder,
+            components: Vec::new(),
             opener,
         })
     }
@@ -94,10 +105,19 @@ impl Opener {
                 "{name} is only part {} of {count}; give its folder for the whole model",
                 index + 1
             );
-            checkpoint.notices.push(Notice::warning(message));
+            checkpoint.notices.push(Notice::warning(message).with_code("one-shard"));
         }
         training::warn_if_alone(folder, name, &mut checkpoint, &self.options.limits);
         Ok(Some((checkpoint, is_index)))
+    }
+
+    /// Opens a file that is not weights.
+    pub(crate) fn open_file(&self, path: &Path) -> Result<Arc<dyn Source>> {
+        let location = self.remote.locate(path)?;
+        match location.file {
+            Some((_, file)) => Ok(file),
+            None => Err(not_a_file(&location)),
+        }
     }
 
     /// Opens one of a recipe's further inputs. Its checkpoint is apart, because the input will borrow it.
@@ -110,18 +130,23 @@ impl Opener {
         let input = Input::new(&location.name).with_folder(location.folder.clone());
         match (kind, &location.file) {
             (InputKind::Model, _) => {
-                Ok((input, self.read(&location)?.map(|(checkpoint, _)| checkpoint)))
+                let Some((mut checkpoint, _)) = self.read(&location)? else {
+                    return Ok((input, None));
+                };
+                checkpoint.notices.extend(location.notices);
+                Ok((input, Some(checkpoint)))
             }
             (_, Some((_, file))) => Ok((input.with_file(file.clone()), None)),
             (InputKind::Json, None) => {
                 Ok((input.with_file(location.folder.require("config.json")?), None))
             }
-            _ => {
-                Err(Error::invalid("it is a folder, where a file is needed")
-                    .in_file(&location.shown))
-            }
+            _ => Err(not_a_file(&location)),
         }
     }
+}
+
+fn not_a_file(location: &Location) -> Error {
+    Error::invalid("it is a folder, where a file is needed").in_file(&location.shown)
 }
 
 /// Reads a checkpoint or an index, and says whether it was an index.
@@ -151,84 +176,3 @@ fn read_file(
     Ok((checkpoint, true))
 }
 
-/// An opened model: its lazy tensors, and the folder with its config and tokenizer.
-#[derive(Clone, Debug)]
-pub struct Model {
-    path: String,
-    name: String,
-    checkpoint: Checkpoint,
-    pub(crate) folder: Option<Arc<dyn Folder>>,
-    /// Whether it was opened as a folder, rather than as a file that happens to lie in one.
-    is_folder: bool,
-    /// For the further inputs of a recipe.
-    pub(crate) opener: Opener,
-}
-
-impl Model {
-    /// A model from any store, such as one of your own. No data is copied.
-    pub fn from_store(name: impl Into<String>, store: &dyn TensorStore) -> Result<Self> {
-        let (name, checkpoint) =
-            (name.into(), Checkpoint::new("memory", "", TensorMap::from_store(store)?));
-        Ok(Self {
-            path: name.clone(),
-            name,
-            checkpoint,
-            folder: None,
-            is_folder: false,
-            opener: Opener::new(),
-        })
-    }
-
-    /// The path or address that it was opened by.
-    pub fn path(&self) -> &str {
-        &self.path
-    }
-
-    /// The format that it was read from; `None` for one made by [`from_store`](Self::from_store).
-    pub fn format(&self) -> Option<Format> {
-        self.checkpoint.format.parse().ok()
-    }
-
-    /// Its tensors and what the reader learnt, such as the format and the notices.
-    pub fn checkpoint(&self) -> &Checkpoint {
-        &self.checkpoint
-    }
-
-    /// The model as a recipe's input, with its name, root and folder.
-    pub fn as_input(&self) -> Input<'_> {
-        let mut input = Input::new(&self.name).with_store(self);
-        input.root.clone_from(&self.checkpoint.root);
-        input.folder.clone_from(&self.folder);
-        input
-    }
-
-    /// Its folder, if it was opened as one. A lone file's neighbours are not its own.
-    pub(crate) fn own_folder(&self) -> Option<&dyn Folder> {
-        self.folder.as_deref().filter(|_| self.is_folder)
-    }
-
-    /// The `config.json` of its own folder.
-    pub(crate) fn config(&self) -> Result<Option<serde_json::Value>> {
-        let file =
-            self.own_folder().map(|folder| folder.open("config.json")).transpose()?.flatten();
-        file.map(|file| json::read(&*file, self.limits())).transpose()
-    }
-
-    pub(crate) fn limits(&self) -> &Limits {
-        &self.opener.options.limits
-    }
-}
-
-impl TensorStore for Model {
-    fn metadata(&self) -> &Metadata {
-        self.checkpoint.metadata()
-    }
-
-    fn names(&self) -> Box<dyn Iterator<Item = &str> + '_> {
-        self.checkpoint.names()
-    }
-
-    fn get(&self, name: &str) -> Option<Tensor> {
-        self.checkpoint.get(name)
-    }
-}

@@ -1,0 +1,133 @@
+//! The `tensorferry` command: arguments, progress and printing around the library of the same name.
+//!
+//! It is a library only so that the Python package can hold the same command. Programs should
+//! depend on `tensorferry`.
+#![doc(hidden)]
+
+mod args;
+mod options;
+mod process;
+mod progress;
+mod show;
+
+use std::ffi::OsString;
+use std::io::{self, Write};
+use std::time::Instant;
+
+use clap::{CommandFactory, Parser};
+use tensorferry::{Conversion, Error, NoticeKind, Opener, Recipe, Result};
+
+use crate::args::{Cli, Command};
+use crate::process::Signals;
+use crate::progress::Progress;
+
+const DONE: u8 = 0;
+const DIFFERENT: u8 = 1;
+const FAILED: u8 = 2;
+
+/// Runs the command with these arguments, of which the first is its name, and gives its exit
+/// status. It takes over the process's signals.
+pub fn main(args: impl IntoIterator<Item = OsString>) -> u8 {
+    let args: Vec<OsString> = args.into_iter().collect();
+    let cli = match Cli::try_parse_from(&args) {
+        Ok(cli) => cli,
+        Err(mistake) if mistake.use_stderr() && args.iter().any(|arg| arg == "--json-errors") => {
+            show::error_as_json(&Error::invalid(mistake.to_string().trim_end()));
+            return FAILED;
+        }
+        Err(help_or_mistake) => {
+            // With the terminal closed, there is nobody left to tell.
+            let _ = help_or_mistake.print();
+            return if help_or_mistake.use_stderr() { FAILED } else { DONE };
+        }
+    };
+    process::allow_many_open_files();
+    match run(cli.command, &Signals::catch()).and_then(print) {
+        Ok(status) => return status,
+        Err(error) if cli.json_errors => show::error_as_json(&error),
+        Err(error) => show::error(&error),
+    }
+    FAILED
+}
+
+fn print((text, status): (String, u8)) -> Result<u8> {
+    let mut stdout = io::stdout();
+    match stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush()) {
+        // A reader that has seen enough, such as `head`, is no error.
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
+            Err(Error::from(error).in_file("standard output"))
+        }
+        _ => Ok(status),
+    }
+}
+
+/// Gives the text to print, and the exit status.
+fn run(command: Command, signals: &Signals) -> Result<(String, u8)> {
+    let opener = Opener::new().on_notice(|notice| show::notices([notice]));
+    let text = match command {
+        Command::Convert(args) => convert(&args, signals)?,
+        Command::Inspect(args) => inspect(&args, opener)?,
+        Command::Diff(args) => {
+            let (a, b) = args.pair.open(opener)?;
+            let diff = tensorferry::diff(&a, &b, &args.options())?;
+            show::notices(&diff.notices);
+            let text = if args.json { show::json(&diff)? } else { show::diff(&diff) };
+            return Ok((text, if diff.same { DONE } else { DIFFERENT }));
+        }
+        Command::Infer(pair) => {
+            let (a, b) = pair.open(opener)?;
+            show::notices(a.checkpoint().notices.iter().chain(&b.checkpoint().notices));
+            let inference = tensorferry::infer_with(&a, &b, &pair.infer_options())?;
+            show::shortfall(&inference);
+            inference.recipe.text().to_owned()
+        }
+        Command::Recipes { name: Some(name), expanded } => {
+            let recipe = Recipe::built_in(&name)?;
+            if expanded { recipe.expanded_text() } else { recipe.text().to_owned() }
+        }
+        Command::Recipes { name: None, .. } => {
+            let recipes = Recipe::built_in_names().map(Recipe::built_in);
+            show::recipes(&recipes.collect::<Result<Vec<_>>>()?)
+        }
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "tensorferry", &mut script);
+            String::from_utf8_lossy(&script).into_owned()
+        }
+    };
+    Ok((text, DONE))
+}
+
+fn inspect(args: &args::Inspect, opener: Opener) -> Result<String> {
+    let inspection = tensorferry::inspect(&args.open(opener)?, &args.options()?)?;
+    show::notices(&inspection.notices);
+    if args.json {
+        return show::json(&inspection);
+    }
+    match args.key.as_ref().and_then(|key| inspection.metadata.get(key)) {
+        Some(value) => Ok(show::whole_value(value)),
+        None => Ok(show::inspection(&inspection, args.stats)),
+    }
+}
+
+fn convert(args: &args::Convert, signals: &Signals) -> Result<String> {
+    let started = Instant::now();
+    let progress = Progress::new(args.quiet, signals);
+    let mut options = args.options()?;
+    options.writer = progress.watch(options.writer);
+
+    let model = args.open(progress.listen(Opener::new()))?;
+    let conversion = Conversion::plan(&model, &args.output, &options)?;
+    let notices = conversion.report().notices.iter();
+    show::notices(notices.filter(|notice| !args.quiet || notice.kind != NoticeKind::Note));
+    if args.dry_run {
+        let plan = conversion.report();
+        return if args.json { show::json(plan) } else { Ok(show::plan(plan)) };
+    }
+    let report = conversion.write()?;
+    match (args.json, args.quiet) {
+        (true, _) => show::json(&report),
+        (_, true) => Ok(String::new()),
+        _ => Ok(show::summary(&report, &args.output, started.elapsed())),
+    }
+}

@@ -1,0 +1,128 @@
+//! From each command's arguments to the library's options, and to its opened inputs.
+
+use std::path::Path;
+
+use tensorferry::{
+    ConvertOptions, DiffOptions, InferOptions, InspectOptions, Limits, MetadataEdit, Model,
+    NameFilter, Opener, RecipeChoice, Result, Workers, Writer,
+};
+
+use crate::args::{self, Convert, Diff, Inspect, Pair};
+
+impl Convert {
+    pub(crate) fn open(&self, opener: Opener) -> Result<Model> {
+        open(opener, &self.limits, &self.input, self.root.as_ref())
+    }
+
+    pub(crate) fn options(&self) -> Result<ConvertOptions> {
+        let mut options = ConvertOptions::default();
+        options.average.clone_from(&self.average);
+        options.dequantize = self.dequantize;
+        options.lora.clone_from(&self.lora);
+        options.lora_scale = self.lora_scale;
+        options.base.clone_from(&self.base);
+
+        options.filter = filter(&self.include, &self.exclude)?;
+        for (from, to) in &self.rename {
+            options.filter = options.filter.rename(from, to)?;
+        }
+
+        if let Some(name) = &self.recipe {
+            options.recipe = RecipeChoice::from_name(name)?;
+        }
+        options.reverse = self.reverse;
+        options.mmproj = self.mmproj;
+        options.with = self.with.iter().map(|(name, path)| (name.clone(), path.into())).collect();
+        options.set.clone_from(&self.set);
+        options.allow_incomplete = self.allow_incomplete;
+
+        options.dtype.clone_from(&self.dtype);
+        options.allow_overflow = self.allow_overflow;
+        options.imatrix.clone_from(&self.imatrix);
+        options.tensor_types.clone_from(&self.tensor_type);
+        options.target_size = self.target_size;
+
+        options.format = self.to;
+        options.metadata = self.drop_meta.iter().map(MetadataEdit::remove).collect();
+        options.metadata.extend_from_slice(&self.meta);
+        options.wrap.clone_from(&self.wrap);
+        options.max_shard_size = self.max_shard_size;
+        options.part = self.part;
+        options.writer =
+            Writer::new().overwrite(self.force).sync(self.sync).threads(self.threads.count());
+        Ok(options)
+    }
+}
+
+impl Inspect {
+    pub(crate) fn open(&self, opener: Opener) -> Result<Model> {
+        open(opener, &self.limits, &self.input, self.root.as_ref())
+    }
+
+    pub(crate) fn options(&self) -> Result<InspectOptions> {
+        let mut options = InspectOptions::default();
+        options.stats = self.stats;
+        options.verify = self.verify;
+        options.filter = filter(&self.include, &self.exclude)?;
+        options.values = self.values;
+        options.key.clone_from(&self.key);
+        options.workers = Workers::new().threads(self.threads.count());
+        Ok(options)
+    }
+}
+
+impl Diff {
+    pub(crate) fn options(&self) -> DiffOptions {
+        let mut options = DiffOptions::default();
+        options.atol = self.atol;
+        options.rtol = self.rtol;
+        options.workers = Workers::new().threads(self.pair.threads.count());
+        options
+    }
+}
+
+impl Pair {
+    pub(crate) fn open(&self, opener: Opener) -> Result<(Model, Model)> {
+        let (opener, root) = (opener.keep_downloads(true), self.root.as_ref());
+        let opener = with_limits(opener, &self.limits);
+        let a = at_root(opener.clone(), self.root_a.as_ref().or(root)).open(&self.a)?;
+        let b = at_root(opener, self.root_b.as_ref().or(root)).open(&self.b)?;
+        Ok((a, b))
+    }
+
+    pub(crate) fn infer_options(&self) -> InferOptions {
+        let mut options = InferOptions::default();
+        options.workers = Workers::new().threads(self.threads.count());
+        options
+    }
+}
+
+fn open(opener: Opener, limits: &args::Limits, path: &Path, root: Option<&String>) -> Result<Model> {
+    at_root(with_limits(opener, limits), root).open(path)
+}
+
+fn at_root(opener: Opener, root: Option<&String>) -> Opener {
+    match root {
+        Some(root) => opener.with_root(root),
+        None => opener,
+    }
+}
+
+fn with_limits(opener: Opener, given: &args::Limits) -> Opener {
+    let mut limits = Limits::default();
+    for &(limit, value) in &given.changes {
+        limits = limits.with(limit, value);
+    }
+    opener.with_limits(limits)
+}
+
+fn filter(includes: &[String], excludes: &[String]) -> Result<NameFilter> {
+    let mut filter = NameFilter::new();
+    for pattern in includes {
+        filter = filter.include(pattern)?;
+    }
+    for pattern in excludes {
+        filter = filter.exclude(pattern)?;
+    }
+    Ok(filter)
+}

@@ -1,0 +1,83 @@
+//! What happens to an output between the recipe and the encoder: it is checked against its format,
+//! its metadata is completed, and its last dtypes are chosen.
+
+use tensorferry_remap::Output;
+
+use super::quantise::Quantiser;
+use super::recipe::Job;
+use super::request::Precision;
+use super::{audit, describe};
+use crate::builtins::mix;
+use crate::{Error, Format, Notice, Result, TensorStore};
+
+/// Readies `output` to be laid out as `format`.
+pub(super) fn finish(
+    output: &mut Output,
+    format: Format,
+    job: &Job<'_>,
+    quantiser: &Quantiser,
+    notices: &mut Vec<Notice>,
+) -> Result<()> {
+    let precision = output.dtype.as_deref().map(Precision::new);
+    check(output, format, precision.as_ref(), job)?;
+
+    if mix::is_for_llama_cpp(&output.tensors) {
+        let is_new = job.recipe.is_some()
+            && format == Format::Gguf
+            && output.tensors.metadata().get("general.file_type").is_none();
+        if is_new || precision.is_some() {
+            describe::file_type(&mut output.tensors, precision.as_ref());
+        }
+        if is_new {
+            describe::size_label(&mut output.tensors);
+        }
+    }
+    for edit in &job.request.options.metadata {
+        // On the way back the edits were made to the input too, and have been spoken of.
+        let notices = if job.is_way_back() { &mut Vec::new() } else { &mut *notices };
+        edit.apply(output.tensors.metadata_mut(), format.is_ggml_family(), notices)?;
+    }
+    notices.extend(audit::untied(&output.tensors, format));
+    quantiser.apply(output, format, precision.as_ref(), job, notices)?;
+
+    if precision.is_some() {
+        notices.extend(audit::unscaled_fp8(job.model.contents.tensors()));
+    }
+    notices.extend(audit::unquantised(&output.tensors, precision.as_ref()));
+    notices.extend(audit::misleading_extension(format, job.request));
+    notices.extend(audit::misleading_precision(&output.tensors, precision.as_ref(), job.request));
+    Ok(())
+}
+
+fn check(
+    output: &Output,
+    format: Format,
+    precision: Option<&Precision>,
+    job: &Job<'_>,
+) -> Result<()> {
+    let (model, options) = (&job.model, job.request.options);
+    for (name, tensor) in &output.tensors {
+        tensor.check_readable().map_err(|error| error.in_tensor(name).in_file(model.path()))?;
+    }
+    if output.tensors.is_empty() && !model.contents.tensors().is_empty() && options.allow_incomplete
+    {
+        let error = Error::invalid("no tensor fits the recipe").in_file(model.path());
+        return Err(error.with_help("leave out `--allow-incomplete` to see why"));
+    }
+    if !format.is_ggml_family() {
+        let help = "end the output in .gguf or pass `--to gguf`, or else choose `--dtype f16`";
+        if let Some(mix) = precision.and_then(|precision| precision.mix) {
+            let message = format!("{format} has no {mix}; only GGUF and GGML are quantised");
+            return Err(Error::unsupported(message).with_help(help));
+        }
+        if job.request.has_several_precisions() {
+            let message = format!("several dtypes at once are for GGUF and GGML, not {format}");
+            return Err(Error::unsupported(message).with_help("convert once for each"));
+        }
+    }
+    if options.wrap.is_some() && !format.nests() {
+        let message = format!("{format} has no nesting, so `--wrap` is for torch and paddle only");
+        return Err(Error::invalid(message));
+    }
+    Ok(())
+}

@@ -29,7 +29,7 @@ Examples:
 A PATTERN matches a whole name: `*` is any text, `{name}` one part between dots,
 and `{name:a|b}` a choice. In --rename, TO takes what FROM captured.";
 
-/// Convert, quantise, inspect and compare model weights: safetensors, PyTorch, Paddle, GGUF and GGML.
+/// Convert, quantise, inspect and compare model weights: safetensors, PyTorch, Paddle, numpy, GGUF and GGML.
 #[derive(Debug, Parser)]
 #[command(name = "tensorferry", version, after_help = EXAMPLES, max_term_width = 110)]
 pub(crate) struct Cli {
@@ -85,7 +85,7 @@ pub(crate) struct Convert {
     #[arg(value_hint = ValueHint::AnyPath)]
     pub(crate) output: PathBuf,
 
-    /// safetensors, torch, paddle, ggml or gguf [default: the recipe's, else OUTPUT's extension]
+    /// safetensors, torch, paddle, ggml, gguf, npz or npy [default: the recipe's, else OUTPUT's extension]
     #[arg(long, value_name = "FORMAT", help_heading = "Output")]
     pub(crate) to: Option<Format>,
     /// f32, f16, bf16, f64, or a mix of llama-quantize's, such as q8_0, q6_k, q4_k_m or iq4_xs;

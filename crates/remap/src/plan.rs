@@ -48,4 +48,7 @@ pub struct Origin {
     pub sources: Vec<String>,
     /// What is done to them, in words.
     pub steps: Vec<String>,
+    /// Whether the recipe fixes its dtype, whatever dtype is asked for.
+    #[doc(hidden)]
+    pub has_fixed_dtype: bool,
 }

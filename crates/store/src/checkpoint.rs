@@ -53,7 +53,7 @@ impl ReadOptions {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Checkpoint {
-    /// The format: `safetensors`, `torch`, `paddle`, `gguf` or `ggml`.
+    /// The format: `safetensors`, `torch`, `paddle`, `gguf`, `ggml`, `npz` or `npy`.
     pub format: &'static str,
     /// Which kind of that format, for people: `zip`, `version 3, big-endian`. May be empty.
     pub variant: String,

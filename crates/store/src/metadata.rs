@@ -10,6 +10,22 @@ use indexmap::IndexMap;
 pub struct Metadata(IndexMap<String, Value>);
 
 impl Metadata {
+    /// What to tell the user on writing a format that has no metadata.
+    #[doc(hidden)]
+    pub fn left_out_notice(&self) -> Option<crate::Notice> {
+        // That pair only says which framework the tensors suit.
+        let lost =
+            self.iter().filter(|&(key, value)| (key, value.as_str()) != ("format", Some("pt")));
+        let keys: Vec<&str> = lost.map(|(key, _)| key).collect();
+        if keys.is_empty() {
+            return None;
+        }
+        let (count, keys) =
+            (crate::text::count(keys.len(), "metadata key"), crate::text::list(keys));
+        let message = format!("left out {count} that the format cannot hold: {keys}");
+        Some(crate::Notice::note(message).with_code("metadata-left-out"))
+    }
+
     /// No keys.
     pub fn new() -> Self {
         Self::default()

@@ -18,6 +18,9 @@ pub struct PlainValues {
     /// The `_metadata` of the state dict that was read, which has each module's version.
     #[doc(hidden)]
     pub module_versions: Option<Plain>,
+    /// The torch file that they are in, and the limits that it was read with.
+    #[doc(hidden)]
+    pub file: Option<(Arc<dyn crate::Source>, crate::Limits)>,
 }
 
 impl PlainValues {

@@ -60,6 +60,7 @@ pub(super) fn apply(
             tensor.cast(dtype)
         };
         *tensor = cast.map_err(|error| error.in_tensor(name))?;
+        made.origin.has_fixed_dtype = made.fixed.is_some();
         if dtype != made.natural {
             made.origin.steps.push(format!("{} to {dtype}", made.natural));
             if made.natural.is_integer() {

@@ -34,7 +34,7 @@ pub(super) const KEYS: &[&str] = &[
     "group",
     "cast",
 ];
-const FORMATS: &[&str] = &["safetensors", "torch", "paddle", "ggml", "gguf"];
+const FORMATS: &[&str] = &["safetensors", "torch", "paddle", "ggml", "gguf", "npz", "npy"];
 pub(super) const TYPES: [&str; 12] =
     ["u8", "i8", "u16", "i16", "u32", "i32", "u64", "i64", "f32", "f64", "bool", "string"];
 

@@ -54,7 +54,10 @@ pub(super) fn fill(
         }
     }
     for target in targets(files) {
-        let crc = output.crcs[target.number].load(Ordering::Relaxed);
+        let own = output.crcs[target.number].load(Ordering::Relaxed);
+        let mut crc = crc32fast::Hasher::new_with_initial(target.placed.crc_before);
+        crc.combine(&crc32fast::Hasher::new_with_initial_len(own, target.placed.tensor.byte_len()));
+        let crc = crc.finalize();
         for &offset in &target.placed.crc_offsets {
             output.write(target.file, &crc.to_le_bytes(), offset)?;
         }

@@ -23,6 +23,8 @@ pub(super) struct Placed {
     pub(super) tensor: Tensor,
     /// Where the CRC-32 of the tensor's bytes goes.
     pub(super) crc_offsets: Vec<u64>,
+    /// The CRC-32 of what the checksum covers in front of the tensor.
+    pub(super) crc_before: u32,
 }
 
 impl Layout {
@@ -43,7 +45,8 @@ impl Layout {
         let len = usize::try_from(size)
             .map_err(|_| Error::unsupported("the file is too large to address"))?;
         let tensor = Tensor::from_source(source, 0, DType::U8, &[len])?;
-        let tensors = vec![Placed { offset: 0, name: None, tensor, crc_offsets: Vec::new() }];
+        let tensors =
+            vec![Placed { offset: 0, name: None, tensor, crc_offsets: Vec::new(), crc_before: 0 }];
         Ok(Self { tensors, size, ..Self::default() })
     }
 
@@ -87,6 +90,7 @@ impl Layout {
             name: Some(name.into()),
             tensor,
             crc_offsets: Vec::new(),
+            crc_before: 0,
         });
         Ok(self.tensors.len() - 1)
     }
@@ -97,6 +101,12 @@ impl Layout {
     /// If `tensor` is not a number that [`push_tensor`](Self::push_tensor) gave.
     pub fn patch_crc32(&mut self, tensor: usize, offset: u64) {
         self.tensors[tensor].crc_offsets.push(offset);
+    }
+
+    /// Makes a tensor's CRC-32 that of `prefix` and then its bytes.
+    #[doc(hidden)]
+    pub fn start_crc32_with(&mut self, tensor: usize, prefix: &[u8]) {
+        self.tensors[tensor].crc_before = crc32fast::hash(prefix);
     }
 
     /// Records something that the format could not hold, or holds differently.
@@ -128,7 +138,9 @@ impl Layout {
         for placed in &self.tensors {
             let bytes = &mut file[range(placed.offset, placed.tensor.byte_len())];
             placed.tensor.read_bytes_into(bytes).map_err(|error| placed.blame(error))?;
-            let crc = crc32fast::hash(bytes).to_le_bytes();
+            let mut crc = crc32fast::Hasher::new_with_initial(placed.crc_before);
+            crc.update(bytes);
+            let crc = crc.finalize().to_le_bytes();
             placed
                 .crc_offsets
                 .iter()

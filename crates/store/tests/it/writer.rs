@@ -48,6 +48,7 @@ fn copies_tiles_padding_and_checksums_do_not_depend_on_the_threads() {
     layout.push_bytes(b"end");
     layout.patch_crc32(rows, 4);
     layout.patch_crc32(transposed, 12);
+    layout.start_crc32_with(transposed, b"a header");
     let (expected, folder) = (layout.to_bytes().unwrap(), tempfile::tempdir().unwrap());
     for threads in [1, 5] {
         let (path, done) =

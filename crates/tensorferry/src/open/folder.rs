@@ -20,13 +20,14 @@ const STANDARD: [&str; 6] = [
     "model_state.pdparams",
 ];
 /// Otherwise, the endings to look for, best first.
-const ENDINGS: [&[&str]; 6] = [
+const ENDINGS: [&[&str]; 7] = [
     &[".index.json"],
     &[".safetensors", ".sft"],
     &[".pt", ".pth", ".ckpt", ".pth.tar"],
     &[".pdparams"],
     &[".gguf"],
     &[".bin", ".ggml"],
+    &["weights.npz", "model.npz", "params.npz"],
 ];
 /// The names that diffusers and PEFT give the weights.
 const LIBRARY_STEMS: [&str; 2] = ["diffusion_pytorch_model", "adapter_model"];
@@ -38,7 +39,9 @@ const TRAINING_STATE: [&str; 5] =
 
 /// Whether a file of this name holds tensors, or is the index of such files.
 pub(crate) fn is_weights(name: &str) -> bool {
-    Format::from_extension(Path::new(name)).is_some()
+    // numpy's files hold all kinds of data, so only a few names mean weights.
+    let is_numpy = [".npz", ".npy"].iter().any(|ending| name.ends_with(ending));
+    Format::from_extension(Path::new(name)).is_some() && !is_numpy
         || name.contains(".index.") && name.ends_with(".json")
         || ENDINGS.concat().iter().any(|ending| name.ends_with(ending))
 }

@@ -97,7 +97,12 @@ impl Pair {
     }
 }
 
-fn open(opener: Opener, limits: &args::Limits, path: &Path, root: Option<&String>) -> Result<Model> {
+fn open(
+    opener: Opener,
+    limits: &args::Limits,
+    path: &Path,
+    root: Option<&String>,
+) -> Result<Model> {
     at_root(with_limits(opener, limits), root).open(path)
 }
 

@@ -48,4 +48,3 @@ impl Drop for Progress {
         self.bar.finish_and_clear();
     }
 }
-

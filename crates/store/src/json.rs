@@ -22,8 +22,8 @@ pub fn read_tree(source: &dyn Source, limits: &Limits) -> Result<Value> {
 
 /// Like [`read`], from text.
 pub fn parse<T: DeserializeOwned>(text: &str) -> Result<T> {
-    let parsed =
-        serde_json::from_str(text).or_else(|_| serde_json::from_str(&replace_non_finite(text, |_| "null".to_owned())));
+    let parsed = serde_json::from_str(text)
+        .or_else(|_| serde_json::from_str(&replace_non_finite(text, |_| "null".to_owned())));
     parsed.map_err(|error| {
         if error.is_eof() {
             Error::truncated(format_args!("its JSON stops at line {}", error.line()))

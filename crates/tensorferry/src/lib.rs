@@ -32,6 +32,7 @@ mod format;
 mod inspect;
 mod numbers;
 mod open;
+mod quantise;
 mod report;
 
 pub use builtins::builtins;

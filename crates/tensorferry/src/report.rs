@@ -12,9 +12,9 @@ pub(crate) fn dtype<S: Serializer>(dtype: &DType, serializer: S) -> Result<S::Ok
 
 pub(crate) fn notices<S: Serializer>(notices: &[Notice], serializer: S) -> Result<S::Ok, S::Error> {
     let kind = |notice: &Notice| if notice.kind == NoticeKind::Note { "note" } else { "warning" };
-    serializer.collect_seq(notices.iter().map(|notice| {
-        json!({"kind": kind(notice), "code": notice.code(), "message": notice.message})
-    }))
+    serializer.collect_seq(notices.iter().map(
+        |notice| json!({"kind": kind(notice), "code": notice.code(), "message": notice.message}),
+    ))
 }
 
 pub(crate) fn outline<S: Serializer>(keys: &[Outline], serializer: S) -> Result<S::Ok, S::Error> {

@@ -1,5 +1,7 @@
 use tensorferry_quant::store::{DType, ErrorKind, Tensor};
-use tensorferry_quant::{ENCODABLE, Importance, Q4_K, encode_weighted, needs_imatrix, uses_importance};
+use tensorferry_quant::{
+    ENCODABLE, Importance, Q4_K, encode_weighted, needs_imatrix, uses_importance,
+};
 
 use crate::codecs::samples;
 

@@ -41,7 +41,9 @@ pub(super) fn automatic(
     match format {
         Format::Gguf => to_gguf(model, inputs, request, notices),
         // Most GGML files are for no program in particular, so having no recipe is no error.
-        Format::Ggml => surest(Recipe::built_in_names_for(format.name()), Purpose::Model(format), inputs),
+        Format::Ggml => {
+            surest(Recipe::built_in_names_for(format.name()), Purpose::Model(format), inputs)
+        }
         _ => Ok(None),
     }
 }

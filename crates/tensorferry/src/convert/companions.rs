@@ -62,7 +62,8 @@ impl<'a> Companions<'a> {
         let mut left = Vec::new();
         for name in folder.list("")? {
             // Other weights are spoken of when the folder is opened.
-            let is_spoken_of = is_weights(&name) && !is_training_state(&name) && converted.is_empty();
+            let is_spoken_of =
+                is_weights(&name) && !is_training_state(&name) && converted.is_empty();
             if name.starts_with('.') || is_spoken_of {
                 continue;
             }

@@ -1,5 +1,7 @@
 //! The keys by which a GGUF says what it is, where they depend on its finished tensors.
 
+use tensorferry_quant::Mix;
+
 use super::audit::main_dtype;
 use super::request::Precision;
 use crate::{DType, TensorMap, TensorStore};
@@ -14,9 +16,16 @@ pub(super) fn file_type(tensors: &mut TensorMap, precision: Option<&Precision>) 
         (None, Some(DType::F32)) => 0,
         (None, Some(DType::F16)) => 1,
         (None, Some(DType::BF16)) => 32,
+        (None, Some(dtype)) if let Some(mix) = nearest_mix(dtype) => mix.file_type(),
         _ => return,
     };
     tensors.metadata_mut().insert("general.file_type", file_type);
+}
+
+/// The mix by which to name a file that is mostly of `dtype`.
+fn nearest_mix(dtype: DType) -> Option<Mix> {
+    let named_alike = dtype.name().parse::<Mix>().ok().filter(|mix| mix.base() == dtype);
+    named_alike.or_else(|| Mix::ALL.iter().copied().find(|mix| mix.base() == dtype))
 }
 
 /// Sets `general.size_label` as GGUF's naming convention has it: `135M`, `8.0B`, or `8x7.2B` for
@@ -31,7 +40,9 @@ pub(super) fn size_label(tensors: &mut TensorMap) {
     let (mut parameters, mut experts) = (0.0, None);
     for (name, tensor) in tensors.iter() {
         let mut elements = tensor.element_count() as f64;
-        if name.contains("_exps.") && let [count @ (1..), _, ..] = tensor.shape() {
+        if name.contains("_exps.")
+            && let [count @ (1..), _, ..] = tensor.shape()
+        {
             elements /= *count as f64;
             experts = Some(*count);
         }

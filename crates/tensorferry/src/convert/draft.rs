@@ -10,7 +10,6 @@ use tensorferry_store::{Checksum, FileSet, Layout};
 use super::companions::Companions;
 use super::destination::{Destination, Weights};
 use super::finish::finish;
-use super::quantise::Quantiser;
 use super::recipe::Job;
 use super::request::{Precision, Request};
 use super::{PlannedFile, PlannedOutput, PlannedTensor, Report, audit, companions};
@@ -52,7 +51,7 @@ impl Draft {
     }
 
     /// Adds what one run of the job's recipe gave.
-    pub(super) fn add(&mut self, plan: Plan, job: &Job<'_>, quantiser: &Quantiser) -> Result<()> {
+    pub(super) fn add(&mut self, plan: Plan, job: &Job<'_>) -> Result<()> {
         let destination = &job.request.destination;
         if plan.outputs.len() > 1 && !destination.is_folder {
             let error = Error::invalid(format!("the recipe writes {} files", plan.outputs.len()));
@@ -66,7 +65,7 @@ impl Draft {
 
         for mut output in plan.outputs {
             let format = job.request.format_for(output.format.as_deref())?;
-            finish(&mut output, format, job, quantiser, &mut self.report.notices)?;
+            finish(&mut output, format, job, &mut self.report.notices)?;
             let destination = match &output.folder {
                 Some(name) => &destination.join(name),
                 None => destination,
@@ -151,8 +150,9 @@ impl Draft {
         if !destination.is_folder {
             if !output.files.is_empty() {
                 let names = list(output.files.iter().map(|(name, _)| name));
-                let message =
-                    format!("only the weights are written; an output ending in / also gets {names}");
+                let message = format!(
+                    "only the weights are written; an output ending in / also gets {names}"
+                );
                 notices.push(Notice::note(message).with_code("only-weights"));
             }
             return Ok(());
@@ -213,7 +213,9 @@ fn name_in_folder(
     let mut weights = folder.list("")?;
     weights.retain(|name| is_weights(name));
     if let Some(variant) = weights.iter().find(|name| without_variant(name).is_some()) {
-        let message = format!("the output is {name}, not a variant like {variant}: load it without `variant=`");
+        let message = format!(
+            "the output is {name}, not a variant like {variant}: load it without `variant=`"
+        );
         notices.push(Notice::note(message).with_code("variant-name"));
     }
     Ok(name)

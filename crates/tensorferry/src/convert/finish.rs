@@ -3,21 +3,26 @@
 
 use tensorferry_remap::Output;
 
-use super::quantise::Quantiser;
+use super::destination::Weights;
 use super::recipe::Job;
 use super::request::Precision;
 use super::{audit, describe};
 use crate::builtins::mix;
-use crate::{Error, Format, Notice, Result, TensorStore};
+use crate::quantise::Means;
+use crate::{Error, Format, Notice, Result, TensorMap, TensorStore};
 
 /// Readies `output` to be laid out as `format`.
 pub(super) fn finish(
     output: &mut Output,
     format: Format,
     job: &Job<'_>,
-    quantiser: &Quantiser,
     notices: &mut Vec<Notice>,
 ) -> Result<()> {
+    let is_fitted = job.request.options.target_size.is_some();
+    if is_fitted {
+        // The recipe's default dtype is only where the fit starts from.
+        output.dtype = None;
+    }
     let precision = output.dtype.as_deref().map(Precision::new);
     check(output, format, precision.as_ref(), job)?;
 
@@ -25,7 +30,10 @@ pub(super) fn finish(
         let is_new = job.recipe.is_some()
             && format == Format::Gguf
             && output.tensors.metadata().get("general.file_type").is_none();
-        if is_new || precision.is_some() {
+        if is_fitted {
+            // The keys count towards the size, so they are there before their values are known.
+            describe::file_type(&mut output.tensors, Some(&Precision::new("q8_0")));
+        } else if is_new || precision.is_some() {
             describe::file_type(&mut output.tensors, precision.as_ref());
         }
         if is_new {
@@ -38,7 +46,10 @@ pub(super) fn finish(
         edit.apply(output.tensors.metadata_mut(), format.is_ggml_family(), notices)?;
     }
     notices.extend(audit::untied(&output.tensors, format));
-    quantiser.apply(output, format, precision.as_ref(), job, notices)?;
+    quantise(output, format, job, notices)?;
+    if is_fitted && mix::is_for_llama_cpp(&output.tensors) {
+        describe::file_type(&mut output.tensors, None);
+    }
 
     if precision.is_some() {
         notices.extend(audit::unscaled_fp8(job.model.contents.tensors()));
@@ -47,6 +58,29 @@ pub(super) fn finish(
     notices.extend(audit::misleading_extension(format, job.request));
     notices.extend(audit::misleading_precision(&output.tensors, precision.as_ref(), job.request));
     Ok(())
+}
+
+fn quantise(
+    output: &mut Output,
+    format: Format,
+    job: &Job<'_>,
+    notices: &mut Vec<Notice>,
+) -> Result<()> {
+    let request = job.request;
+    let Some(quantiser) = &request.quantiser else { return Ok(()) };
+    if !format.is_ggml_family() {
+        let message =
+            format!("`--imatrix`, `--tensor-type` and `--target-size` are not for {format}");
+        return Err(Error::unsupported(message).with_help("end the output in .gguf"));
+    }
+    let size_of =
+        |tensors: &TensorMap| request.destination.size_of(&Weights { tensors, format, wrap: None });
+    let workers = request.options.writer.workers();
+    quantiser.apply(
+        output,
+        &Means { size_of: &size_of, workers, limits: job.model.limits() },
+        notices,
+    )
 }
 
 fn check(

@@ -169,4 +169,3 @@ fn guess(key: &str, text: &str, notices: &mut Vec<Notice>) -> Value {
     )));
     value
 }
-

@@ -22,7 +22,6 @@ mod metadata;
 mod options;
 mod pipeline;
 mod prepare;
-mod quantise;
 mod recipe;
 mod report;
 mod request;
@@ -35,7 +34,6 @@ pub use report::{Distance, PlannedFile, PlannedOutput, PlannedTensor, Report};
 use tensorferry_store::Checksum;
 
 use self::draft::{Comparison, Draft};
-use self::quantise::Quantiser;
 use self::recipe::Job;
 use self::request::Request;
 use crate::{ErrorKind, Format, Model, Result, TensorStore, Writer, compare};
@@ -70,13 +68,12 @@ pub struct Conversion {
 impl Conversion {
     /// Works out every output tensor and file. Nothing is written.
     pub fn plan(model: &Model, output: impl AsRef<Path>, options: &ConvertOptions) -> Result<Self> {
-        let request = Request::resolve(options, output.as_ref())?;
-        let quantiser = Quantiser::new(&request, &model.opener)?;
+        let request = Request::resolve(options, output.as_ref(), &model.opener)?;
         let mut draft = Draft::new(model);
         if model.components.is_empty() {
-            plan_model(model, &request, &quantiser, &mut draft)?;
+            plan_model(model, &request, &mut draft)?;
         } else {
-            pipeline::plan(model, &request, &quantiser, &mut draft)?;
+            pipeline::plan(model, &request, &mut draft)?;
         }
         draft.conclude(&request);
         Ok(Self { draft, writer: options.writer.clone() })
@@ -105,21 +102,16 @@ impl Conversion {
     }
 }
 
-fn plan_model(
-    model: &Model,
-    request: &Request<'_>,
-    quantiser: &Quantiser,
-    draft: &mut Draft,
-) -> Result<()> {
+fn plan_model(model: &Model, request: &Request<'_>, draft: &mut Draft) -> Result<()> {
     if let Some(base) = &request.options.base
         && request.format()? == Format::Gguf
     {
         let (job, plan) = adapter::plan(model, base, request)?;
-        return draft.add(plan, &job, quantiser);
+        return draft.add(plan, &job);
     }
     let job = Job::new(prepare::prepare(model, request)?, request)?;
     for precision in &request.precisions {
-        draft.add(job.run(precision.as_ref())?, &job, quantiser)?;
+        draft.add(job.run(precision.as_ref())?, &job)?;
     }
     Ok(())
 }

@@ -5,16 +5,10 @@ use tensorferry_store::text::list;
 use super::companions::Companions;
 use super::draft::Draft;
 use super::prepare;
-use super::quantise::Quantiser;
 use super::request::Request;
 use crate::{ConvertOptions, Error, Model, NameFilter, RecipeChoice, Result, TensorMap};
 
-pub(super) fn plan(
-    pipeline: &Model,
-    request: &Request<'_>,
-    quantiser: &Quantiser,
-    draft: &mut Draft,
-) -> Result<()> {
+pub(super) fn plan(pipeline: &Model, request: &Request<'_>, draft: &mut Draft) -> Result<()> {
     let names: Vec<&str> = pipeline.components.iter().map(|model| model.name.as_str()).collect();
     let is_for_one_model = |what: &str| {
         let error = Error::invalid(format!("it is a pipeline of several models, and {what}"));
@@ -47,7 +41,7 @@ pub(super) fn plan(
             let destination = request.destination.join(&component.name);
             let request =
                 Request { options: &plain, destination, is_automatic: false, ..request.clone() };
-            super::plan_model(&component, &request, quantiser, draft)?;
+            super::plan_model(&component, &request, draft)?;
         }
     }
     if let Some((name, _)) = tensors.iter().next() {

@@ -46,7 +46,8 @@ pub(super) fn prepare(model: &Model, request: &Request<'_>) -> Result<Model> {
     if (is_for_ggml || options.dtype.is_some()) && is_packed(&mut model)? {
         // The built-in recipes for GGUF repack MXFP4, which loses nothing.
         let repacks = is_for_ggml && !matches!(options.recipe, super::RecipeChoice::None);
-        model = model.then(if repacks { steps::dequantize_except_mxfp4 } else { steps::dequantize })?;
+        model =
+            model.then(if repacks { steps::dequantize_except_mxfp4 } else { steps::dequantize })?;
     }
     if !is_for_ggml {
         restore_comfyui_shapes(&mut model, options.dtype.is_some())?;

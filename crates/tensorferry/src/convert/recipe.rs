@@ -54,7 +54,7 @@ impl<'a> Job<'a> {
             inputs = inputs.dtype(&precision.name);
         }
         match &self.recipe {
-            Some(recipe) => recipe.apply(&inputs, &self.request.options.builtins),
+            Some(recipe) => recipe.apply(&inputs, &self.request.builtins),
             None => self.keep_everything(&inputs),
         }
     }
@@ -135,7 +135,7 @@ impl<'a> Job<'a> {
             let help = "name one with `--recipe`; `tensorferry recipes` lists them";
             return Err(Error::invalid(message).with_help(help));
         }
-        let mut builtins = options.builtins.clone();
+        let mut builtins = request.builtins.clone();
         if request.is_automatic
             && request.format()?.is_ggml_family()
             && mix::is_for_llama_cpp(&self.model)

@@ -3,12 +3,14 @@
 //! Nothing here looks at the model, so a mistake on the command line is found before any work.
 
 use std::path::Path;
+use std::sync::Arc;
 
 use tensorferry_quant::Mix;
 
 use super::destination::Destination;
 use super::{ConvertOptions, RecipeChoice};
-use crate::{Error, Format, Recipe, Result};
+use crate::quantise::Quantiser;
+use crate::{Builtins, Error, Format, Opener, Recipe, Result};
 
 /// What a conversion is to do.
 #[derive(Clone)]
@@ -22,16 +24,31 @@ pub(super) struct Request<'a> {
     pub(super) recipe: Option<Recipe>,
     /// Whether a built-in recipe is to be looked for.
     pub(super) is_automatic: bool,
+    /// What has the last word on the dtypes, if more than a mix's name is asked for.
+    pub(super) quantiser: Option<Arc<Quantiser>>,
+    /// The options' built-ins, whose mixes may be left to the quantiser.
+    pub(super) builtins: Builtins,
 }
 
 impl<'a> Request<'a> {
-    pub(super) fn resolve(options: &'a ConvertOptions, output: &Path) -> Result<Self> {
+    pub(super) fn resolve(
+        options: &'a ConvertOptions,
+        output: &Path,
+        opener: &Opener,
+    ) -> Result<Self> {
         let recipe = match &options.recipe {
             RecipeChoice::Given(recipe) if options.reverse => Some(recipe.reverse()?),
             RecipeChoice::Given(recipe) => Some((**recipe).clone()),
             RecipeChoice::Automatic | RecipeChoice::None => None,
         };
+        let quantiser = Quantiser::new(options, opener)?;
+        let mut builtins = options.builtins.clone();
+        if let Some(quantiser) = &quantiser {
+            builtins = quantiser.defer_mixes(builtins);
+        }
         let request = Self {
+            quantiser: quantiser.map(Arc::new),
+            builtins,
             options,
             destination: Destination::new(output, options)?,
             precisions: precisions(options.dtype.as_deref())?,
@@ -84,6 +101,10 @@ impl<'a> Request<'a> {
         let refuse = |message: &str, help: &str| Err(Error::invalid(message).with_help(help));
         if self.has_several_precisions() && !self.destination.is_folder {
             return refuse("several dtypes make several files", "give a folder, ending in /");
+        }
+        if options.target_size.is_some() && options.dtype.is_some() {
+            let help = "leave out one of them; `--tensor-type` fixes some tensors' types";
+            return refuse("`--target-size` and `--dtype` both choose the types", help);
         }
         if options.lora_scale != 1.0 && options.lora.is_empty() && options.base.is_none() {
             return refuse("`--lora-scale` has no adapter to weigh", "name one with `--lora`");

@@ -175,4 +175,3 @@ fn read_file(
     })?;
     Ok((checkpoint, true))
 }
-

@@ -79,8 +79,7 @@ impl Model {
         checkpoint.notices.extend(within(&inner.name, &inner.checkpoint().notices));
         Ok(())
     }
-
-    }
+}
 
 /// `notices`, saying that they are about what is called `name`.
 pub(crate) fn within(name: &str, notices: &[Notice]) -> Vec<Notice> {

@@ -79,7 +79,8 @@ mod tests {
 
     /// Each further bit for each weight leaves a quarter of the loss.
     fn list(weights: u64, sensitivity: f64) -> Vec<Offer> {
-        let offer = |bits| Offer { bytes: weights * bits, loss: sensitivity / (1 << (2 * bits)) as f64 };
+        let offer =
+            |bits| Offer { bytes: weights * bits, loss: sensitivity / (1 << (2 * bits)) as f64 };
         (1..=6).map(offer).collect()
     }
 
@@ -90,7 +91,8 @@ mod tests {
             let offers = lists.iter().zip(taken).map(|(list, &at)| list[at]);
             offers.fold((0, 0.0), |(bytes, loss), offer| (bytes + offer.bytes, loss + offer.loss))
         };
-        let all: Vec<_> = (0..6 * 6 * 6 * 6).map(|n| totals(&[n % 6, n / 6 % 6, n / 36 % 6, n / 216])).collect();
+        let all: Vec<_> =
+            (0..6 * 6 * 6 * 6).map(|n| totals(&[n % 6, n / 6 % 6, n / 36 % 6, n / 216])).collect();
         for budget in 55..340 {
             let fitting = all.iter().filter(|(bytes, _)| *bytes <= budget);
             let least = fitting.map(|&(_, loss)| loss).fold(f64::INFINITY, f64::min);

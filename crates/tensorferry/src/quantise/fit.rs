@@ -8,7 +8,9 @@ use std::collections::BTreeMap;
 
 use tensorferry_quant::{self as quant, needs_imatrix};
 use tensorferry_store::text::size;
-use tensorferry_store::{DType, Error, Notice, Result, Tensor, TensorMap, TensorStore, Value, Workers};
+use tensorferry_store::{
+    DType, Error, Notice, Result, Tensor, TensorMap, TensorStore, Value, Workers,
+};
 
 use super::allocate::{Offer, allocate};
 use super::matrix::Weights;
@@ -17,13 +19,23 @@ use super::{names, sensitivity};
 
 /// The types for rows that are whole blocks of 256.
 const SUPER_BLOCKS: &[DType] = &[
-    quant::IQ1_S, quant::IQ1_M, quant::IQ2_XXS, quant::IQ2_XS, quant::IQ2_S, quant::Q2_K,
-    quant::IQ3_XXS, quant::IQ3_S, quant::Q3_K, quant::IQ4_XS, quant::Q4_K, quant::Q5_K, quant::Q6_K,
+    quant::IQ1_S,
+    quant::IQ1_M,
+    quant::IQ2_XXS,
+    quant::IQ2_XS,
+    quant::IQ2_S,
+    quant::Q2_K,
+    quant::IQ3_XXS,
+    quant::IQ3_S,
+    quant::Q3_K,
+    quant::IQ4_XS,
+    quant::Q4_K,
+    quant::Q5_K,
+    quant::Q6_K,
     quant::Q8_0,
 ];
 /// The types for other rows, which the ones above would outdo.
-const SMALL_BLOCKS: &[DType] =
-    &[quant::IQ4_NL, quant::Q4_1, quant::Q5_0, quant::Q5_1, quant::Q8_0];
+const SMALL_BLOCKS: &[DType] = &[quant::IQ4_NL, quant::Q4_1, quant::Q5_0, quant::Q5_1, quant::Q8_0];
 
 /// What choosing the types takes.
 pub(super) struct Fit<'a> {
@@ -45,11 +57,17 @@ struct Open<'a> {
 
 impl Fit<'_> {
     /// Chooses those of `dtypes` that are `open`, so that the file has at most `target` bytes.
-    pub(super) fn choose(&self, target: u64, dtypes: &mut [DType], open: &[bool], notices: &mut Vec<Notice>) -> Result<()> {
+    pub(super) fn choose(
+        &self,
+        target: u64,
+        dtypes: &mut [DType],
+        open: &[bool],
+        notices: &mut Vec<Notice>,
+    ) -> Result<()> {
         let mut tensors = Vec::new();
         for (index, (name, tensor)) in self.tensors.iter().enumerate() {
             let is_quantisable = super::is_quantisable(self.tensors, name, tensor);
-if open[index] && is_quantisable && tensor.element_count() > 0 {
+            if open[index] && is_quantisable && tensor.element_count() > 0 {
                 let types = self.types_for(name, tensor);
                 dtypes[index] = types[0];
                 tensors.push(Open { index, name, tensor, types });
@@ -81,7 +99,8 @@ if open[index] && is_quantisable && tensor.element_count() > 0 {
         let row = tensor.shape().last().copied().unwrap_or(1);
         // llama.cpp gains nothing from more than 16 bits, and does not run 8-bit floats.
         let stored = tensor.dtype();
-        let largest = if stored.is_quantised() || stored == DType::BF16 { stored } else { DType::F16 };
+        let largest =
+            if stored.is_quantised() || stored == DType::BF16 { stored } else { DType::F16 };
         let mut types = Vec::new();
         for &dtype in if row.is_multiple_of(256) { SUPER_BLOCKS } else { SMALL_BLOCKS } {
             let is_allowed = self.weights.is_measured(name) || !needs_imatrix(dtype);
@@ -100,7 +119,10 @@ if open[index] && is_quantisable && tensor.element_count() > 0 {
         // Tensors whose type is settled have their share too.
         let mut in_layers = Vec::new();
         for (name, tensor) in all.iter() {
-            if super::is_quantisable(all, name, tensor) && head_of(name).is_none() && !names::is_embedding(name) {
+            if super::is_quantisable(all, name, tensor)
+                && head_of(name).is_none()
+                && !names::is_embedding(name)
+            {
                 in_layers.push(name);
             }
         }
@@ -117,13 +139,19 @@ if open[index] && is_quantisable && tensor.element_count() > 0 {
             };
             let mut offers = Vec::new();
             for &dtype in types {
-                let noise = if dtype == tensor.dtype() { 0.0 } else { sample.noise(dtype, weights.has_matrix())? };
+                let noise = if dtype == tensor.dtype() {
+                    0.0
+                } else {
+                    sample.noise(dtype, weights.has_matrix())?
+                };
                 let bytes = bytes_as(tensor, dtype).next_multiple_of(alignment);
                 offers.push(Offer { bytes, loss: sensitivity * noise });
             }
             Ok(offers)
         };
-        self.workers.map(tensors, |open| offers_for(open).map_err(|error: Error| error.in_tensor(open.name)))
+        self.workers.map(tensors, |open| {
+            offers_for(open).map_err(|error: Error| error.in_tensor(open.name))
+        })
     }
 
     fn notices(&self, tensors: &[Open<'_>], dtypes: &[DType]) -> Vec<Notice> {
@@ -138,7 +166,8 @@ if open[index] && is_quantisable && tensor.element_count() > 0 {
         }
         let mut shares = Vec::from_iter(bytes);
         shares.sort_by_key(|&(_, bytes)| Reverse(bytes));
-        let shares: Vec<_> = shares.iter().map(|(name, n)| format!("{} of {name}", size(*n))).collect();
+        let shares: Vec<_> =
+            shares.iter().map(|(name, n)| format!("{} of {name}", size(*n))).collect();
 
         let mut notices = Vec::new();
         if !shares.is_empty() {

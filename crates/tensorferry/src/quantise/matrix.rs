@@ -5,7 +5,8 @@ use std::sync::Arc;
 use tensorferry_quant::{Imatrix, Importance, uses_importance};
 use tensorferry_store::text::{count, folded_list};
 use tensorferry_store::{
-    DType, Error, Limits, Metadata, Notice, ReadOptions, Result, Source, Tensor, TensorMap, TensorStore,
+    DType, Error, Limits, Metadata, Notice, ReadOptions, Result, Source, Tensor, TensorMap,
+    TensorStore,
 };
 
 use super::head::{self, Head};
@@ -16,14 +17,14 @@ const KEYS: &str = "quantize.imatrix.";
 
 /// The file that `--imatrix` names.
 #[derive(Debug)]
-pub(crate) struct Matrix {
+pub(super) struct Matrix {
     file: String,
     entries: Imatrix,
 }
 
 impl Matrix {
     /// Reads either of llama-imatrix's forms, whatever the file is called.
-    pub(crate) fn read(source: Arc<dyn Source>, limits: &Limits) -> Result<Self> {
+    pub(super) fn read(source: Arc<dyn Source>, limits: &Limits) -> Result<Self> {
         let file = source.name().to_owned();
         let entries = read_entries(source, limits).map_err(|error| error.in_file(&file))?;
         Ok(Self { file, entries })

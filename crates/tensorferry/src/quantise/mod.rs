@@ -24,17 +24,17 @@ use tensorferry_store::{
 };
 
 use self::fit::Fit;
-pub(crate) use self::matrix::Matrix;
-use self::matrix::Weights;
-pub(crate) use self::overrides::Override;
+use self::matrix::{Matrix, Weights};
+use self::overrides::Override;
 use crate::builtins::mix;
+use crate::{ConvertOptions, Opener};
 
 /// What the user asks for beside a dtype. One serves all the outputs of a conversion.
 #[derive(Debug)]
 pub(crate) struct Quantiser {
-    pub(crate) matrix: Option<Matrix>,
-    pub(crate) overrides: Vec<Override>,
-    pub(crate) target_size: Option<u64>,
+    matrix: Option<Matrix>,
+    overrides: Vec<Override>,
+    target_size: Option<u64>,
 }
 
 /// What the conversion lends to [`Quantiser::apply`].
@@ -46,6 +46,21 @@ pub(crate) struct Means<'a> {
 }
 
 impl Quantiser {
+    /// Reads the importance matrix and parses the overrides. `None` if the options ask for nothing.
+    pub(crate) fn new(options: &ConvertOptions, opener: &Opener) -> Result<Option<Self>> {
+        let mut overrides = Vec::new();
+        for (pattern, dtype) in &options.tensor_types {
+            overrides.push(Override::new(pattern, dtype)?);
+        }
+        let matrix = match &options.imatrix {
+            Some(path) => Some(Matrix::read(opener.open_file(path)?, &opener.options.limits)?),
+            None => None,
+        };
+        let quantiser = Self { matrix, overrides, target_size: options.target_size };
+        let is_idle = !quantiser.chooses() && quantiser.overrides.is_empty();
+        Ok(if is_idle { None } else { Some(quantiser) })
+    }
+
     /// Whether types are chosen here, so that the recipe's own choice would be in vain.
     fn chooses(&self) -> bool {
         self.matrix.is_some() || self.target_size.is_some()

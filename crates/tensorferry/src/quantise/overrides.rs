@@ -11,7 +11,7 @@ const FLOATS: &[DType] = &[DType::F32, DType::F16, DType::BF16];
 
 /// One `--tensor-type`.
 #[derive(Clone, Debug)]
-pub(crate) struct Override {
+pub(super) struct Override {
     pattern: String,
     filter: NameFilter,
     dtype: DType,
@@ -19,12 +19,14 @@ pub(crate) struct Override {
 
 impl Override {
     /// Fails if the pattern is not one, or the type cannot be written.
-    pub(crate) fn new(pattern: &str, dtype: &str) -> Result<Self> {
+    pub(super) fn new(pattern: &str, dtype: &str) -> Result<Self> {
         let mut known = FLOATS.iter().chain(ENCODABLE);
         let names: Vec<_> = known.clone().map(|dtype| dtype.name()).collect();
         let Some(&dtype) = known.find(|known| known.name().eq_ignore_ascii_case(dtype)) else {
-            return Err(Error::invalid(format!("`{dtype}` is not a type that one tensor can have"))
-                .with_help(format!("use one of {}", names.join(", "))));
+            return Err(Error::invalid(format!(
+                "`{dtype}` is not a type that one tensor can have"
+            ))
+            .with_help(format!("use one of {}", names.join(", "))));
         };
         Ok(Self { pattern: pattern.to_owned(), filter: NameFilter::new().include(pattern)?, dtype })
     }

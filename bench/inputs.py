@@ -51,15 +51,15 @@ def with_biases(prefix: str, modules: Shapes) -> Shapes:
 
 
 def llama(folder: Path) -> None:
-    tensors = weights(decoder("model.", vocab=49152, layers=16, kv=512, ffn=8192), torch.bfloat16)
+    tensors = weights(decoder("model.", vocab=50304, layers=16, kv=512, ffn=8192), torch.bfloat16)
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     torch.save(tensors, folder.parent / "llama.pt")
-    for name in ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"):
-        shutil.copyfile(hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", name), folder / name)
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copyfile(hf_hub_download("openai-community/gpt2", name), folder / name)
     config = {
         "architectures": ["LlamaForCausalLM"],
         "model_type": "llama",
-        "vocab_size": 49152,
+        "vocab_size": 50304,
         "hidden_size": 2048,
         "intermediate_size": 8192,
         "num_hidden_layers": 16,

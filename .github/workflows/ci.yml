@@ -13,6 +13,9 @@ jobs:
     runs-on: ubuntu-latest
     steps:
       - uses: actions/checkout@v4
+        with:
+          # The releases are compared with.
+          fetch-depth: 0
       - run: rustup toolchain install 1.95 --profile minimal --component rustfmt,clippy && rustup default 1.95
       - uses: mamba-org/setup-micromamba@v2
       - run: .ci/run

@@ -25,6 +25,7 @@ from tokenizers import Tokenizer
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "openai-community/gpt2"
+DISTILGPT2 = "distilbert/distilgpt2"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 ROBERTA = "FacebookAI/roberta-base"
 XLM_ROBERTA = "FacebookAI/xlm-roberta-base"
@@ -59,6 +60,10 @@ PROMPT = "The capital of France is"
 AsGguf = Callable[[str], Path]
 
 
+def case(name: str, *more: object) -> Any:
+    return pytest.param(name, *more, marks=[pytest.mark.extra] if name == SMOL else [])
+
+
 @cache
 def download(name: str) -> Path:
     return Path(snapshot_download(name, allow_patterns=FILES))
@@ -83,6 +88,10 @@ def load(auto_class: Any, name: str, **settings: object) -> Any:
     return auto_class.from_pretrained(download(name), dtype=torch.float32, **settings)
 
 
+def load_bf16(folder: Path) -> Any:
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
+
+
 def generate(folder: Path) -> str:
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
@@ -96,7 +105,7 @@ def tensor_hashes(file: Path) -> dict[str, str]:
     """By llama.cpp's program, since the gguf package takes many seconds over a real vocabulary."""
     lines = llama_program("llama-gguf-hash", "--xxh64", file).splitlines()
     hashes = {line.rpartition(":")[2]: line.split()[1] for line in lines if f"{file}:" in line}
-    assert len(hashes) > 100
+    assert len(hashes) > 50
     return hashes
 
 
@@ -110,13 +119,13 @@ def test_gpt2_to_torch_and_back(tmp_path: Path) -> None:
     assert generate(original) == generate(as_torch) == generate(back)
 
 
-@pytest.mark.parametrize("name", SPECIAL_TEXTS)
+@pytest.mark.parametrize("name", [case(name) for name in SPECIAL_TEXTS])
 def test_token_ids(name: str, as_gguf: AsGguf) -> None:
     texts = TEXTS + SPECIAL_TEXTS[name]
     assert llama_token_ids(as_gguf(name), texts) == [encode(download(name), text) for text in texts]
 
 
-@pytest.mark.parametrize(("name", "tolerance"), [(SMOL, 1e-3), (GPT2, 2e-2)])
+@pytest.mark.parametrize(("name", "tolerance"), [case(SMOL, 1e-3), (GPT2, 2e-2)])
 def test_logits(name: str, tolerance: float, as_gguf: AsGguf) -> None:
     tokens = encode(download(name), " ".join(TEXTS[:4]))
     expected = load(transformers.AutoModelForCausalLM, name)(torch.tensor([tokens])).logits[0]
@@ -197,32 +206,35 @@ def test_t5_logits(name: str, as_gguf: AsGguf) -> None:
     assert relative_error(actual, expected) < 2e-2
 
 
-def test_smollm2_to_bf16_gguf_and_back(tmp_path: Path) -> None:
-    original = download(SMOL)
+@pytest.mark.parametrize("name", [case(SMOL), DISTILGPT2])
+def test_to_bf16_gguf_and_back(name: str, tmp_path: Path) -> None:
+    original = convert(download(name), tmp_path / "bf16", "--dtype", "bf16")
     back = convert(convert(original, tmp_path / "model.gguf", "--dtype", "bf16"), tmp_path / "back")
 
-    assert_identical(folder_tensors(back), folder_tensors(original))
-    assert load_whole(transformers.AutoModelForCausalLM, back).dtype == torch.bfloat16
+    models = [load_whole(transformers.AutoModelForCausalLM, back), load_bf16(download(name))]
+    assert_identical(*(model.state_dict() for model in models))
     assert generate(back) == generate(original)
-    for text in TEXTS + SPECIAL_TEXTS[SMOL]:
+    for text in TEXTS + SPECIAL_TEXTS.get(name, []):
         assert encode(back, text) == encode(original, text)
 
 
-def test_smollm2_quantised_from_the_hub(as_gguf: AsGguf, tmp_path: Path) -> None:
+@pytest.mark.parametrize("name", [case(SMOL), DISTILGPT2])
+def test_quantised_from_the_hub(name: str, as_gguf: AsGguf, tmp_path: Path) -> None:
     streamed, empty_home = tmp_path / "streamed.gguf", tmp_path / "home"
     no_cache = {"HF_HOME": str(empty_home), "HF_HUB_CACHE": str(empty_home / "hub")}
-    tensorferry("convert", f"hf://{SMOL}", streamed, "--dtype", "q4_k_m", env=no_cache)
+    tensorferry("convert", f"hf://{name}", streamed, "--dtype", "q4_k_m", env=no_cache)
     assert not list(empty_home.rglob("*.safetensors"))
 
     tensors = tensor_hashes(streamed)
-    assert tensors == tensor_hashes(convert(download(SMOL), tmp_path / "local.gguf", "--dtype", "q4_k_m"))
-    llama_program("llama-quantize", as_gguf(SMOL), tmp_path / "theirs.gguf", "q4_k_m", 2)
+    assert tensors == tensor_hashes(convert(download(name), tmp_path / "local.gguf", "--dtype", "q4_k_m"))
+    llama_program("llama-quantize", as_gguf(name), tmp_path / "theirs.gguf", "q4_k_m", 2)
     assert tensors == tensor_hashes(tmp_path / "theirs.gguf")
-    options = ("--prompt", PROMPT, "--predict", 8, "--temp", 0, "--ctx-size", 256, "--threads", 1, "-no-cnv")
-    assert "Paris" in llama_program("llama-completion", "--model", streamed, *options)
+    days = "Monday, Tuesday, Wednesday,"
+    options = ("--prompt", days, "--predict", 8, "--temp", 0, "--ctx-size", 256, "--threads", 1, "-no-cnv")
+    assert "Thursday" in llama_program("llama-completion", "--model", streamed, *options)
 
 
-@pytest.mark.parametrize("name", [SMOL, GPT2])
+@pytest.mark.parametrize("name", [case(SMOL), GPT2])
 def test_an_inferred_recipe_reproduces_the_gguf(name: str, tmp_path: Path) -> None:
     port, recipe = convert(download(name), tmp_path / "port.gguf"), tmp_path / "inferred.toml"
     recipe.write_text(tensorferry("infer", download(name), port))

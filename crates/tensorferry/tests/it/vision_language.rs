@@ -102,7 +102,8 @@ fn otter_alone_mends_the_wrapper_the_prefix_high_layers_and_words_with_ff() {
     scratch
         .convert("bare.pt", "in.pt", |options| options.wrap = Some("model_state_dict".into()))
         .unwrap();
-    scratch.convert("in.pt", "out.pt", scratch.recipe("otter", &[])).unwrap();
+    let report = scratch.convert("in.pt", "out.pt", scratch.recipe("otter", &[])).unwrap();
+    assert!(says(&report, "no place for 3 of the checkpoint's tensors"));
     let new = "perceiver.layers.10.to_q.weight, perceiver.layers.11.feed_forward.0.weight, lang_encoder.x.feed_forward.1.weight, lang_encoder.x.ff_gate, lang_encoder.offset.buffer";
     assert!(scratch.open("out.pt").names().eq(new.split(", ")));
 }
@@ -184,6 +185,7 @@ fn otter_is_laid_over_its_bases_with_grown_embeddings_and_a_saved_tokenizer() {
     let (scratch, vocab) = otter();
     let report = scratch.convert("in.pt", "out/", scratch.recipe("otter", &OTTER_INPUTS)).unwrap();
     assert!(says(&report, "has 6 layers, and the checkpoint's has 1"));
+    assert!(!says(&report, "no place for"));
 
     let (checkpoint, llama) = (scratch.open("in.pt"), scratch.open("llama"));
     let (out, embedding) = (scratch.open("out"), "lang_encoder.model.embed_tokens.weight");

@@ -130,7 +130,7 @@ def answer(path: str, request: dict[str, Any]) -> dict[str, Any]:
 
     if tokens := request.get("classify"):
         context = new_context(model, len(tokens), embeddings=True, pooled=True)
-        feed(context, tokens, "encode")
+        feed(context, tokens)
         return {"scores": row("get_embeddings_seq", context, 0, call("model_n_cls_out", c_int32, model))}
 
     width = call("vocab_n_tokens", c_int32, vocab)

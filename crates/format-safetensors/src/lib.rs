@@ -18,18 +18,22 @@
 
 mod header;
 mod read;
+mod views;
 mod write;
 
 use std::path::Path;
 use std::sync::Arc;
 
 pub use read::{read, sniff};
+/// The version of the package that [`from_view`] and [`to_view`] are for.
+pub use safetensors;
 use store::{FileSource, Folder};
 pub use tensorferry_store as store;
 pub use tensorferry_store::{
     Array, Checkpoint, DType, Error, ErrorKind, Layout, Metadata, Notice, ReadOptions, Result,
     Source, Tensor, TensorMap, TensorStore, Value,
 };
+pub use views::{from_safetensors, from_view, to_view};
 pub use write::layout;
 
 /// Opens a file. Only its header is read.

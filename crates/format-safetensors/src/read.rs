@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::header::{DTYPES, Entry, Header};
+use crate::header::{Entry, Header};
 use crate::store::text::size;
 use crate::store::{Limit, Notice, Source};
 use crate::{Checkpoint, DType, Error, ReadOptions, Result, Tensor, TensorMap};
@@ -67,16 +67,17 @@ fn read_header(source: &Arc<dyn Source>, options: &ReadOptions) -> Result<Checkp
     let mut checkpoint = Checkpoint::new("safetensors", "", tensors);
     if unclaimed > 0 {
         let (name, unclaimed) = (source.name(), size(unclaimed));
-        checkpoint
-            .notices
-            .push(Notice::warning(format!("{name} has {unclaimed} that belong to no tensor")));
+        checkpoint.notices.push(
+            Notice::warning(format!("{name} has {unclaimed} that belong to no tensor"))
+                .with_code("unclaimed-bytes"),
+        );
     }
     Ok(checkpoint)
 }
 
 fn tensor(source: &Arc<dyn Source>, offset: u64, len: u64, entry: &Entry) -> Result<Tensor> {
     let Entry { dtype: name, shape, .. } = entry;
-    let known = DTYPES.iter().find(|(known, _)| known == name).map(|&(_, dtype)| dtype);
+    let known = entry.known_dtype();
     let Some(dtype) =
         known.filter(|dtype| shape.last().unwrap_or(&1).is_multiple_of(dtype.block_len()))
     else {

@@ -173,3 +173,34 @@ fn an_index_must_agree_with_its_shards() {
         assert!(with(map).unwrap_err().message().contains(cause), "{map}");
     }
 }
+
+#[test]
+fn tensors_go_to_the_safetensors_package_and_back() {
+    use tensorferry_safetensors::{from_safetensors, to_view};
+
+    let stored = Tensor::from_vec(vec![1f32, 2., 3., 4., 5., 6.], &[2, 3]).unwrap();
+    let lazy = stored.permute(&[1, 0]).unwrap().cast(DType::BF16).unwrap();
+    let views = [("a", &lazy), ("b", &stored)].map(|(name, t)| (name, to_view(t).unwrap()));
+    let bytes = safetensors::serialize(views, None).unwrap();
+
+    let back = from_safetensors(&safetensors::SafeTensors::deserialize(&bytes).unwrap()).unwrap();
+    assert!(back.names().eq(["b", "a"]));
+    let transposed = back.tensor("a").unwrap();
+    assert_eq!((transposed.dtype(), transposed.shape()), (DType::BF16, &[3, 2][..]));
+    assert_eq!(transposed.to_vec::<f32>().unwrap(), [1., 4., 2., 5., 3., 6.]);
+    assert!(to_view(&Tensor::zeros(DType::C128, &[1]).unwrap()).is_err());
+}
+
+/// Why the header is not read with the package's own types.
+#[test]
+fn the_safetensors_package_loses_a_tensor_whose_name_is_repeated() {
+    let entry = |end| format!(r#""w":{{"dtype":"U8","shape":[{end}],"data_offsets":[0,{end}]}}"#);
+    let header = format!("{{{},{}}}", entry(1), entry(2));
+    let bytes = [&(header.len() as u64).to_le_bytes(), header.as_bytes(), &[7, 8]].concat();
+    assert_eq!(safetensors::SafeTensors::deserialize(&bytes).unwrap().len(), 1);
+
+    let source = tensorferry_safetensors::store::MemorySource::new("twice", bytes);
+    assert!(
+        tensorferry_safetensors::read(std::sync::Arc::new(source), &Default::default()).is_err()
+    );
+}

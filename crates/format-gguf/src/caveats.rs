@@ -59,5 +59,5 @@ pub(crate) fn find(metadata: &Metadata, entries: &[(&str, Tensor)], alignment: u
             "there is no {key}, so llama.cpp cannot run this file; a recipe sets it"
         ));
     }
-    warnings.into_iter().map(Notice::warning).collect()
+    warnings.into_iter().map(|text| Notice::warning(text).with_code("ggml-cannot-load")).collect()
 }

@@ -55,7 +55,10 @@ pub(crate) fn file(source: &Arc<dyn Source>, budget: &mut Budget) -> Result<Chec
     if unclaimed > 0 {
         // This is also how a fork's file looks if it gives a type's number to larger blocks.
         let (size, file) = (text::size(unclaimed), source.name());
-        checkpoint.notices.push(Notice::warning(format!("{size} of {file} belong to no tensor")));
+        checkpoint.notices.push(
+            Notice::warning(format!("{size} of {file} belong to no tensor"))
+                .with_code("unclaimed-bytes"),
+        );
     }
     Ok(checkpoint)
 }

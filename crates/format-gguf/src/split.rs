@@ -50,8 +50,10 @@ pub(crate) fn read_set(
     }
     if !ignored.is_empty() {
         let keys = text::list(ignored);
-        set.notices
-            .push(Notice::warning(format!("left out metadata that only later parts have: {keys}")));
+        set.notices.push(
+            Notice::warning(format!("left out metadata that only later parts have: {keys}"))
+                .with_code("metadata-left-out"),
+        );
     }
     set.variant += &format!(", {} parts", first.count);
     Ok(set)
@@ -109,7 +111,10 @@ fn read_part(source: &Arc<dyn Source>, budget: &mut Budget) -> Result<(Checkpoin
     removed.retain(|key| file.tensors.metadata_mut().remove(key).is_some());
     if part.is_none() && !removed.is_empty() {
         let keys = text::list(removed);
-        file.notices.push(Notice::note(format!("left out {keys}, since the file is not split")));
+        file.notices.push(
+            Notice::note(format!("left out {keys}, since the file is not split"))
+                .with_code("split-keys-left-out"),
+        );
     }
     Ok((file, part))
 }

@@ -60,8 +60,10 @@ impl Settings {
         stale.retain(|key| this.metadata.remove(key).is_some());
         if !stale.is_empty() {
             let keys = text::list(stale);
-            this.notices
-                .push(Notice::note(format!("left out {keys}, which described another file")));
+            this.notices.push(
+                Notice::note(format!("left out {keys}, which described another file"))
+                    .with_code("split-keys-left-out"),
+            );
         }
         if let Some(value) = metadata.get(spec::ALIGNMENT) {
             this.align_to(value);
@@ -76,13 +78,18 @@ impl Settings {
         let number = value.as_integer().or_else(|| value.as_str()?.parse().ok());
         let Some(alignment) = number.filter(|&alignment: &u32| alignment > 0) else {
             self.metadata.remove(key);
-            self.notices
-                .push(Notice::warning(format!("left out {key}, since `{value}` is no alignment")));
+            self.notices.push(
+                Notice::warning(format!("left out {key}, since `{value}` is no alignment"))
+                    .with_code("metadata-left-out"),
+            );
             return;
         };
         self.alignment = alignment;
         if self.metadata.insert(key, alignment) != Some(alignment.into()) {
-            self.notices.push(Notice::note(format!("wrote {key} as a u32, which GGUF requires")));
+            self.notices.push(
+                Notice::note(format!("wrote {key} as a u32, which GGUF requires"))
+                    .with_code("metadata-retyped"),
+            );
         }
     }
 }

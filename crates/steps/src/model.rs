@@ -69,9 +69,14 @@ impl Model {
         Ok(self.config.get_or_init(|| parsed).as_deref())
     }
 
-    /// Replaces its config.
-    pub fn set_config(&mut self, config: &Json) {
-        self.set_config_file(Arc::new(MemorySource::new(CONFIG, format!("{config:#}\n"))));
+    /// Changes its config, if it has one.
+    pub fn edit_config(&mut self, change: impl FnOnce(&mut Json)) -> Result<()> {
+        if let Some(file) = self.files.open(CONFIG)?
+            && let Some(text) = json::edit(&*file, &self.limits, change)?
+        {
+            self.set_config_file(Arc::new(MemorySource::new(CONFIG, text)));
+        }
+        Ok(())
     }
 
     /// Replaces its config by a file.

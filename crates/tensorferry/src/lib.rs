@@ -21,7 +21,9 @@
 //! ```
 //!
 //! Each format is a feature, on by default, and a crate that can be used alone. The feature `hub` adds
-//! `hf://` addresses. The reports serialise to the JSON that the command line prints. Where an error's help
+//! `hf://` addresses, and `mmap` adds mapped files, which [`Opener::open_source`] opens.
+//!
+//! The reports serialise to the JSON that the command line prints. Where an error's help
 //! names a flag, the field of [`ConvertOptions`] or the method of [`Opener`] or [`Writer`] has the like name.
 #![forbid(unsafe_code)]
 
@@ -50,6 +52,8 @@ pub use open::{Model, Opener, open};
 pub use tensorferry_quant as quant;
 pub use tensorferry_remap as remap;
 pub use tensorferry_remap::{Builtins, Inputs, NameFilter, Recipe};
+#[cfg(feature = "safetensors")]
+pub use tensorferry_safetensors as safetensors;
 pub use tensorferry_store as store;
 pub use tensorferry_store::{
     Array, Checkpoint, DType, Error, ErrorKind, Limit, Limits, Metadata, Notice, NoticeKind,

@@ -56,7 +56,8 @@ pub(crate) fn shortfall(inference: &Inference) {
             notices([&Notice::warning(format!(
                 "the recipe {what} {}; its comments list them",
                 count(names.len(), "tensor")
-            ))]);
+            ))
+            .with_code("inference-incomplete")]);
         }
     }
 }
@@ -69,7 +70,8 @@ pub(crate) fn json(report: &impl serde::Serialize) -> Result<String> {
 
 pub(crate) fn recipes(recipes: &[Recipe]) -> String {
     let mut table = Table::new("", "ll");
-    for recipe in recipes {
+    let (parts, whole): (Vec<_>, Vec<_>) = recipes.iter().partition(|recipe| recipe.is_part());
+    for recipe in whole {
         table.row([recipe.name().to_owned(), recipe.about().to_owned()]);
         for input in recipe.inputs() {
             let optional = if input.optional { " (optional)" } else { "" };
@@ -79,7 +81,12 @@ pub(crate) fn recipes(recipes: &[Recipe]) -> String {
             ]);
         }
     }
-    table.to_string()
+    let mut shared = Table::new("Parts, for recipes to use", "ll");
+    for part in parts {
+        shared
+            .row([part.name(), part.about().trim_start_matches("Shared part: ")].map(String::from));
+    }
+    format!("{table}{shared}")
 }
 
 /// `1.07B`, as model cards count parameters.

@@ -78,7 +78,7 @@ fn the_json_of_convert() {
     let plan =
         parse(&workspace, "convert samples/tiny-llama out/m.gguf --dtype f16 --json --dry-run");
     assert_eq!(keys(&plan), "input recipe written outputs dropped files distance notices");
-    assert_eq!(keys(&plan["outputs"][0]), "path format tensors");
+    assert_eq!(keys(&plan["outputs"][0]), "path format dtype tensors");
     let embedding = json!({
         "name": "token_embd.weight", "dtype": "f16", "shape": [272, 32], "bytes": 17408,
         "sources": ["model.embed_tokens.weight"], "steps": ["bf16 to f16"],
@@ -111,7 +111,7 @@ fn the_json_of_inspect() {
     assert_eq!(found["keys"][0], json!({"path": "epoch", "summary": "12", "tensors": 0}));
     assert_eq!(
         (keys(&found["callables"][0]), keys(&found["notices"][0])),
-        ("name ordinary".into(), "kind message".into())
+        ("name ordinary".into(), "kind code message".into())
     );
     assert_eq!(
         parse(&Workspace::new(), "inspect samples/tiny-llama --json")["metadata"],
@@ -199,4 +199,54 @@ fn colour_is_off_unless_forced_and_completions_know_the_flags() {
     let forced = workspace.command("inspect absent").env("CLICOLOR_FORCE", "1").output().unwrap();
     assert!(forced.stderr.contains(&0x1b) && !workspace.run("inspect absent").err.contains('\x1b'));
     assert!(workspace.run("completions bash").out.contains("--max-shard-size"));
+}
+
+#[test]
+fn an_error_as_json_has_its_kind_file_and_tensor() {
+    let workspace = Workspace::new();
+    let header = r#"{"w":{"dtype":"F32","shape":[2],"data_offsets":[0,4]}}"#;
+    workspace.write_safetensors("bad.safetensors", header, 4);
+    let error = |args: &str| {
+        let run = workspace.run(&format!("{args} --json-errors"));
+        assert_eq!((run.status, run.out.as_str()), (Some(2), ""));
+        serde_json::from_str::<Value>(&run.err).unwrap()["error"].take()
+    };
+    let found = error("inspect bad.safetensors");
+    assert_eq!(keys(&found), "kind message file tensor help");
+    assert_eq!(
+        [&found["kind"], &found["file"], &found["tensor"]],
+        ["malformed", "bad.safetensors", "w"]
+    );
+    assert_eq!(error("convert --no-such-flag")["kind"], "invalid");
+}
+
+#[test]
+fn a_dash_is_not_taken_for_a_files_name() {
+    let workspace = Workspace::new();
+    let run = workspace.run("convert samples/checkpoint.pt - --to safetensors");
+    assert!(run.status == Some(2) && run.err.contains("standard output"), "{}", run.err);
+    assert_eq!(workspace.files(), [""; 0]);
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn a_name_that_is_not_utf8_is_kept_or_refused() {
+    use std::os::unix::ffi::OsStrExt;
+
+    let (workspace, name) = (Workspace::new(), std::ffi::OsStr::from_bytes(b"caf\xe9.gguf"));
+    for (options, status, files) in [("--max-shard-size 12KB", 2, 1), ("", 0, 2)] {
+        let mut command = workspace.command(&format!("convert {options} samples/tiny-llama"));
+        assert_eq!(command.arg(name).output().unwrap().status.code(), Some(status));
+        assert_eq!(workspace.path("").read_dir().unwrap().count(), files);
+    }
+    assert!(workspace.path("").join(name).exists());
+}
+
+#[test]
+fn a_change_of_metadata_on_the_way_back_reaches_the_config() {
+    let workspace = Workspace::new();
+    workspace.run("convert samples/tiny-llama m.gguf");
+    workspace.run("convert m.gguf back/ --meta llama.context_length=77");
+    let config = std::fs::read(workspace.path("back/config.json")).unwrap();
+    assert_eq!(serde_json::from_slice::<Value>(&config).unwrap()["max_position_embeddings"], 77);
 }

@@ -5,6 +5,7 @@ mod contract;
 mod docs;
 #[cfg(feature = "hub")]
 mod hub;
+mod parts;
 #[cfg(all(unix, feature = "hub"))]
 mod proxy;
 #[cfg(target_os = "linux")]

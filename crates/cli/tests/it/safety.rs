@@ -37,6 +37,25 @@ fn a_signal_leaves_the_old_file_and_only_sigkill_leaves_a_temporary_one() {
 }
 
 #[test]
+fn sigterm_ends_a_command_that_only_reads_with_the_status_of_an_error() {
+    let workspace = Workspace::new();
+    write_large(&workspace);
+    for args in ["inspect large.safetensors --stats", "diff large.safetensors large.safetensors"] {
+        let mut child = workspace.command(args).stdout(Stdio::null()).spawn().unwrap();
+        // It catches signals before it opens anything.
+        let descriptors = format!("/proc/{}/fd", child.id());
+        let is_input = |entry: fs::DirEntry| {
+            fs::read_link(entry.path()).is_ok_and(|file| file.ends_with("large.safetensors"))
+        };
+        while !fs::read_dir(&descriptors).unwrap().flatten().any(is_input) {
+            assert!(child.try_wait().unwrap().is_none());
+        }
+        workspace.shell(&format!("kill -TERM {}", child.id()));
+        assert_eq!(child.wait().unwrap().code(), Some(2), "{args}");
+    }
+}
+
+#[test]
 fn a_write_that_fails_for_space_leaves_the_old_file() {
     let workspace = Workspace::new();
     write_large(&workspace);

@@ -187,18 +187,18 @@ fn setting<'a>(config: &'a Json, key: &str) -> &'a Json {
 }
 
 fn set(model: &mut Model, key: &str, value: Json) -> Result<()> {
-    let Some(Json::Object(mut config)) = model.config()?.cloned() else { return Ok(()) };
-    let mut is_nested = false;
-    if let Some(Json::Object(text)) = config.get_mut("text_config") {
-        text.insert(key.to_owned(), value.clone());
-        is_nested = true;
-    }
-    // transformers reads the tie at the top, where its default would tie them again.
-    if !is_nested || config.contains_key(key) || value.is_boolean() {
-        config.insert(key.to_owned(), value);
-    }
-    model.set_config(&config.into());
-    Ok(())
+    model.edit_config(|config| {
+        let Json::Object(config) = config else { return };
+        let mut is_nested = false;
+        if let Some(Json::Object(text)) = config.get_mut("text_config") {
+            text.insert(key.to_owned(), value.clone());
+            is_nested = true;
+        }
+        // transformers reads the tie at the top, where its default would tie them again.
+        if !is_nested || config.contains_key(key) || value.is_boolean() {
+            config.insert(key.to_owned(), value);
+        }
+    })
 }
 
 /// Gives the model the tokenizer that the adapter was trained with, if that was saved.

@@ -101,17 +101,13 @@ fn method_by_names(tensors: &TensorMap) -> Option<&'static str> {
 
 /// Takes every mention of quantisation out of the model's config and files.
 pub(super) fn remove(model: &mut Model) -> Result<()> {
-    if let Some(old) = model.config()? {
-        let mut new = old.clone();
+    model.edit_config(|config| {
         for section in ["", "/text_config"] {
-            if let Some(Json::Object(section)) = new.pointer_mut(section) {
+            if let Some(Json::Object(section)) = config.pointer_mut(section) {
                 section.retain(|key, _| !KEYS.contains(&key.as_str()));
             }
         }
-        if new != *old {
-            model.set_config(&new);
-        }
-    }
+    })?;
     if !model.files().is_none() {
         for (file, _) in FILES {
             model.files_mut().remove(file);

@@ -1,5 +1,6 @@
 //! The standard built-ins: what the built-in recipes need and cannot say as data.
 
+mod card;
 pub(crate) mod mix;
 mod rope;
 mod tokenizer;
@@ -10,6 +11,7 @@ use tensorferry_remap::Builtins;
 /// [`Recipe::apply`](crate::Recipe::apply). More can be added to the set.
 pub fn builtins() -> Builtins {
     let functions = Builtins::new()
+        .with_function("model-card", card::model_card)
         .with_function("llama3-rope-factors", rope::factors)
         .with_function("llama3-rope-settings", rope::settings);
     mix::with_mixes(tokenizer::with_tokenizers(functions))

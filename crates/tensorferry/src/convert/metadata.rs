@@ -5,12 +5,14 @@ use std::str::FromStr;
 use serde_json::Value as Json;
 use tensorferry_store::{FileSource, Source};
 
+use super::key_types::type_of;
 use crate::{Error, Limits, Metadata, Notice, Result, Value};
 
 /// A change to the output's metadata.
 ///
 /// It parses from `KEY[:TYPE]=VALUE`. The types are `u8` to `i64`, `f32`, `f64`, `bool`, `string`, and arrays
-/// such as `[u32]`, whose value is JSON. Without one, a key keeps its type. `@FILE` as the value reads a file,
+/// such as `[u32]`, whose value is JSON. Without one, a key keeps its type, and a new key of llama.cpp's
+/// gets the type that llama.cpp wants. `@FILE` as the value reads a file,
 /// and `@@` is a literal `@`.
 #[derive(Clone, Debug)]
 pub struct MetadataEdit {
@@ -45,33 +47,35 @@ impl MetadataEdit {
         notices: &mut Vec<Notice>,
     ) -> Result<()> {
         let key = &self.key;
-        let value =
-            match &self.change {
-                Change::Set(value) => value.clone(),
-                Change::SetFromText(text) => match metadata.get(key) {
-                    Some(old) => parse(key, old.type_name(), text)?,
-                    None if typed => guess(key, text, notices),
-                    None => text.as_str().into(),
-                },
-                Change::Remove => {
-                    let matches = |name: &str| {
-                        key.strip_suffix('*').map_or(name == key, |start| name.starts_with(start))
-                    };
-                    let before = metadata.len();
-                    *metadata = metadata
-                        .iter()
-                        .filter(|(name, _)| !matches(name))
-                        .map(|(name, value)| (name, value.clone()))
-                        .collect();
-                    notices.extend((metadata.len() == before).then(|| {
-                        Notice::warning(format!("there is no metadata key `{key}` to drop"))
-                    }));
-                    return Ok(());
-                }
-            };
+        let value = match &self.change {
+            Change::Set(value) => value.clone(),
+            Change::SetFromText(text) => match metadata.get(key) {
+                Some(old) => parse(key, old.type_name(), text)?,
+                None if typed => parse_new(key, text, notices)?,
+                None => text.as_str().into(),
+            },
+            Change::Remove => {
+                remove(key, metadata, notices);
+                return Ok(());
+            }
+        };
         metadata.insert(key, value);
         Ok(())
     }
+}
+
+fn remove(pattern: &str, metadata: &mut Metadata, notices: &mut Vec<Notice>) {
+    let matches = |key: &str| match pattern.strip_suffix('*') {
+        Some(start) => key.starts_with(start),
+        None => key == pattern,
+    };
+    let kept = metadata.iter().filter(|(key, _)| !matches(key));
+    let kept: Metadata = kept.map(|(key, value)| (key, value.clone())).collect();
+    if kept.len() == metadata.len() {
+        let message = format!("there is no metadata key `{pattern}` to drop");
+        notices.push(Notice::warning(message).with_code("no-such-key"));
+    }
+    *metadata = kept;
 }
 
 impl FromStr for MetadataEdit {
@@ -151,21 +155,34 @@ fn parse(key: &str, kind: &str, text: &str) -> Result<Value> {
     value.filter(|value| !overflows(value)).ok_or_else(wrong)
 }
 
-/// The type that llama.cpp would most likely want. The descriptive `general.` keys are all text.
-fn guess(key: &str, text: &str, notices: &mut Vec<Notice>) -> Value {
-    let descriptive = key
-        .strip_prefix("general.")
-        .is_some_and(|name| !["file_type", "alignment", "quantization_version"].contains(&name));
-    let plausible = !descriptive
-        && (text.contains(|c: char| c.is_ascii_digit()) || text == "true" || text == "false");
-    let real =
-        ["freq_base", "epsilon", "factor", "softcapping"].iter().any(|word| key.contains(word));
-    let kinds: &[&str] = if real { &["f32"] } else { &["bool", "u32", "i32", "u64", "f32"] };
-    let guessed = kinds.iter().filter(|_| plausible).find_map(|kind| parse(key, kind, text).ok());
-    let Some(value) = guessed else { return text.into() };
-    notices.push(Notice::note(format!(
-        "the new key `{key}` is a {}; `{key}:TYPE=…` chooses another type",
-        value.type_name()
-    )));
-    value
+/// The value of a key that is new to a format with types.
+fn parse_new(key: &str, text: &str, notices: &mut Vec<Notice>) -> Result<Value> {
+    match type_of(key) {
+        Some("[string]") if !text.trim_start().starts_with('[') => {
+            return Ok(text
+                .split(',')
+                .map(|word| word.trim().to_owned())
+                .collect::<Vec<_>>()
+                .into());
+        }
+        Some(kind) => match parse(key, kind, text) {
+            // The patterns are wide, and may catch a key of the user's own.
+            Err(_) if !key.starts_with("general.sampling.") => {}
+            parsed => return parsed,
+        },
+        None => {}
+    }
+    // As numbers, `nan` and `inf` are less likely than as words.
+    if !text.contains(|c: char| c.is_ascii_digit()) && text != "true" && text != "false" {
+        return Ok(text.into());
+    }
+    for kind in ["bool", "u32", "i32", "u64", "f32"] {
+        if let Ok(value) = parse(key, kind, text) {
+            let message =
+                format!("the new key `{key}` is a {kind}; `{key}:TYPE=…` chooses another type");
+            notices.push(Notice::note(message).with_code("metadata-type-guessed"));
+            return Ok(value);
+        }
+    }
+    Ok(text.into())
 }

@@ -18,6 +18,7 @@ mod describe;
 mod destination;
 mod draft;
 mod finish;
+mod key_types;
 mod metadata;
 mod options;
 mod pipeline;

@@ -1,6 +1,6 @@
 //! Saying what a file or a folder is when it is not a checkpoint.
 
-use tensorferry_store::text::{list, size};
+use tensorferry_store::text::{list, refuse_lfs_pointer};
 use tensorferry_store::{Folder, Limits, Source};
 
 use super::folder::is_weights;
@@ -45,8 +45,22 @@ pub(super) fn by_name(name: &str) -> Option<Error> {
     Some(Error::unsupported(format!("{name} is {what}, which is not read")).with_help(*help))
 }
 
+/// The way out, if a conversion was killed while it replaced the folder's files.
+pub(super) fn interrupted_replacement(folder: &dyn Folder) -> Option<String> {
+    let folders = folder.sub_folders().ok()?;
+    let old = folders.iter().find(|n| n.starts_with(".tensorferry-") && n.ends_with(".old"))?;
+    Some(format!(
+        "a conversion was killed while it replaced these files; the old ones are whole with those \
+         in {}/{old}, so move those back",
+        folder.name().trim_end_matches('/'),
+    ))
+}
+
 pub(super) fn no_weights(folder: &dyn Folder) -> Error {
     let names = |under: &str| folder.list(under).unwrap_or_default();
+    if let Some(help) = interrupted_replacement(folder) {
+        return Error::not_found("the folder has no weights").with_help(help);
+    }
     let mut parts = folder.sub_folders().unwrap_or_default();
     parts.retain(|part| !part.starts_with('.') && names(part).iter().any(|name| is_weights(name)));
     if !parts.is_empty() {
@@ -88,13 +102,8 @@ fn identify(head: &[u8], len: u64) -> Error {
     if len == 0 {
         return Error::truncated("it is empty (0 bytes)");
     }
-    if text.starts_with("version https://git-lfs") {
-        let stated = text.lines().find_map(|line| line.strip_prefix("size ")?.trim().parse().ok());
-        let file = stated.map_or("file".to_owned(), |bytes| format!("{} file", size(bytes)));
-        return Error::malformed(format!(
-            "it is a Git LFS pointer, not the {file} that it stands for"
-        ))
-        .with_help("run `git lfs pull`");
+    if let Err(error) = refuse_lfs_pointer(head) {
+        return error;
     }
     if ["<!doctype", "<html", "<?xml", "<head", "<body"].iter().any(|tag| text.starts_with(tag)) {
         return Error::malformed("it is a web page (HTML), not weights").with_help(

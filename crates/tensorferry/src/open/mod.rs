@@ -16,7 +16,7 @@ use tensorferry_store::{Folder, ReadOptions, Source, shards};
 
 use self::location::{Location, Remote};
 pub use self::model::Model;
-use crate::{Checkpoint, Error, Format, Limits, Notice, Result};
+use crate::{Checkpoint, Error, ErrorKind, Format, Limits, Notice, Result};
 
 /// Opens a checkpoint in any format, a model's folder, or an index. Only headers are read.
 pub fn open(path: impl AsRef<Path>) -> Result<Model> {
@@ -62,8 +62,21 @@ impl Opener {
             // A pipeline often has several single-file checkpoints beside its components.
             _ if pipeline::is_in(&location)? => pipeline::open(self, location),
             Ok(None) => Err(diagnose::no_weights(&*location.folder).in_file(&location.shown)),
-            Err(error) => Err(error),
+            Err(error) => match diagnose::interrupted_replacement(&*location.folder) {
+                Some(help) if error.kind() == ErrorKind::NotFound => Err(error.with_help(help)),
+                _ => Err(error),
+            },
         }
+    }
+
+    /// Opens one checkpoint from any source of bytes, such as a mapped file or a buffer.
+    pub fn open_source(&self, source: Arc<dyn Source>) -> Result<Model> {
+        let name = source.name().to_owned();
+        let Some(format) = Format::detect(&source)? else {
+            return Err(diagnose::explain(&*source));
+        };
+        let checkpoint = format.read(source, None, &self.options)?;
+        Ok(Model::without_files(name, checkpoint, self.clone()))
     }
 
     fn model(&self, place: Location, mut checkpoint: Checkpoint, is_folder: bool) -> Result<Model> {

@@ -28,16 +28,15 @@ pub struct Model {
 impl Model {
     /// A model from any store, such as one of your own. No data is copied.
     pub fn from_store(name: impl Into<String>, store: &dyn TensorStore) -> Result<Self> {
-        let name = name.into();
         let checkpoint = Checkpoint::new("memory", "", TensorMap::from_store(store)?);
-        let files = Files::none(&name);
-        Ok(Self {
-            contents: steps::Model::new(name.clone(), checkpoint, files, Limits::default()),
-            name,
-            is_folder: false,
-            components: Vec::new(),
-            opener: Opener::new(),
-        })
+        Ok(Self::without_files(name.into(), checkpoint, Opener::new()))
+    }
+
+    pub(super) fn without_files(name: String, checkpoint: Checkpoint, mut opener: Opener) -> Self {
+        opener.options.root = None;
+        let (files, limits) = (Files::none(&name), opener.options.limits.clone());
+        let contents = steps::Model::new(name.clone(), checkpoint, files, limits);
+        Self { contents, name, is_folder: false, components: Vec::new(), opener }
     }
 
     /// The path or address that it was opened by.

@@ -2,7 +2,7 @@
 
 use tensorferry::{ErrorKind, Format, TensorStore, Writer};
 
-use crate::{Scratch, model, says, values};
+use crate::{Scratch, has_code, model, says, values};
 
 #[test]
 fn a_folder_carries_its_files_and_the_config_keeps_a_true_dtype() {
@@ -24,8 +24,8 @@ fn a_folder_carries_its_files_and_the_config_keeps_a_true_dtype() {
     );
     let config = std::fs::read_to_string(scratch.path("out/config.json")).unwrap();
     assert_eq!(
-        config,
-        "{\"torch_dtype\" : \"bfloat16\", \"max\": Infinity, \"text\": {\"dtype\":\"bfloat16\"}}\r\n"
+        config.split_whitespace().collect::<String>(),
+        r#"{"torch_dtype":"bfloat16","max":Infinity,"text":{"dtype":"bfloat16"}}"#
     );
     assert!(says(&report, "not carried along: cover.png, training_args.bin"));
 }
@@ -225,13 +225,64 @@ fn a_healthy_checkpoint_of_another_kind_is_not_called_damaged() {
 }
 
 #[test]
-fn casting_a_model_that_another_library_quantised_gets_a_warning() {
+fn packed_codes_are_copied_but_never_cast() {
     let scratch = Scratch::new();
     scratch.save(&model(1, "w 4, w.absmax 1"), "nf4/model.safetensors");
+    let config = r#"{"quantization_config": {"quant_method": "bitsandbytes"}}"#;
+    scratch.write("nf4/config.json", config);
+    assert_eq!(scratch.convert("nf4", "out/", |_| {}).unwrap().tensor_count(), 2);
+    let cast = scratch.convert("nf4", "out/", |options| options.dtype = Some("f16".into()));
+    assert!(cast.unwrap_err().message().contains("w.absmax"));
+}
+
+#[test]
+fn a_pipeline_converts_as_a_whole() {
+    let scratch = Scratch::new();
+    let index = r#"{"unet": ["diffusers", "U"], "text": ["transformers", "T"], "scheduler": ["diffusers", "S"]}"#;
+    scratch.write("in/model_index.json", index);
+    scratch.save(&model(1, "w 2, ema 2"), "in/unet/diffusion_pytorch_model.bin");
+    scratch.save(&model(1, "w 3"), "in/text/pytorch_model.bin");
+    scratch.write("in/text/config.json", r#"{"dtype": "float32"}"#);
+    scratch.write("in/scheduler/scheduler_config.json", "{}");
     scratch
-        .write("nf4/config.json", r#"{"quantization_config": {"quant_method": "bitsandbytes"}}"#);
-    for (dtype, warns) in [(None, false), (Some("f16".to_owned()), true)] {
-        let report = scratch.convert("nf4", "out/", |options| options.dtype = dtype).unwrap();
-        assert_eq!(says(&report, "packed data"), warns);
-    }
+        .convert("in", "out/", |options| {
+            options.dtype = Some("f16".into());
+            options.filter = tensorferry::NameFilter::new().exclude("unet/ema").unwrap();
+        })
+        .unwrap();
+    assert_eq!(scratch.list("out"), ["model_index.json", "scheduler", "text", "unet"]);
+    assert_eq!(scratch.list("out/unet"), ["diffusion_pytorch_model.safetensors"]);
+    assert_eq!(scratch.json("out/text/config.json")["dtype"], "float16");
+    let out = scratch.open("out");
+    assert!(out.names().eq(["text/w", "unet/w"]));
+    assert_eq!(out.tensor("unet/w").unwrap().dtype(), tensorferry::DType::F16);
+    assert!(scratch.convert("in", "one.safetensors", |_| {}).is_err());
+}
+
+#[test]
+fn the_config_may_name_the_weights() {
+    let scratch = Scratch::new();
+    scratch.save(&model(1, "stale 1"), "in/model.safetensors");
+    scratch.save(&model(1, "wanted 1"), "in/other.safetensors");
+    scratch.write("in/config.json", r#"{"transformers_weights": "other.safetensors"}"#);
+    scratch.convert("in", "out/", |_| {}).unwrap();
+    assert!(scratch.open("out/model.safetensors").names().eq(["wanted"]));
+    assert_eq!(scratch.json("out/config.json"), serde_json::json!({}));
+}
+
+#[test]
+fn a_variant_that_loses_its_name_is_told_of() {
+    let scratch = Scratch::new();
+    scratch.save(&model(1, "w 1"), "in/diffusion_pytorch_model.fp16.safetensors");
+    assert!(has_code(&scratch.convert("in", "out/", |_| {}).unwrap(), "variant-name"));
+}
+
+#[test]
+fn a_checkpoint_opens_from_bytes() {
+    let scratch = Scratch::new();
+    scratch.save(&model(1, "w 2"), "m.pt");
+    let bytes = std::fs::read(scratch.path("m.pt")).unwrap();
+    let source = tensorferry::store::MemorySource::new("upload", bytes);
+    let opened = tensorferry::Opener::new().open_source(std::sync::Arc::new(source)).unwrap();
+    assert_eq!(values(&opened, "w"), values(&model(1, "w 2"), "w"));
 }

@@ -92,14 +92,11 @@ fn a_model_that_would_run_wrongly_is_refused_with_the_reason() {
         (json!({"num_hidden_layers": 3}), "model.layers.2.mlp.down_proj.weight"),
         (json!({"tie_word_embeddings": false}), "lm_head.weight"),
         (json!({"vocab_size": 300}), "it is [272, 32], but should be [300, 32]"),
-        (json!({"quantization_config": {"quant_method": "awq"}}), "already quantised (awq)"),
+        (json!({"quantization_config": {"quant_method": "novel"}}), "novel"),
         (json!({"hidden_act": "relu"}), "the config has relu"),
         (json!({"is_causal": false}), "attends in both directions"),
         (json!({"model_type": "olmo", "hidden_size": null}), "hidden_size` is missing"),
-        (
-            json!({"model_type": "mamba"}),
-            "`mamba` to GGUF; the known ones are bert, distilbert, gemma",
-        ),
+        (json!({"model_type": "unheard_of"}), "`unheard_of` to GGUF"),
     ] {
         let scratch = llama(changes);
         let error = scratch.convert("hf", "m.gguf", |_| {}).unwrap_err();

@@ -6,6 +6,7 @@ mod folders;
 mod inspect;
 mod llama;
 mod pairs;
+mod publishing;
 mod scripts;
 mod vision_language;
 
@@ -51,6 +52,10 @@ fn values(store: &dyn TensorStore, name: &str) -> Vec<f32> {
 
 fn says(report: &Report, words: &str) -> bool {
     report.notices.iter().any(|notice| notice.message.contains(words))
+}
+
+fn has_code(report: &Report, code: &str) -> bool {
+    report.notices.iter().any(|notice| notice.code() == code)
 }
 
 /// A folder to work in.

@@ -22,7 +22,8 @@ mod model;
 mod quantised;
 
 pub use adapter::{
-    Change, LowRankChanges, adapter_alone, is_adapter, low_rank_changes, merge_adapter,
+    Change, Factors, LowRankChanges, adapter_alone, follow, is_adapter, low_rank_changes,
+    merge_adapter,
 };
 pub use average::average;
 pub use files::Files;

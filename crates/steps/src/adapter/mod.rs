@@ -7,14 +7,16 @@
 //! 1. [`config`] and [`contents`] read it, and refuse what they do not know.
 //! 2. [`fit`] finds the base's tensor for each pair of matrices, and turns the pair to match it.
 //! 3. [`merge`] puts the sums in the base. Or [`low_rank_changes`] hands the pairs on as they are,
-//!    for a format that has adapters of its own.
+//!    for a format that has adapters of its own, and [`mod@follow`] takes them through a recipe.
 
 mod config;
 mod contents;
 mod experts;
 mod fit;
+mod follow;
 mod merge;
 mod names;
+mod probe;
 mod vocabulary;
 
 use tensorferry_store::text::folded_list;
@@ -23,6 +25,7 @@ use tensorferry_store::{Error, Folder, Result, Tensor, TensorStore};
 use self::config::Config;
 use self::contents::Contents;
 pub use self::fit::Change;
+pub use self::follow::{Factors, follow};
 pub use self::merge::merge_adapter;
 use self::names::Names;
 use self::vocabulary::Vocabulary;

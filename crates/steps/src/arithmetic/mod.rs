@@ -8,6 +8,7 @@
 
 mod low_rank;
 mod normalise;
+mod pick;
 mod scale;
 mod unpack;
 
@@ -17,6 +18,7 @@ use tensorferry_store::{DType, Error, Result, Tensor};
 
 pub(crate) use low_rank::{PanelCache, add_product};
 pub(crate) use normalise::normalise;
+pub(crate) use pick::{Pick, Picks, pick_rows};
 pub(crate) use scale::Scales;
 pub(crate) use unpack::Packing;
 

@@ -6,7 +6,7 @@ use tensorferry_store::{Tensor, TensorStore};
 use crate::{assert_refused, floats, model, model_with, names, noise, values};
 
 /// An adapter of rank 1 whose scale is 2, unless `settings` say otherwise.
-fn adapter(settings: Json, tensors: &[(&str, Tensor)]) -> Model {
+pub(crate) fn adapter(settings: Json, tensors: &[(&str, Tensor)]) -> Model {
     let mut config = json!({"peft_type": "LORA", "r": 1, "lora_alpha": 2});
     config.as_object_mut().unwrap().extend(settings.as_object().unwrap().clone());
     let names: Vec<_> =

@@ -4,6 +4,7 @@
 mod adapters;
 mod average;
 mod damage;
+mod follow;
 mod quantised;
 
 use std::sync::Arc;

@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock};
 
 use serde_json::Value as Json;
 use tensorferry_store::{
-    Checkpoint, Folder, Limits, MemorySource, Notice, Result, Source, TensorMap, json,
+    Checkpoint, DType, Folder, Limits, MemorySource, Notice, Result, Source, TensorMap, json,
 };
 
 use crate::Files;
@@ -112,6 +112,18 @@ impl Model {
         let mut origin = self.trace(sources);
         origin.steps.push(step.into());
         self.origins.insert(name.to_owned(), origin);
+    }
+
+    /// Gives the tensors that steps made as they were before they were rounded to the model's
+    /// dtype, so that a cast to another is their only rounding.
+    pub fn undo_rounding(&mut self) {
+        for (name, tensor) in self.checkpoint.tensors.iter_mut() {
+            if self.origins.contains_key(name)
+                && let Some(exact) = tensor.before_cast().filter(|it| it.dtype() == DType::F32)
+            {
+                *tensor = exact.clone();
+            }
+        }
     }
 
     /// What the tensors called `names` were made from, and how.

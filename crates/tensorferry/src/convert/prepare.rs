@@ -49,6 +49,9 @@ pub(super) fn prepare(model: &Model, request: &Request<'_>) -> Result<Model> {
         model =
             model.then(if repacks { steps::dequantize_except_mxfp4 } else { steps::dequantize })?;
     }
+    if options.dtype.is_some() {
+        model.contents.undo_rounding();
+    }
     if !is_for_ggml {
         restore_comfyui_shapes(&mut model, options.dtype.is_some())?;
     }

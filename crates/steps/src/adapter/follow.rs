@@ -35,7 +35,7 @@ pub struct Factors {
 pub fn follow(
     base: &TensorMap,
     changes: &[Change],
-    convert: impl Fn(&TensorMap) -> Result<TensorMap>,
+    convert: impl FnMut(&TensorMap) -> Result<TensorMap>,
     scale_of_rank: impl Fn(usize) -> f64,
 ) -> Result<Vec<Factors>> {
     let mut follower = Follower { changes, found: vec![0; changes.len()], lists: HashSet::new() };

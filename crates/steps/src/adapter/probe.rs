@@ -32,7 +32,7 @@ pub(super) struct Probed([Tensor; 4]);
 pub(super) fn probe(
     base: &TensorMap,
     changes: &[Change],
-    convert: impl Fn(&TensorMap) -> Result<TensorMap>,
+    mut convert: impl FnMut(&TensorMap) -> Result<TensorMap>,
 ) -> Result<Vec<(String, Probed)>> {
     let mut firsts = HashMap::new();
     for (index, change) in changes.iter().enumerate() {

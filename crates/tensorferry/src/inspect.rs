@@ -39,6 +39,8 @@ pub struct Inspection {
     pub format: Option<Format>,
     /// Which kind of that format, for people.
     pub variant: String,
+    /// The scheme by which its weights are packed, such as `gptq (4-bit)`. GGUF's are dtypes.
+    pub quantisation: Option<String>,
     /// The key that the tensors are under.
     pub root: Option<String>,
     /// The elements of all tensors. Tied ones count under each name.
@@ -145,6 +147,7 @@ pub fn inspect(model: &Model, options: &InspectOptions) -> Result<Inspection> {
         path: model.path().to_owned(),
         format: model.format(),
         variant: checkpoint.variant.clone(),
+        quantisation: scheme(model),
         root: checkpoint.root.clone(),
         parameters: dtypes.iter().map(|total| total.parameters).fold(0, u64::saturating_add),
         bytes: dtypes.iter().map(|total| total.bytes).fold(0, u64::saturating_add),
@@ -156,6 +159,18 @@ pub fn inspect(model: &Model, options: &InspectOptions) -> Result<Inspection> {
         verified_checksums,
         notices,
     })
+}
+
+/// The scheme that packs the model's weights, if it has codes and its files can be read.
+pub(crate) fn scheme(model: &Model) -> Option<String> {
+    // The config beside a lone file may be another model's. bitsandbytes can type codes as floats,
+    // but not its state.
+    let may_be_codes =
+        |dtype: DType| !dtype.is_quantised() && (dtype == DType::I32 || dtype.block_bytes() == 1);
+    if !model.checkpoint().tensors.iter().any(|(_, tensor)| may_be_codes(tensor.dtype())) {
+        return None;
+    }
+    tensorferry_steps::quantisation(&model.contents).ok().flatten()
 }
 
 fn chosen_metadata(model: &Model, key: Option<&str>) -> Result<Metadata> {

@@ -33,6 +33,9 @@ fn heading(inspection: &Inspection) -> String {
     if !inspection.variant.is_empty() {
         file += &format!(" ({})", inspection.variant);
     }
+    if let Some(scheme) = &inspection.quantisation {
+        file += &format!(", quantised by {scheme}");
+    }
     let mut totals = count(inspection.tensors.len(), "tensor");
     if let Some(root) = &inspection.root {
         totals += &format!(" under `{root}`");

@@ -100,7 +100,7 @@ fn the_json_of_inspect() {
     let found = parse(&Workspace::new(), "inspect samples/checkpoint.pt --json --verify");
     assert_eq!(
         keys(&found),
-        "path format variant root parameters bytes dtypes metadata tensors keys callables verified_checksums notices"
+        "path format variant quantisation root parameters bytes dtypes metadata tensors keys callables verified_checksums notices"
     );
     assert_eq!(
         found["dtypes"],

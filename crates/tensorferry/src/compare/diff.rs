@@ -12,6 +12,7 @@ use super::entry::{Entry, entries};
 use super::explain::{Finding, Namesakes, explain};
 use super::keys::{self, KeyDiff};
 use super::measure::{Measure, Tolerance};
+use super::unpack::to_compare;
 use crate::numbers::map_in_source_order;
 use crate::{DType, Error, Model, Notice, Result, Tensor, TensorMap, TensorStore, report};
 
@@ -86,6 +87,8 @@ pub struct TensorDiff {
 }
 
 /// Compares two models in any formats, streaming, and explains what differs.
+///
+/// A model in FP8, GPTQ or the like is unpacked first, unless the other is packed alike.
 pub fn diff(a: &Model, b: &Model, options: &DiffOptions) -> Result<Diff> {
     let tolerance =
         Tolerance { absolute: options.atol.unwrap_or(0.0), relative: options.rtol.unwrap_or(0.0) };
@@ -93,6 +96,7 @@ pub fn diff(a: &Model, b: &Model, options: &DiffOptions) -> Result<Diff> {
         return Err(Error::invalid("a tolerance cannot be negative"));
     }
     let exact = options.atol.is_none() && options.rtol.is_none();
+    let (a, b) = (&*to_compare(a, b, "A"), &*to_compare(b, a, "B"));
     let (in_a, in_b) = (entries(a)?, entries(b)?);
 
     let places = places_of_namesakes(&in_a, &in_b);

@@ -16,6 +16,7 @@ mod movement;
 mod relation;
 mod reorder;
 mod sample;
+mod unpack;
 
 pub(crate) use diff::distance;
 pub use diff::{Diff, DiffOptions, TensorDiff, diff};

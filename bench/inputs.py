@@ -56,6 +56,10 @@ def llama(folder: Path) -> None:
     torch.save(tensors, folder.parent / "llama.pt")
     for name in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copyfile(hf_hub_download("openai-community/gpt2", name), folder / name)
+    # The file is older than this key, without which llama.cpp's converter fails.
+    tokenizer = json.loads((folder / "tokenizer.json").read_text())
+    tokenizer["model"]["type"] = "BPE"
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
     config = {
         "architectures": ["LlamaForCausalLM"],
         "model_type": "llama",

@@ -11,10 +11,12 @@ from pathlib import Path
 import peft
 import pytest
 import torch
+import transformers
 import vocabularies
 from architectures import SCRATCH, Architecture, tokenizer_files
 from harness import convert, gguf_tensors, read_json, relative_error, write_json
-from projectors import COLOURS, Projector, image_features, picture, rewrite_tensors, sound
+from huggingface_hub import snapshot_download
+from projectors import COLOURS, Projector, image_features, llama_embeddings, picture, rewrite_tensors, sound
 from tokenizers import Tokenizer
 
 # ggml looks GELU up in a table of f16 values.
@@ -526,3 +528,29 @@ def test_fp8_is_unpacked(tmp_path):
     file = project(folder, tmp_path / "unpacked.gguf", "--dtype", "f32")
     (actual,) = family.actual([file], expected.shape[1])
     assert relative_error(actual, expected) < TOLERANCE
+
+
+def test_without_the_flag_a_note_gives_the_command(tmp_path):
+    folder = saved("smolvlm")[0]
+    command = [os.environ["TENSORFERRY"], "convert", folder, tmp_path / "model.gguf"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert f"tensorferry convert {folder} mmproj.gguf --mmproj" in done.stderr
+    assert "token_embd.weight" in gguf_tensors(tmp_path / "model.gguf")
+
+
+@pytest.mark.extra
+def test_published_smolvlm(tmp_path):
+    folder = snapshot_download(
+        "HuggingFaceTB/SmolVLM-256M-Instruct", allow_patterns=["*.json", "*.safetensors"]
+    )
+    folder = shutil.copytree(folder, tmp_path / "model")
+    # Otherwise the picture would be enlarged, which each side does in its own way.
+    change(folder / "preprocessor_config.json", "size.longest_edge", 512)
+    medium = picture(512, 512)
+    inputs = transformers.SmolVLMImageProcessorPil.from_pretrained(folder)([medium], return_tensors="pt")
+    model = transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
+    expected = image_features(model, {"pixel_values": inputs["pixel_values"][:, :1]})
+
+    file = project(folder, tmp_path / "f16.gguf", "--dtype", "f16")
+    (actual,) = llama_embeddings([file], medium, expected.shape[1])
+    assert relative_error(actual[: len(expected)], expected) < 3 * TOLERANCE

@@ -123,7 +123,8 @@ def embedder(class_name: str, settings: Settings, **options: Any) -> Architectur
 
 EMBEDDINGGEMMA = embedder(
     "Gemma3TextModel",
-    {"use_bidirectional_attention": True, "head_dim": 32, "num_hidden_layers": 7, "sliding_window": 12},
+    {"use_bidirectional_attention": True, "num_hidden_layers": 7, "sliding_window": 12}
+    | {"head_dim": 32, "query_pre_attn_scalar": 32},
     tolerance=GELU,
     vocabulary=vocabularies.gemma,
 )
@@ -162,6 +163,7 @@ QWEN3_CLASSIFIER = Architecture(
 
 EMBEDDERS = {
     "embeddinggemma": EMBEDDINGGEMMA,
+    "embeddinggemma-scalar": variant(EMBEDDINGGEMMA, {"query_pre_attn_scalar": 12}, offline=False),
     "eurobert": EUROBERT,
     "eurobert-masked": variant(EUROBERT, {}, class_name="EuroBertForMaskedLM"),
     "modernbert": MODERNBERT,
@@ -260,3 +262,16 @@ def test_what_llama_cpp_would_get_wrong_is_refused(
 ) -> None:
     EMBEDDERS[name].save(tmp_path / "model", settings)
     assert words in refusal(tmp_path / "model", tmp_path / "model.gguf")
+
+
+def test_the_layout_of_sentence_transformers_6(tmp_path: Path) -> None:
+    folder = tmp_path / "model"
+    BERT.save(folder)
+    add_modules(folder, "mean_tokens", [])
+    write_json(folder / "1_Pooling/config.json", {"embedding_dimension": 64, "pooling_mode": "cls"})
+    write_json(folder / "sentence_bert_config.json", {"transformer_task": "feature-extraction"})
+    tokenizer_config = folder / "tokenizer_config.json"
+    write_json(tokenizer_config, read_json(tokenizer_config) | {"model_max_length": 70})
+    back = convert(convert(folder, tmp_path / "model.gguf"), tmp_path / "back")
+    assert read_json(back / "1_Pooling/config.json")["pooling_mode_cls_token"]
+    assert read_json(back / "sentence_bert_config.json")["max_seq_length"] == 70

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -16,7 +16,7 @@ from harness import HERE, convert, folder_tensors, run
 from numpy.typing import NDArray
 from safetensors.torch import save_file
 
-Medium = NDArray[Any]
+Medium: TypeAlias = NDArray[Any]
 # From a model and its preprocessor's output to a row for each token.
 Features = Callable[[Any, Any], torch.Tensor]
 

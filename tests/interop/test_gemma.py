@@ -119,7 +119,7 @@ GEMMAS = {
     ),
     "gemma4-plain-rope": variant(GEMMA4, ropes(rope_type="default")),
     "gemma4-moe": GEMMA4_MOE,
-    "gemma4-moe-separate": variant(GEMMA4_MOE, {}, edit=editing(with_separate_experts)),
+    "gemma4-moe-separate": variant(GEMMA4_MOE, {}, edit=editing(with_separate_experts), offline=False),
     "gemma4-vision": replace(
         GEMMA4,
         settings={"text_config": GEMMA4_E, "vision_config": TOWER},
@@ -130,10 +130,11 @@ GEMMAS = {
         replace(GEMMA4, model_type="gemma4_unified_text", class_name="Gemma4UnifiedForCausalLM"), {}
     ),
 }
+HEADS = {"head_dim": 32, "query_pre_attn_scalar": 32, "sliding_window": 8}
 EARLIER = {
     "gemma": gemma("gemma", {"head_dim": 32}),
-    "gemma2": gemma("gemma2", {"head_dim": 32, "query_pre_attn_scalar": 12, "sliding_window": 8}),
-    "gemma3": gemma("gemma3_text", {"head_dim": 32, "num_hidden_layers": 7, "sliding_window": 8}),
+    "gemma2": gemma("gemma2", HEADS),
+    "gemma3": gemma("gemma3_text", HEADS | {"num_hidden_layers": 7}),
 }
 
 

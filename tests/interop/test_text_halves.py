@@ -90,7 +90,7 @@ HALVES = {
     "smolvlm": wrapped("SmolVLMForConditionalGeneration", {"model_type": "llama"}, VISION_SIZES, wide=None),
     "gemma3-vision": wrapped(
         "Gemma3ForConditionalGeneration",
-        {"head_dim": 32, "num_hidden_layers": 7, "sliding_window": 8} | UNTIED,
+        {"head_dim": 32, "query_pre_attn_scalar": 32, "num_hidden_layers": 7, "sliding_window": 8} | UNTIED,
         VISION_SIZES,
         tolerance=GELU,
         vocabulary=vocabularies.gemma,

@@ -112,7 +112,7 @@ fn there_and_back(file: &Path) -> Report {
     let outline: Outline = serde_json::from_slice(&std::fs::read(file).unwrap()).unwrap();
     let scratch = Scratch::new();
     outline.write(&scratch);
-    let report = scratch.convert("model", "first.gguf", |_| {});
+    let report = scratch.convert("model", "first.gguf", |options| options.mmproj = outline.mmproj);
     let report = report.unwrap();
     if outline.mmproj {
         return report;

@@ -10,7 +10,7 @@ import tiny
 import torch
 import vocabularies
 from architectures import IDS, WIDE, Architecture, Settings, quantised, refusal
-from harness import convert, folder_tensors, gguf_tensors, llama_program, read_json, write_json
+from harness import convert, folder_tensors, gguf_tensors, llama_program, read_json, tensorferry, write_json
 from safetensors.torch import load_file, save_file
 
 # llama.cpp and transformers add different epsilons when they normalise a delta net's q and k.
@@ -336,6 +336,8 @@ def shapes(folder: Path) -> dict[str, torch.Size]:
         ("falcon-h1", {"mamba_norm_before_gate": True}, "gate before the norm"),
         ("nemotron-h-moe", {"hybrid_override_pattern": "ME-*"}, "ME-*"),
         ("nemotron-h", {"mamba_hidden_act": "relu"}, "the config has relu"),
+        ("nemotron-h", {"hybrid_override_pattern": "M-M-"}, "only one kind"),
+        ("lfm2", {"full_attn_idxs": [0, 1, 2, 3]}, "only one kind"),
         ("lfm2", {"conv_bias": True}, "conv_bias"),
         ("lfm2", {"architectures": ["Lfm2BidirectionalModel"]}, "both directions"),
         ("lfm2-moe", {"routed_scaling_factor": 2.0}, "routed_scaling_factor"),
@@ -343,6 +345,7 @@ def shapes(folder: Path) -> dict[str, torch.Size]:
         ("qwen3-next", {"norm_topk_prob": False}, "norm_topk_prob"),
         ("qwen3-5", {"linear_value_head_dim": 8}, "keys and values of one size"),
         ("qwen3-5", {"layer_types": ["linear_attention"] + ["full_attention"] * 3}, "fixed interval"),
+        ("qwen3-5", {"layer_types": ["linear_attention"] * 4}, "only one kind"),
         ("kimi-linear", {"q_lora_rank": 20}, "q_lora_rank"),
     ],
 )
@@ -353,6 +356,25 @@ def test_what_llama_cpp_would_get_wrong_is_refused(
     TABLE[name].save(folder, settings)
     write_json(folder / "config.json", read_json(folder / "config.json") | settings)
     assert words in refusal(folder, tmp_path / "model.gguf")
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "words"),
+    [
+        ("mamba2", {"time_step_limit": [0.0, 0.5]}, "time_step_limit"),
+        ("falcon-mamba", {"layer_norm_epsilon": 1e-5}, "differ slightly"),
+        ("falcon-mamba", {}, "biases of zero"),
+        ("qwen3-next", {}, "mtp."),
+    ],
+)
+def test_what_changes_is_reported(name: str, settings: Settings, words: str, tmp_path: Path) -> None:
+    TABLE[name].save(tmp_path / "model", settings)
+    assert words in tensorferry("convert", tmp_path / "model", tmp_path / "model.gguf", "--json")
+
+
+def test_way_back_refuses_rotation_that_bamba_lacks(tmp_path: Path) -> None:
+    rope = THETA["rope_parameters"] | {"partial_rotary_factor": 1.0}
+    variant("bamba", BAMBA | {"rope_parameters": rope}, refused="rotates 16 values").check(tmp_path)
 
 
 def as_another_tools(file: Path) -> Path:

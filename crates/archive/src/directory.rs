@@ -43,9 +43,8 @@ pub fn read_directory(archive: &Extent, limits: &Limits) -> Result<Vec<Entry>> {
     let (mut entries, mut unpacked) = (Vec::with_capacity(extents.len()), 0u64);
     for (packed, (.., index)) in extents.into_iter().zip(order) {
         let found = listed.entry(index).map_err(damaged)?;
-        // Some Windows tools put backslashes between folders.
-        let name = String::from_utf8_lossy(found.name_raw()).replace('\\', "/");
-        if name.ends_with('/') || name.starts_with("__MACOSX/") {
+        let name = String::from_utf8_lossy(found.name_raw()).into_owned();
+        if name.ends_with(['/', '\\']) || name.starts_with("__MACOSX/") {
             continue;
         }
         unpacked = unpacked.saturating_add(found.size());

@@ -14,7 +14,7 @@ use crate::{Extent, LOCAL_HEADER, LOCAL_HEADER_LEN, Room};
 /// One file in an archive.
 #[derive(Debug)]
 pub struct Entry {
-    /// The path, with `/` between its parts.
+    /// The path, as the archive spells it.
     pub name: String,
     /// The size when unpacked.
     pub len: u64,
@@ -49,6 +49,11 @@ impl Entry {
         Ok(inflate(&self.packed))
     }
 
+    /// Whether it is compressed.
+    pub fn is_deflated(&self) -> bool {
+        self.method == CompressionMethod::DEFLATE
+    }
+
     /// The stated checksum of its [`content`](Self::content), which errors call `label`.
     pub fn checksum(&self, label: String, content: &Extent) -> Option<Checksum> {
         // With its checksums turned off, torch writes zeros.
@@ -80,6 +85,22 @@ impl Entry {
 pub(crate) fn damaged(cause: impl Display) -> Error {
     Error::malformed(format!("the zip archive is damaged: {cause}"))
         .with_help("fetch the file again")
+}
+
+/// The name of the first entry, if `file` begins as an archive does. The rest may be lost.
+pub fn first_name(file: &Arc<dyn Source>) -> Result<Option<String>> {
+    let mut header = [0; LOCAL_HEADER_LEN as usize];
+    if file.size() < LOCAL_HEADER_LEN {
+        return Ok(None);
+    }
+    file.read_at(0, &mut header)?;
+    let len = LittleEndian::read_u16(&header[26..]);
+    if !header.starts_with(LOCAL_HEADER) || file.size() < LOCAL_HEADER_LEN + u64::from(len) {
+        return Ok(None);
+    }
+    let mut name = vec![0; len.into()];
+    file.read_at(LOCAL_HEADER_LEN, &mut name)?;
+    Ok(Some(String::from_utf8_lossy(&name).into()))
 }
 
 /// Reads the local header at the start of `room`, and returns the offset after it.

@@ -36,7 +36,7 @@ mod write;
 
 pub use deferred::{Locate, Room, behind_headers};
 pub use directory::read_directory;
-pub use entry::Entry;
+pub use entry::{Entry, first_name};
 pub use extent::Extent;
 pub use write::ZipLayout;
 

@@ -61,11 +61,20 @@ impl ZipLayout {
         Ok(())
     }
 
-    /// Appends an entry of a tensor's bytes. Errors call the tensor `name`.
-    pub fn push_tensor(&mut self, path: &str, name: &str, tensor: Tensor) -> Result<()> {
+    /// Appends an entry of `prefix` and then a tensor's bytes. Errors call the tensor `name`.
+    pub fn push_tensor(
+        &mut self,
+        path: &str,
+        prefix: &[u8],
+        name: &str,
+        tensor: Tensor,
+    ) -> Result<()> {
         let (local_crc, central_crc) = (self.layout.size() + 14, self.directory.len() as u64 + 16);
-        self.push_headers(path, tensor.byte_len(), 0).map_err(|error| error.in_tensor(name))?;
+        let len = tensor.byte_len().saturating_add(prefix.len() as u64);
+        self.push_headers(path, len, 0).map_err(|error| error.in_tensor(name))?;
+        self.layout.push_bytes(prefix);
         let number = self.layout.push_tensor(name, tensor)?;
+        self.layout.start_crc32_with(number, prefix);
         self.layout.patch_crc32(number, local_crc);
         self.crc_places.push((number, central_crc));
         Ok(())
@@ -169,7 +178,7 @@ mod tests {
     fn sizes_and_offsets_can_exceed_4_gib() -> Result<()> {
         for len in [IN_ZIP64_FIELD - 1, IN_ZIP64_FIELD, 5 << 30] {
             let mut zip = ZipLayout::default();
-            zip.push_tensor("big", "big", Tensor::full(0u8, &[len as usize])?)?;
+            zip.push_tensor("big", b"", "big", Tensor::full(0u8, &[len as usize])?)?;
             zip.push_bytes("after", b"abc")?;
             let zeros = zip.layout.size();
             let tail =

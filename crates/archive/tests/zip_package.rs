@@ -51,6 +51,7 @@ fn archive() -> Result<Vec<u8>> {
     for number in 0..ENTRIES {
         zip.push_tensor(
             &format!("größe/{number}"),
+            b"",
             "w",
             Tensor::full(number as u8, &[ENTRY_LEN])?,
         )?;
@@ -97,6 +98,7 @@ fn the_package_needs_the_data_to_place_an_entry_and_a_layout_does_not() -> Resul
     let mut layout = ZipLayout::default();
     layout.push_tensor(
         "w",
+        b"",
         "w",
         Tensor::from_source(remote.clone(), 0, DType::U8, &[ENTRY_LEN])?,
     )?;

@@ -25,7 +25,11 @@ pub(crate) struct Archive {
 impl Archive {
     /// Reads the directory of the archive that fills `file`.
     pub(crate) fn open(file: &Extent, limits: &Limits) -> Result<Self> {
-        let entries = read_directory(file, limits)?;
+        let mut entries = read_directory(file, limits)?;
+        for entry in &mut entries {
+            // Some Windows tools put backslashes between folders.
+            entry.name = entry.name.replace('\\', "/");
+        }
         let folder = find_folder(&entries)?;
         let mut archive = Self {
             records: HashMap::with_capacity(entries.len()),
@@ -115,10 +119,7 @@ fn not_a_checkpoint(entries: &[Entry]) -> Error {
     const SAVE_AGAIN: &str = "load it in torch and save its `state_dict()` with `torch.save`";
     let has = |suffix| entries.iter().any(|entry| entry.name.ends_with(suffix));
     let (what, help) = if has(".npy") && entries.iter().all(|entry| entry.name.ends_with(".npy")) {
-        (
-            "a numpy .npz archive".into(),
-            "in Python, `pickle.dump(dict(numpy.load(path)), file)` makes a readable file",
-        )
+        ("a numpy .npz archive".into(), "read it with `tensorferry-npz`, or the feature `npz`")
     } else if has("/archive_format") || has("serialized_exported_program.json") {
         ("a torch.export archive".into(), SAVE_AGAIN)
     } else if has(PACKAGE_MARK) {

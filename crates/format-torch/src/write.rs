@@ -29,7 +29,7 @@ pub(crate) fn layout(store: &dyn TensorStore, key: Option<&str>) -> Result<Layou
     zip.push_bytes("archive/data.pkl", &pickle.to_bytes()?)?;
     zip.push_bytes("archive/byteorder", b"little")?;
     for (number, (name, tensor)) in storages.into_iter().enumerate() {
-        zip.push_tensor(&format!("archive/data/{number}"), name, tensor.clone())?;
+        zip.push_tensor(&format!("archive/data/{number}"), b"", name, tensor.clone())?;
     }
     zip.push_bytes("archive/version", b"3\n")?;
     let mut layout = zip.finish();

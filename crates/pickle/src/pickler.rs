@@ -1,6 +1,6 @@
 //! Writing a pickle onto a [`Layout`].
 
-use tensorferry_store::{Error, Layout, Metadata, Notice, Result, Tensor, text};
+use tensorferry_store::{Error, Layout, Metadata, Result, Tensor};
 
 use crate::numpy::TYPE_CODES;
 use crate::opcode::*;
@@ -23,14 +23,8 @@ impl Pickler {
 
     /// Ends the pickle. It has no place for `metadata`, so the layout gets a notice of what is lost.
     pub fn finish(mut self, metadata: &Metadata) -> Layout {
-        // That pair only says which framework the tensors suit.
-        let lost =
-            metadata.iter().filter(|&(key, value)| (key, value.as_str()) != ("format", Some("pt")));
-        let keys: Vec<&str> = lost.map(|(key, _)| key).collect();
-        if !keys.is_empty() {
-            let (count, keys) = (text::count(keys.len(), "metadata key"), text::list(keys));
-            let message = format!("left out {count} that the format cannot hold: {keys}");
-            self.layout.push_notice(Notice::note(message).with_code("metadata-left-out"));
+        if let Some(notice) = metadata.left_out_notice() {
+            self.layout.push_notice(notice);
         }
         self.put(&[STOP]);
         self.layout

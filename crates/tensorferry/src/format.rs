@@ -1,4 +1,4 @@
-//! The five formats behind one dispatch.
+//! The formats behind one dispatch.
 
 use std::fmt;
 use std::path::Path;
@@ -25,6 +25,18 @@ pub enum Format {
     Ggml,
     /// llama.cpp's GGUF.
     Gguf,
+    /// numpy's archive of named arrays, which JAX and MLX also write.
+    Npz,
+    /// numpy's file of one array.
+    Npy,
+}
+
+/// What a format and its files are called.
+struct Names {
+    format: &'static str,
+    /// The weights' name in a folder.
+    in_folder: &'static str,
+    extensions: &'static [&'static str],
 }
 
 /// Calls a function that every format's crate has, or gives `$absent` if that one is not built in.
@@ -41,6 +53,10 @@ macro_rules! dispatch {
             Format::Ggml => tensorferry_ggml::$function($($arg),*),
             #[cfg(feature = "gguf")]
             Format::Gguf => tensorferry_gguf::$function($($arg),*),
+            #[cfg(feature = "npz")]
+            Format::Npz => tensorferry_npz::$function($($arg),*),
+            #[cfg(feature = "npz")]
+            Format::Npy => tensorferry_npz::npy::$function($($arg),*),
             #[allow(unreachable_patterns, reason = "reachable when a feature is off")]
             _ => {
                 let _ = ($($arg),*);
@@ -51,33 +67,44 @@ macro_rules! dispatch {
 }
 
 impl Format {
-    /// In the order in which they are tried. A safetensors file can begin like any other, and any pickle
-    /// that is not torch's counts as Paddle's.
-    const ALL: [Self; 5] = [Self::Safetensors, Self::Gguf, Self::Ggml, Self::Torch, Self::Paddle];
+    /// In the order in which they are tried. A safetensors file can begin like any other. Any zip
+    /// archive that is not numpy's counts as torch's, and any pickle that is not torch's as
+    /// Paddle's.
+    const ALL: [Self; 7] = [
+        Self::Safetensors,
+        Self::Gguf,
+        Self::Ggml,
+        Self::Npy,
+        Self::Npz,
+        Self::Torch,
+        Self::Paddle,
+    ];
 
-    /// The name, the weights' name in a folder, and the extensions.
-    fn facts(self) -> (&'static str, &'static str, &'static [&'static str]) {
-        match self {
+    fn names(self) -> Names {
+        let (format, in_folder, extensions): (_, _, &[_]) = match self {
             Self::Safetensors => ("safetensors", "model.safetensors", &["safetensors", "sft"]),
             Self::Torch => ("torch", "pytorch_model.bin", &["pt", "pth", "ckpt", "bin"]),
             Self::Paddle => ("paddle", "model_state.pdparams", &["pdparams", "pdtensor", "pdopt"]),
             Self::Ggml => ("ggml", "ggml-model.bin", &["ggml"]),
             Self::Gguf => ("gguf", "model.gguf", &["gguf"]),
-        }
+            Self::Npz => ("npz", "weights.npz", &["npz"]),
+            Self::Npy => ("npy", "weights.npy", &["npy"]),
+        };
+        Names { format, in_folder, extensions }
     }
 
     /// The name that `--to` takes.
     pub fn name(self) -> &'static str {
-        self.facts().0
+        self.names().format
     }
 
     pub(crate) fn name_in_folder(self) -> &'static str {
-        self.facts().1
+        self.names().in_folder
     }
 
     pub(crate) fn from_extension(path: &Path) -> Option<Self> {
         let extension = path.extension()?.to_str()?.to_ascii_lowercase();
-        Self::ALL.into_iter().find(|format| format.facts().2.contains(&extension.as_str()))
+        Self::ALL.into_iter().find(|format| format.names().extensions.contains(&extension.as_str()))
     }
 
     /// Whether its metadata has types, and llama.cpp's keys mean something in it.
@@ -127,8 +154,9 @@ impl Format {
     }
 
     pub(crate) fn not_built(self) -> Error {
+        let feature = if self == Self::Npy { Self::Npz } else { self };
         Error::unsupported(format!("this build has no {self}"))
-            .with_help(format!("turn on the feature `{self}`"))
+            .with_help(format!("turn on the feature `{feature}`"))
     }
 }
 

@@ -19,7 +19,7 @@ const KNOWN: [(&[u8], &str, &str); 10] = [
         "an HDF5 file, such as Keras writes",
         "save the weights as safetensors with the framework that made it",
     ),
-    (b"\x93NUMPY", "a numpy .npy file", "save the array as safetensors with numpy"),
+    (b"\x93NUMPY", "a numpy .npy file", "use a build with the feature `npz`"),
     (b"{", "JSON, and not a shard index", "give the model's folder, or its weights"),
     (&[0; 32], "zeros at its start", "the download or copy did not finish; fetch the file again"),
 ];
@@ -116,7 +116,7 @@ fn identify(head: &[u8], len: u64) -> Error {
     if len < 16 && !head.is_ascii() || len < 10 {
         return Error::truncated(format_args!("{len} bytes are too short for any checkpoint"));
     }
-    let formats = "tensorferry reads safetensors, PyTorch, Paddle, GGUF and GGML";
+    let formats = "tensorferry reads safetensors, PyTorch, Paddle, numpy, GGUF and GGML";
     match std::str::from_utf8(head)
         .ok()
         .filter(|text| !text.contains(|c: char| c.is_control() && !c.is_whitespace()))

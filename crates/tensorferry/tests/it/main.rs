@@ -8,6 +8,7 @@ mod llama;
 mod pairs;
 mod publishing;
 mod scripts;
+mod training;
 mod vision_language;
 
 use std::hash::{DefaultHasher, Hash, Hasher};

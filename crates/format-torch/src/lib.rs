@@ -26,6 +26,7 @@
 #![forbid(unsafe_code)]
 
 mod archive;
+mod carry;
 mod dialect;
 mod distributed;
 mod dtype;
@@ -95,6 +96,21 @@ pub fn layout(store: &dyn TensorStore) -> Result<Layout> {
 /// Like [`layout`], with the state dict under `key`. Dots in it nest.
 pub fn layout_under(store: &dyn TensorStore, key: &str) -> Result<Layout> {
     write::layout(store, Some(key))
+}
+
+/// Like [`layout_under`], for tensors that came from `source`, whose `_metadata` they keep. With
+/// `keep_values`, they take the place of the weights in a copy of its whole file.
+#[doc(hidden)]
+pub fn layout_like(
+    store: &dyn TensorStore,
+    key: Option<&str>,
+    source: &Checkpoint,
+    keep_values: bool,
+) -> Result<Layout> {
+    if keep_values {
+        return carry::with_values(store, key, source);
+    }
+    carry::with_versions(store, key, source)
 }
 
 /// Writes `store` to `path`, whole or not at all, replacing a file that exists.

@@ -66,6 +66,7 @@ pub(crate) fn checkpoint(source: &Arc<dyn Source>, options: &ReadOptions) -> Res
     checkpoint.checksums = file.take_checksums();
     checkpoint.variant = file.variant;
     checkpoint.notices.extend(file.notices);
+    checkpoint.values.file = Some((source.clone(), limits.clone()));
     checkpoint.values.read_with(move || Ok(plain(&whole, &limits)?.tree));
     Ok(checkpoint)
 }
@@ -80,15 +81,15 @@ pub(crate) fn plain(file: &Extent, limits: &Limits) -> Result<PlainFile> {
 }
 
 /// A file whose container has been read.
-struct File {
-    pickle: Pickle,
-    container: Container,
+pub(crate) struct File {
+    pub(crate) pickle: Pickle,
+    pub(crate) container: Container,
     variant: String,
     notices: Vec<Notice>,
 }
 
 impl File {
-    fn open(file: &Extent, limits: &Limits) -> Result<Self> {
+    pub(crate) fn open(file: &Extent, limits: &Limits) -> Result<Self> {
         match kind(file)? {
             Some(Kind::Zip) => Self::zip(file, limits),
             Some(Kind::Legacy) => Self::legacy(file, limits),

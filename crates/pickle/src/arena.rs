@@ -94,6 +94,8 @@ pub struct Pickle {
     pub(crate) globals: Vec<Arc<str>>,
     /// Calls whose result was thrown away: that is how a `state_setter` is given an object's state.
     pub(crate) discarded: Vec<Id>,
+    /// Whether some value was recorded as a simpler one, which reads alike and would not load so.
+    pub(crate) is_simplified: bool,
     pub(crate) root: Id,
     pub(crate) end: u64,
     /// The work done on the values so far, which sharing can make far more than their number.
@@ -166,6 +168,7 @@ impl Pickle {
             ranges: Vec::new(),
             globals: Vec::new(),
             discarded: Vec::new(),
+            is_simplified: false,
             root: 0,
             end: 0,
             visits: Cell::new(0),

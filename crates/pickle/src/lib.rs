@@ -34,6 +34,7 @@
 mod arena;
 mod bytes;
 mod callables;
+mod copy;
 mod describe;
 mod machine;
 mod node;
@@ -44,6 +45,7 @@ mod plain;
 mod tree;
 
 pub use arena::Pickle;
+pub use copy::Replacements;
 pub use node::Node;
 pub use pickler::Pickler;
-pub use tree::{Dialect, Reading};
+pub use tree::{Dialect, Frame, Reading};

@@ -44,6 +44,14 @@ impl Pickler {
         }
     }
 
+    /// Writes an `int` that may be negative or large.
+    pub fn wide_int(&mut self, number: i128) -> &mut Self {
+        match u64::try_from(number) {
+            Ok(number) => self.int(number),
+            Err(_) => self.put(&[LONG1, 16]).put(&number.to_le_bytes()),
+        }
+    }
+
     /// Writes a tuple of `int`.
     pub fn sizes(&mut self, sizes: &[usize]) -> &mut Self {
         sizes
@@ -105,6 +113,31 @@ impl Pickler {
         key: Option<&str>,
         entries: impl FnOnce(&mut Self) -> Result<&mut Self>,
     ) -> Result<&mut Self> {
+        self.under(key, |pickler| pickler.put(&[EMPTY_DICT]).set_items(entries))
+    }
+
+    /// Adds to the dict that was written last. `entries` writes keys and values in turn.
+    pub fn set_items(
+        &mut self,
+        entries: impl FnOnce(&mut Self) -> Result<&mut Self>,
+    ) -> Result<&mut Self> {
+        Ok(entries(self.put(&[MARK]))?.put(&[SETITEMS]))
+    }
+
+    /// Gives the object that was written last the attributes in the dict that `state` writes.
+    pub fn set_state(
+        &mut self,
+        state: impl FnOnce(&mut Self) -> Result<&mut Self>,
+    ) -> Result<&mut Self> {
+        Ok(state(self)?.put(&[BUILD]))
+    }
+
+    /// Writes `value` inside one dict for each dotted part of `key`.
+    pub fn under(
+        &mut self,
+        key: Option<&str>,
+        value: impl FnOnce(&mut Self) -> Result<&mut Self>,
+    ) -> Result<&mut Self> {
         let parts: Vec<&str> = key.iter().flat_map(|key| key.split('.')).collect();
         if parts.contains(&"") {
             return Err(Error::invalid(format!("the key `{}` has an empty part", parts.join(".")))
@@ -113,9 +146,7 @@ impl Pickler {
         for part in &parts {
             self.put(&[EMPTY_DICT]).str(part)?;
         }
-        Ok(entries(self.put(&[EMPTY_DICT, MARK]))?
-            .put(&[SETITEMS])
-            .put(&vec![SETITEM; parts.len()]))
+        Ok(value(self)?.put(&vec![SETITEM; parts.len()]))
     }
 
     /// Writes a numpy array that numpy 1 and 2 both load. Errors call it `name`.
@@ -147,7 +178,7 @@ impl Pickler {
         Ok(self.put(&[NONE; 3]).put(&MINUS_ONE).put(&MINUS_ONE).int(0).put(&[TUPLE, BUILD]))
     }
 
-    fn put(&mut self, bytes: &[u8]) -> &mut Self {
+    pub(crate) fn put(&mut self, bytes: &[u8]) -> &mut Self {
         self.layout.push_bytes(bytes);
         self
     }

@@ -153,6 +153,25 @@ impl Format {
         }
     }
 
+    /// Like [`layout`](Self::layout), with what the format can keep of `source` besides tensors.
+    pub(crate) fn layout_like(
+        self,
+        store: &dyn TensorStore,
+        wrap: Option<&str>,
+        source: &Checkpoint,
+        keep_values: bool,
+    ) -> Result<Layout> {
+        if keep_values && (self != Self::Torch || source.format != self.name()) {
+            return Err(Error::invalid("values can be kept only from torch to torch")
+                .with_help("leave out `--keep-values`"));
+        }
+        match self {
+            #[cfg(feature = "torch")]
+            Self::Torch => tensorferry_torch::layout_like(store, wrap, source, keep_values),
+            _ => self.layout(store, wrap),
+        }
+    }
+
     pub(crate) fn not_built(self) -> Error {
         let feature = if self == Self::Npy { Self::Npz } else { self };
         Error::unsupported(format!("this build has no {self}"))

@@ -3,8 +3,10 @@
 use proptest::collection::{btree_map, vec};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
-use tensorferry_torch::store::BlockType;
-use tensorferry_torch::{DType, Result, Tensor, TensorMap, TensorStore, layout, layout_under};
+use tensorferry_torch::store::{BlockType, Plain};
+use tensorferry_torch::{
+    DType, Layout, Result, Tensor, TensorMap, TensorStore, layout, layout_like, layout_under,
+};
 
 use crate::{FIXTURES, expected, fixture, listing, positions, read};
 
@@ -104,4 +106,64 @@ proptest! {
         let file = if wrapped { layout_under(&store, "state_dict")? } else { layout(&store)? };
         prop_assert_eq!(listing(&read(&file.to_bytes()?)?)?, listing(&store)?);
     }
+}
+
+fn codes(layout: &Layout) -> Vec<&str> {
+    layout.notices().iter().map(|notice| notice.code()).collect()
+}
+
+#[test]
+fn a_state_dict_keeps_its_modules_versions_unless_it_is_renamed() -> Result<()> {
+    let source = read(&fixture("training.pt"))?;
+    assert!(source.values.module_versions.is_some());
+    let copy = read(&layout_like(&source, Some("model"), &source, false)?.to_bytes()?)?;
+    assert_eq!(
+        format!("{:?}", copy.values.module_versions),
+        format!("{:?}", source.values.module_versions)
+    );
+    assert_eq!(listing(&copy)?, listing(&source)?);
+
+    let mut renamed = TensorMap::new();
+    renamed.insert("new", Tensor::zeros(DType::F32, &[1])?)?;
+    let layout = layout_like(&renamed, None, &source, false)?;
+    assert_eq!(codes(&layout), ["module-versions-left-out"]);
+    Ok(())
+}
+
+#[test]
+fn kept_values_surround_the_new_weights() -> Result<()> {
+    for name in ["training.pt", "training-big-endian.pt"] {
+        let source = read(&fixture(name))?;
+        let mut halved = TensorMap::new();
+        for (name, tensor) in &source.tensors {
+            halved.insert(name, tensor.cast(DType::F16)?)?;
+        }
+        let layout = layout_like(&halved, None, &source, true)?;
+        assert!(codes(&layout).contains(&"optimizer-left-out"));
+        let copy = read(&layout.to_bytes()?)?;
+        assert_eq!((listing(&copy)?, &copy.root), (listing(&halved)?, &source.root));
+
+        let (old, new) = (source.values.read()?.unwrap(), copy.values.read()?.unwrap());
+        let others = |tree: &Plain| {
+            let is_other = |(key, _): &&(Plain, Plain)| {
+                key.as_str() != source.root.as_deref() && key.as_str() != Some("optimizer")
+            };
+            format!("{:?}", Vec::from_iter(tree.entries().iter().filter(is_other)))
+        };
+        assert_eq!(others(&new), others(&old));
+        assert!(new.get("epoch").is_some() && new.get("optimizer").is_none());
+    }
+    Ok(())
+}
+
+#[test]
+fn values_that_cannot_be_kept_are_an_error() -> Result<()> {
+    for (name, key, words) in
+        [("module.pt", None, "not in a dict"), ("training.pt", Some("other"), "their own key")]
+    {
+        let source = read(&fixture(name))?;
+        let error = layout_like(&source, key, &source, true).unwrap_err();
+        assert!(error.message().contains(words), "{error}");
+    }
+    Ok(())
 }

@@ -186,6 +186,9 @@ impl Machine {
 
     /// Records a call. Where it only hands a container its content, the object gets that content.
     pub(super) fn call(&mut self, callee: Id, args: Id, by_new: bool) -> Result<()> {
+        if self.pickle.node(callee).as_global() == Some("copyreg._reconstructor") {
+            self.pickle.is_simplified = true;
+        }
         let arg = |index| self.pickle.node(args).item(index).map(|arg| arg.id);
         let (callee, content, is_dict) = match (self.pickle.node(callee).as_global(), arg(0)) {
             (Some("copyreg._reconstructor"), Some(class)) => (class, arg(2), false),

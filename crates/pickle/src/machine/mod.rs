@@ -129,6 +129,7 @@ impl Machine {
             EMPTY_SET => self.push(Value::Set { body: 0 }),
             EMPTY_DICT => self.push(Value::Dict { body: 0 }),
             LIST | FROZENSET => {
+                self.pickle.is_simplified |= opcode == FROZENSET;
                 let items = self.pop_mark()?;
                 self.push(if opcode == LIST {
                     Value::List { body: 0 }
@@ -163,7 +164,10 @@ impl Machine {
             REDUCE | NEWOBJ => self
                 .pop_array()
                 .and_then(|[callee, args]| self.call(callee, args, opcode == NEWOBJ)),
-            NEWOBJ_EX => self.step(TUPLE2).and_then(|()| self.step(REDUCE)),
+            NEWOBJ_EX => {
+                self.pickle.is_simplified = true;
+                self.step(TUPLE2).and_then(|()| self.step(REDUCE))
+            }
             INST => {
                 self.step(TUPLE)?;
                 self.global_in_lines()?;

@@ -1,5 +1,6 @@
 //! From a pickle's values to named tensors.
 
+mod frame;
 mod graph;
 mod names;
 mod report;
@@ -9,6 +10,7 @@ use tensorferry_store::{
     Callable, Checkpoint, Error, Limit, Plain, ReadOptions, Result, Tensor, text,
 };
 
+pub use self::frame::Frame;
 use self::graph::Graph;
 use crate::{Node, Pickle, callables};
 

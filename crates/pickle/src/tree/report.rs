@@ -94,15 +94,11 @@ impl Graph<'_> {
                 has_loose_tensors = true;
                 continue;
             }
-            // Paddle's and JAX's optimizers have no shape of their own, so only the key tells.
-            let key = self.path(None, edge);
-            let is_named = ["opt", "optim", "opt_state"].contains(&key.as_str())
-                || key.starts_with("optimizer");
-            let mut inner = self.edges(child).iter().filter_map(|edge| self.target(edge));
-            let is_shaped = self.is_optimizer_state(child)
-                || inner.any(|vertex| self.is_optimizer_state(vertex));
-            self.pickle.spend(self.edges(child).len())?;
-            if is_named || is_shaped { optimizers.push(key) } else { others.push(edge) }
+            if self.is_optimizer(edge, child)? {
+                optimizers.push(self.path(None, edge));
+            } else {
+                others.push(edge);
+            }
         }
         let Some(first) = optimizers.first() else { return Ok(None) };
         let way_out = match others.first() {
@@ -117,7 +113,20 @@ impl Graph<'_> {
         Ok(Some(Notice::warning(message).with_code("optimizer-among-weights")))
     }
 
-    fn is_dict(&self, vertex: usize) -> bool {
+    /// Whether `child`, to which `edge` leads, is an optimizer's state or a list of them.
+    pub(super) fn is_optimizer(&self, edge: &Edge, child: usize) -> Result<bool> {
+        // Paddle's and JAX's optimizers have no shape of their own, so only the key tells.
+        let key = self.path(None, edge);
+        let is_named =
+            ["opt", "optim", "opt_state"].contains(&key.as_str()) || key.starts_with("optimizer");
+        let mut inner = self.edges(child).iter().filter_map(|edge| self.target(edge));
+        let is_shaped =
+            self.is_optimizer_state(child) || inner.any(|vertex| self.is_optimizer_state(vertex));
+        self.pickle.spend(self.edges(child).len())?;
+        Ok(is_named || is_shaped)
+    }
+
+    pub(super) fn is_dict(&self, vertex: usize) -> bool {
         !self.pickle.node(self.vertices[vertex].node).body().entries.is_empty()
     }
 

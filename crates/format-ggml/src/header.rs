@@ -8,6 +8,7 @@ use crate::Container;
 
 pub(crate) const ARCHITECTURE: &str = "general.architecture";
 pub(crate) const FILE_TYPE: &str = "general.file_type";
+pub(crate) const BLOCKS_EDITION: &str = "general.quantization_version";
 pub(crate) const TOKENS: &str = "tokenizer.ggml.tokens";
 pub(crate) const SCORES: &str = "tokenizer.ggml.scores";
 pub(crate) const MERGES: &str = "tokenizer.ggml.merges";
@@ -15,7 +16,8 @@ pub(crate) const MERGES: &str = "tokenizer.ggml.merges";
 /// No name or token is longer. Stopping here ends an attempt with the wrong header early.
 pub(crate) const MAX_STRING: usize = 1 << 16;
 
-/// What lies between a model's magic number and its tensors. This is all of whisper.cpp's:
+/// What lies between a model's magic number and its tensors. This is all of whisper.cpp's, which
+/// is also built in as [`Header::WHISPER`]:
 ///
 /// ```
 /// use tensorferry_ggml::{Container, Field::*, Header};
@@ -88,6 +90,9 @@ pub enum Field<'a> {
     },
     /// The `f32` tensor of this name: its rows, its columns and its values.
     Matrix(&'a str),
+    /// Like `FileType`, for a program that expects every matrix to have the type that the header
+    /// states. Writing takes it from the tensor of this name, in ggml's numbering.
+    FileTypeOf(&'a str),
 }
 
 impl<'a> Header<'a> {
@@ -139,7 +144,7 @@ impl<'a> Header<'a> {
             } else {
                 return None;
             };
-            Some(Notice::warning(format!("{problem}, so {cause}")))
+            Some(Notice::warning(format!("{problem}, so {cause}")).with_code("layers-missing"))
         };
         self.layers(metadata).filter_map(check).collect()
     }

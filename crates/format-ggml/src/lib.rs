@@ -25,8 +25,9 @@
 //! ```
 //!
 //! Each file is a magic number, a header and tensor records up to its end. The header differs from model to
-//! model, and nothing in the file names the model. A [`Header`] says which metadata key goes where. Two are
-//! built in, [`Header::LLAMA`] and [`Header::EVA02_CLIP`], and another takes a few lines.
+//! model, and nothing in the file names the model. A [`Header`] says which metadata key goes where. Three are
+//! built in, [`Header::LLAMA`], [`Header::WHISPER`] and [`Header::EVA02_CLIP`], and another takes a
+//! few lines.
 //!
 //! Quantised blocks changed their layout twice in May 2023. A tensor in an older layout is refused by name.
 //! Tensor names and tokens are carried as they are, not translated to or from GGUF's conventions.

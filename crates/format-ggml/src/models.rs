@@ -61,25 +61,54 @@ impl Header<'static> {
     )
     .with_only_dtype(DType::F16)
     .with_squeezed_shapes();
+
+    /// whisper.cpp's header, written as `ggml`. Its keys are `whisper.` and the names in OpenAI's
+    /// `dims`, `general.file_type` and `tokenizer.ggml.tokens`. It also has the tensor `mel_filters`.
+    pub const WHISPER: Self = Self::new(
+        "whisper",
+        Container::Ggml,
+        &[
+            Field::U32("whisper.n_vocab"),
+            Field::U32("whisper.n_audio_ctx"),
+            Field::U32("whisper.n_audio_state"),
+            Field::U32("whisper.n_audio_head"),
+            Field::Layers { key: "whisper.n_audio_layer", prefix: "encoder.blocks." },
+            Field::U32("whisper.n_text_ctx"),
+            Field::U32("whisper.n_text_state"),
+            Field::U32("whisper.n_text_head"),
+            Field::Layers { key: "whisper.n_text_layer", prefix: "decoder.blocks." },
+            Field::U32("whisper.n_mels"),
+            Field::FileTypeOf("decoder.token_embedding.weight"),
+            Field::Matrix("mel_filters"),
+            Field::TokenCount,
+            Field::Tokens,
+        ],
+    );
 }
 
 pub(crate) fn for_metadata(metadata: &Metadata) -> &'static Header<'static> {
     match metadata.get(ARCHITECTURE).and_then(Value::as_str) {
         Some(name) if name == Header::EVA02_CLIP.architecture => &Header::EVA02_CLIP,
+        Some(name) if name == Header::WHISPER.architecture => &Header::WHISPER,
         _ => &Header::LLAMA,
     }
 }
 
 pub(crate) fn read_any(source: &Arc<dyn Source>, options: &ReadOptions) -> Result<Checkpoint> {
     let llama = read::file(source, &Header::LLAMA, options).map(warn_if_one_slice);
-    if Container::of(&**source)? != Some(Header::EVA02_CLIP.container) {
-        return llama.map_err(explain);
-    }
-    match (llama, read::file(source, &Header::EVA02_CLIP, options)) {
+    // LLaMA came in every container, and each of the others in one.
+    let other = match Container::of(&**source)? {
+        Some(Container::Ggml) => &Header::WHISPER,
+        Some(Container::Ggmf) => &Header::EVA02_CLIP,
+        _ => return llama.map_err(explain),
+    };
+    match (llama, read::file(source, other, options)) {
         (Ok(file), Err(_)) | (Err(_), Ok(file)) => Ok(file),
-        (Err(llama), Err(eva)) => Err(explain(std::cmp::max_by_key(eva, llama, likelihood))),
-        (Ok(_), Ok(_)) => Err(Error::malformed("it reads both as LLaMA and as EVA-02-CLIP")
-            .with_help("say which it is with the library's `read_with`")),
+        (Err(llama), Err(other)) => Err(explain(std::cmp::max_by_key(other, llama, likelihood))),
+        (Ok(_), Ok(_)) => {
+            Err(Error::malformed(format!("it reads both as llama and as {}", other.architecture))
+                .with_help("say which it is with the library's `read_with`"))
+        }
     }
 }
 
@@ -96,8 +125,8 @@ fn explain(failure: Failure) -> Error {
         return failure.error;
     }
     failure.error.with_help(
-        "if it is LLaMA or EVA-02-CLIP, fetch it again; other models have headers of their own, \
-         which the library's `read_with` takes",
+        "if it is LLaMA, Whisper or EVA-02-CLIP, fetch it again; other models have headers of \
+         their own, which the library's `read_with` takes",
     )
 }
 
@@ -111,7 +140,7 @@ fn warn_if_one_slice(mut file: Checkpoint) -> Checkpoint {
         file.notices.push(Notice::warning(format!(
             "the embeddings are {found} wide and not {stated}, so this may be one file of several \
              (`.bin`, `.bin.1`, …) that each hold a slice of every matrix"
-        )));
+        )).with_code("slice-alone"));
     }
     file
 }

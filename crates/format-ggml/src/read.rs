@@ -114,7 +114,7 @@ impl Parser<'_> {
                     return Err(Error::malformed(format!("`{key}` is {number}, and not 0 or 1")));
                 }
             },
-            Field::FileType => {
+            Field::FileType | Field::FileTypeOf(_) => {
                 let mut number = self.u32()?;
                 if self.container == Container::Ggml {
                     (self.blocks, number) = (number / BLOCKS_FACTOR, number % BLOCKS_FACTOR);

@@ -41,3 +41,16 @@ pub(crate) fn type_number(dtype: DType, blocks: u32) -> Option<u32> {
     quant::ggml_type(dtype)
         .filter(|&number| number <= LAST_TYPE && has_current_layout(dtype, blocks))
 }
+
+/// The file type (`ggml_ftype`) of a model whose matrices have the type of this number.
+pub(crate) fn file_type(type_number: u32) -> Option<u32> {
+    match type_number {
+        // f32, f16, q4_0 and q4_1, and then q2_k to q6_k.
+        0..=3 | 10..=14 => Some(type_number),
+        // q5_0, q5_1 and q8_0.
+        6 => Some(8),
+        7 => Some(9),
+        8 => Some(7),
+        _ => None,
+    }
+}

@@ -6,7 +6,7 @@ use tensorferry_store::{
 
 use crate::container::{BLOCKS_FACTOR, CURRENT_BLOCKS};
 use crate::header::{
-    ARCHITECTURE, FILE_TYPE, MAX_STRING, MERGES, SCORES, TOKENS, uncounted_tokens,
+    ARCHITECTURE, BLOCKS_EDITION, FILE_TYPE, MAX_STRING, MERGES, SCORES, TOKENS, uncounted_tokens,
 };
 use crate::{Container, Field, Header, record};
 
@@ -40,7 +40,7 @@ pub(crate) fn file(store: &dyn TensorStore, header: &Header) -> Result<Layout> {
 
     let version = header.container.latest_version();
     let marks_blocks = header.container == Container::Ggml
-        && header.fields.contains(&Field::FileType)
+        && header.fields.iter().any(|it| matches!(it, Field::FileType | Field::FileTypeOf(_)))
         && entries.iter().any(|(_, tensor)| tensor.dtype().is_quantised());
     let mut encoder = Encoder {
         layout: Layout::from_bytes(header.container.magic()),
@@ -129,6 +129,7 @@ impl<'a> Encoder<'a> {
                 self.u32(self.blocks * BLOCKS_FACTOR + number);
             }
             Field::FileType => self.field(Field::U32(FILE_TYPE))?,
+            Field::FileTypeOf(name) => self.file_type_of(name).map_err(|error| error.in_tensor(name))?,
             Field::VocabSize(key) => {
                 if self.metadata.get(key).is_some() {
                     let stated = self.integer(key, u32::MAX)?;
@@ -145,6 +146,16 @@ impl<'a> Encoder<'a> {
             Field::Merges { base_tokens } => self.merges(base_tokens as usize)?,
             Field::Matrix(name) => self.matrix(name).map_err(|error| error.in_tensor(name))?,
         }
+        Ok(())
+    }
+
+    fn file_type_of(&mut self, name: &str) -> Result<()> {
+        let dtype = self.store.tensor(name)?.dtype();
+        let number = record::type_number(dtype, self.blocks).and_then(record::file_type);
+        let number = number.ok_or_else(|| self.no_such_dtype(dtype))?;
+        let edition = if self.header.container == Container::Ggml { self.blocks } else { 0 };
+        self.written.extend([FILE_TYPE, BLOCKS_EDITION]);
+        self.u32(edition * BLOCKS_FACTOR + number);
         Ok(())
     }
 
@@ -169,8 +180,8 @@ impl<'a> Encoder<'a> {
             Some(_) => return Err(wrong_type(self.metadata, SCORES, "an array of f32")),
             None if self.tokens.is_empty() => Vec::new(),
             None => {
-                self.layout
-                    .push_notice(Notice::note(format!("there is no {SCORES}, so each score is 0")));
+                let notice = Notice::note(format!("there is no {SCORES}, so each score is 0"));
+                self.layout.push_notice(notice.with_code("scores-missing"));
                 vec![0.0; self.tokens.len()]
             }
         };
@@ -258,10 +269,8 @@ impl<'a> Encoder<'a> {
             .filter(|(_, tensor)| self.header.squeezes && tensor.shape().contains(&1));
         let squeezed: Vec<&str> = squeezed.map(|entry| entry.0).collect();
         if !squeezed.is_empty() {
-            notices.push(Notice::note(format!(
-                "left out the axes of size 1 of {}",
-                text::list(squeezed)
-            )));
+            let message = format!("left out the axes of size 1 of {}", text::list(squeezed));
+            notices.push(Notice::note(message).with_code("axes-squeezed"));
         }
         if self.metadata.get(ARCHITECTURE).and_then(Value::as_str) == Some(self.header.architecture)
         {
@@ -275,7 +284,8 @@ impl<'a> Encoder<'a> {
             .collect();
         if !lost.is_empty() {
             let (count, keys) = (text::count(lost.len(), "metadata key"), text::list(lost));
-            notices.push(Notice::note(format!("the GGML header has no place for {count}: {keys}")));
+            let message = format!("the GGML header has no place for {count}: {keys}");
+notices.push(Notice::note(message).with_code("metadata-left-out"));
         }
         notices.into_iter().for_each(|notice| self.layout.push_notice(notice));
         self.layout

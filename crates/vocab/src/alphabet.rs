@@ -37,11 +37,16 @@ pub(crate) fn spell(bytes: &[u8]) -> String {
     bytes.iter().map(|&byte| CHARACTERS[usize::from(byte)]).collect()
 }
 
-/// The text that `spelling` stands for, if it is in the alphabet and is whole characters.
-pub(crate) fn read(spelling: &str) -> Option<String> {
+/// The bytes that `spelling` stands for, if it is in the alphabet.
+pub(crate) fn bytes(spelling: &str) -> Option<Vec<u8>> {
     let mut bytes = Vec::with_capacity(spelling.len());
     for character in spelling.chars() {
         bytes.push(CHARACTERS.iter().position(|&known| known == character)? as u8);
     }
-    String::from_utf8(bytes).ok()
+    Some(bytes)
+}
+
+/// The text that `spelling` stands for, if it is in the alphabet and is whole characters.
+pub(crate) fn read(spelling: &str) -> Option<String> {
+    String::from_utf8(bytes(spelling)?).ok()
 }

@@ -26,6 +26,7 @@
 #![forbid(unsafe_code)]
 
 mod alphabet;
+mod bytes;
 mod clip;
 mod export;
 mod extend;
@@ -36,6 +37,7 @@ mod read;
 mod stops;
 mod tokens;
 
+pub use bytes::read_token_bytes;
 pub use export::Exported;
 pub use export::special::ConfigIds;
 pub use extend::{Extended, add_special_tokens};

@@ -2,7 +2,9 @@
 
 mod card;
 pub(crate) mod mix;
+mod native_tokenizer;
 mod rope;
+mod speech;
 mod tokenizer;
 
 use tensorferry_remap::Builtins;
@@ -12,6 +14,9 @@ use tensorferry_remap::Builtins;
 pub fn builtins() -> Builtins {
     let functions = Builtins::new()
         .with_function("model-card", card::model_card)
+        .with_function("mel-filters", speech::mel_filters)
+        .with_function("byte-tokens", speech::byte_tokens)
+        .with_function("native-tokenizer", native_tokenizer::convert)
         .with_function("llama3-rope-factors", rope::factors)
         .with_function("llama3-rope-settings", rope::settings);
     mix::with_mixes(tokenizer::with_tokenizers(functions))

@@ -1,9 +1,11 @@
 """torch, the safetensors package and transformers load what we write, and we read what they write."""
 
+import argparse
 import zipfile
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pytest
 import tiny
 import torch
@@ -102,6 +104,44 @@ def test_ties_and_a_wrapper_key(tmp_path: Path) -> None:
     assert_identical(loaded["model"], tensors)
     embed, equal, head, _ = (tensor.data_ptr() for tensor in loaded["model"].values())
     assert embed == head != equal
+
+
+def test_a_state_dict_keeps_its_modules_versions(tmp_path: Path) -> None:
+    state: Any = torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.BatchNorm1d(4)).state_dict()
+    torch.save(state, tmp_path / "in.pt")
+    loaded = safe_load(convert(tmp_path / "in.pt", tmp_path / "out.pt"))
+    assert loaded._metadata == state._metadata
+    assert_identical(loaded, state)
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+@pytest.mark.parametrize("objects", [False, True])
+def test_a_lightning_file_keeps_its_values(objects: bool, zipped: bool, tmp_path: Path) -> None:
+    module = torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.BatchNorm1d(4))
+    settings = {"lr": 1e-3, "sizes": (3, 4), "tags": {"a"}, "größe": [None, True, -(2**70)], "raw": b"\xff"}
+    if objects:
+        settings = argparse.Namespace(**settings, at=tmp_path, dtype=torch.half, seed=np.float32(2))
+    values = {"epoch": 3, "hyper_parameters": settings, "callbacks": {"best": torch.tensor(0.25)}}
+    optimizer = {"state": {0: {"exp_avg": torch.ones(2)}}, "param_groups": []}
+    whole = values | {"state_dict": module.state_dict(), "optimizer_states": [optimizer]}
+    torch.save(whole, tmp_path / "in.ckpt", _use_new_zipfile_serialization=zipped)
+
+    out = convert(tmp_path / "in.ckpt", tmp_path / "out.ckpt", "--dtype", "f16", "--keep-values")
+    loaded = torch.load(out, weights_only=not objects)
+    weights = loaded.pop("state_dict")
+    assert loaded == values
+    assert weights._metadata == module.state_dict()._metadata
+    assert_identical(weights, module.half().state_dict())
+
+
+def test_nested_weights_need_a_root_for_their_values_to_be_kept(tmp_path: Path) -> None:
+    weights = {"w": torch.ones(2)}
+    torch.save({"net": weights, "step": 7}, tmp_path / "in.pt")
+    with pytest.raises(AssertionError, match="--root net"):
+        convert(tmp_path / "in.pt", tmp_path / "out.pt", "--keep-values")
+    loaded = safe_load(convert(tmp_path / "in.pt", tmp_path / "out.pt", "--keep-values", "--root", "net"))
+    assert loaded["step"] == 7
+    assert_identical(loaded["net"], weights)
 
 
 def test_safetensors_metadata(tmp_path: Path) -> None:

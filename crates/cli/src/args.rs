@@ -98,6 +98,9 @@ pub(crate) struct Convert {
     /// Put torch or Paddle output under a key
     #[arg(long, value_name = "KEY", help_heading = "Output")]
     pub(crate) wrap: Option<String>,
+    /// From torch to torch, keep what is not weights too, such as `hyper_parameters`
+    #[arg(long, help_heading = "Output")]
+    pub(crate) keep_values: bool,
     /// Set a metadata key; @FILE as the value reads a file
     #[arg(long, value_name = "KEY[:TYPE]=VALUE", help_heading = "Output")]
     pub(crate) meta: Vec<MetadataEdit>,

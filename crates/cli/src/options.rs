@@ -46,6 +46,7 @@ impl Convert {
         options.metadata = self.drop_meta.iter().map(MetadataEdit::remove).collect();
         options.metadata.extend_from_slice(&self.meta);
         options.wrap.clone_from(&self.wrap);
+        options.keep_values = self.keep_values;
         options.max_shard_size = self.max_shard_size;
         options.part = self.part;
         options.writer =

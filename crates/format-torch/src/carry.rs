@@ -1,5 +1,7 @@
 //! What goes from one torch file into another besides the weights.
 
+use std::collections::HashSet;
+
 use tensorferry_archive::Extent;
 use tensorferry_pickle::{Node, Pickler, Replacements};
 use tensorferry_store::{Checkpoint, Error, Layout, Notice, Plain, Result, TensorStore, text};
@@ -17,7 +19,7 @@ pub(crate) fn with_versions(
     source: &Checkpoint,
 ) -> Result<Layout> {
     let Some(versions) = &source.values.module_versions else { return write::layout(store, key) };
-    let is_renamed = store.names().any(|name| source.get(name).is_none());
+    let is_renamed = is_renamed(store, source, versions);
     if is_renamed || !versions.entries().iter().all(is_version) {
         let why = if is_renamed { "goes by the old names" } else { "has more than versions in it" };
         let notice = Notice::note(format!("left out the state dict's `_metadata`, which {why}"));
@@ -35,6 +37,13 @@ pub(crate) fn with_versions(
         })
     })?;
     output.finish(pickler)
+}
+
+/// Whether a tensor is new, or none is in a layer that `versions` lists.
+fn is_renamed(store: &dyn TensorStore, source: &Checkpoint, versions: &Plain) -> bool {
+    let listed: HashSet<&str> = versions.entries().iter().filter_map(|it| it.0.as_str()).collect();
+    let is_listed = |name: &str| listed.contains(name.rsplit_once('.').unwrap_or_default().0);
+    store.names().any(|name| source.get(name).is_none()) || !store.names().any(is_listed)
 }
 
 /// Whether an entry is a layer's name with a dict of numbers and flags.

@@ -143,18 +143,8 @@ impl Format {
         }
     }
 
-    pub(crate) fn layout(self, store: &dyn TensorStore, wrap: Option<&str>) -> Result<Layout> {
-        match (self, wrap) {
-            #[cfg(feature = "torch")]
-            (Self::Torch, Some(key)) => tensorferry_torch::layout_under(store, key),
-            #[cfg(feature = "paddle")]
-            (Self::Paddle, Some(key)) => tensorferry_paddle::layout_under(store, key),
-            _ => dispatch!(self, layout(store), Err(self.not_built())),
-        }
-    }
-
-    /// Like [`layout`](Self::layout), with what the format can keep of `source` besides tensors.
-    pub(crate) fn layout_like(
+    /// Plans the file, with what the format can keep of `source` besides its tensors.
+    pub(crate) fn layout(
         self,
         store: &dyn TensorStore,
         wrap: Option<&str>,
@@ -163,12 +153,14 @@ impl Format {
     ) -> Result<Layout> {
         if keep_values && (self != Self::Torch || source.format != self.name()) {
             return Err(Error::invalid("values can be kept only from torch to torch")
-                .with_help("leave out `--keep-values`"));
+                .with_help("leave out `--keep-values`, or for a torch input, pass `--to torch`"));
         }
-        match self {
+        match (self, wrap) {
             #[cfg(feature = "torch")]
-            Self::Torch => tensorferry_torch::layout_like(store, wrap, source, keep_values),
-            _ => self.layout(store, wrap),
+            (Self::Torch, _) => tensorferry_torch::layout_like(store, wrap, source, keep_values),
+            #[cfg(feature = "paddle")]
+            (Self::Paddle, Some(key)) => tensorferry_paddle::layout_under(store, key),
+            _ => dispatch!(self, layout(store), Err(self.not_built())),
         }
     }
 

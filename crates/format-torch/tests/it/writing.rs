@@ -114,7 +114,7 @@ fn codes(layout: &Layout) -> Vec<&str> {
 
 #[test]
 fn a_state_dict_keeps_its_modules_versions_unless_it_is_renamed() -> Result<()> {
-    let source = read(&fixture("training.pt"))?;
+    let source = read(&fixture("lightning.ckpt"))?;
     assert!(source.values.module_versions.is_some());
     let copy = read(&layout_like(&source, Some("model"), &source, false)?.to_bytes()?)?;
     assert_eq!(
@@ -132,11 +132,13 @@ fn a_state_dict_keeps_its_modules_versions_unless_it_is_renamed() -> Result<()> 
 
 #[test]
 fn kept_values_surround_the_new_weights() -> Result<()> {
-    for name in ["training.pt", "training-big-endian.pt"] {
+    for name in ["lightning.ckpt", "lightning-big-endian.ckpt"] {
         let source = read(&fixture(name))?;
         let mut halved = TensorMap::new();
         for (name, tensor) in &source.tensors {
-            halved.insert(name, tensor.cast(DType::F16)?)?;
+            if tensor.dtype().is_float() {
+                halved.insert(name, tensor.cast(DType::F16)?)?;
+            }
         }
         let layout = layout_like(&halved, None, &source, true)?;
         assert!(codes(&layout).contains(&"optimizer-left-out"));
@@ -146,12 +148,14 @@ fn kept_values_surround_the_new_weights() -> Result<()> {
         let (old, new) = (source.values.read()?.unwrap(), copy.values.read()?.unwrap());
         let others = |tree: &Plain| {
             let is_other = |(key, _): &&(Plain, Plain)| {
-                key.as_str() != source.root.as_deref() && key.as_str() != Some("optimizer")
+                key.as_str() != source.root.as_deref() && key.as_str() != Some("optimizer_states")
             };
             format!("{:?}", Vec::from_iter(tree.entries().iter().filter(is_other)))
         };
         assert_eq!(others(&new), others(&old));
-        assert!(new.get("epoch").is_some() && new.get("optimizer").is_none());
+        let best = new.get("best").and_then(Plain::as_tensor).unwrap();
+        assert_eq!(best.to_vec::<f32>()?, [0.25]);
+        assert!(new.get("epoch").is_some() && new.get("optimizer_states").is_none());
     }
     Ok(())
 }
@@ -159,7 +163,7 @@ fn kept_values_surround_the_new_weights() -> Result<()> {
 #[test]
 fn values_that_cannot_be_kept_are_an_error() -> Result<()> {
     for (name, key, words) in
-        [("module.pt", None, "not in a dict"), ("training.pt", Some("other"), "their own key")]
+        [("module.pt", None, "not in a dict"), ("lightning.ckpt", Some("other"), "their own key")]
     {
         let source = read(&fixture(name))?;
         let error = layout_like(&source, key, &source, true).unwrap_err();

@@ -31,9 +31,14 @@ impl Pickle {
         let (mut left_out, mut optimizers) = (HashSet::new(), Vec::new());
         let access = graph.access_as_root(root.vertex).unwrap_or(Access::Listed);
         for edge in graph.edges(root.vertex) {
-            if graph.follow(edge, access).is_some() {
-                left_out.insert((node(root.vertex), self.node(edge.child)));
+            let Some(child) = graph.follow(edge, access) else { continue };
+            // Its tensors would come out with flat names, and its other values not at all.
+            if !graph.is_tensor(child) {
+                let path = graph.path(root.path.as_deref(), edge);
+                return Err(cannot(&format!("the weights are nested, as in `{path}`"))
+                    .with_help(format!("name the dict that has them, as in `--root {path}`")));
             }
+            left_out.insert((node(root.vertex), self.node(edge.child)));
         }
 
         let mut way_down: HashSet<usize> = root.ancestors.iter().map(|above| above.0).collect();

@@ -7,7 +7,7 @@ use tensorferry_store::text::list;
 use tensorferry_store::{FileSet, Folder, Layout, LocalFolder};
 
 use super::ConvertOptions;
-use crate::{Error, Format, Notice, Result, TensorMap};
+use crate::{Checkpoint, Error, Format, Notice, Result, TensorMap};
 
 /// Where the output goes, and how it is divided.
 #[derive(Clone)]
@@ -16,6 +16,7 @@ pub(super) struct Destination {
     pub(super) is_folder: bool,
     max_shard_size: Option<u64>,
     share: Option<Share>,
+    keep_values: bool,
 }
 
 /// The shards that one of several runs writes. They are neighbours, as their sources then are too.
@@ -37,6 +38,8 @@ pub(super) struct Weights<'a> {
     pub(super) tensors: &'a TensorMap,
     pub(super) format: Format,
     pub(super) wrap: Option<&'a str>,
+    /// What the tensors were made from, of which a format may keep more than them.
+    pub(super) source: &'a Checkpoint,
 }
 
 /// A checkpoint's files.
@@ -69,7 +72,13 @@ impl Destination {
             Some((part, count)) => Some(Share { index: part - 1, count }),
         };
         let is_folder = text.ends_with(is_separator) || path.is_dir();
-        Ok(Self { path: path.to_owned(), is_folder, max_shard_size: options.max_shard_size, share })
+        Ok(Self {
+            path: path.to_owned(),
+            is_folder,
+            max_shard_size: options.max_shard_size,
+            share,
+            keep_values: options.keep_values,
+        })
     }
 
     /// The path, if it is a file's.
@@ -176,9 +185,10 @@ impl Destination {
     }
 
     fn lay_out(&self, weights: &Weights<'_>, name: &str) -> Result<Shards> {
-        let Weights { tensors, format, wrap } = *weights;
+        let Weights { tensors, format, wrap, source } = *weights;
+        let layout = |store: &TensorMap| format.layout(store, wrap, source, self.keep_values);
         let Some(max_bytes) = self.max_shard_size else {
-            return Ok(Shards { parts: vec![format.layout(tensors, wrap)?], index: None });
+            return Ok(Shards { parts: vec![layout(tensors)?], index: None });
         };
         match format {
             #[cfg(feature = "gguf")]
@@ -204,7 +214,7 @@ impl Destination {
             let names: Vec<_> = places.map(|i| shards::part_name(name, i, stores.len())).collect();
             index = Some(shards::index_layout(names.iter().map(String::as_str).zip(&stores))?);
         }
-        let parts = stores.iter().map(|store| format.layout(store, wrap));
+        let parts = stores.iter().map(layout);
         Ok(Shards { parts: parts.collect::<Result<_>>()?, index })
     }
 }

@@ -16,6 +16,9 @@ use super::{PlannedFile, PlannedOutput, PlannedTensor, Report, audit, companions
 use crate::open::folder::{is_weights, library_stem, without_variant};
 use crate::{Error, Format, Model, Notice, Result, TensorMap};
 
+/// The codes with which a reader speaks of what `--keep-values` keeps after all.
+const VALUES_LEFT_OUT: [&str; 3] = ["outside-root", "plain-values-left-out", "inside-objects"];
+
 /// What a conversion will write, and what it will say.
 #[derive(Debug)]
 pub(super) struct Draft {
@@ -104,6 +107,9 @@ impl Draft {
                 report.notices.push(Notice::warning(message).with_code("part-replaces"));
             }
         }
+        if request.options.keep_values {
+            report.notices.retain(|notice| !VALUES_LEFT_OUT.contains(&notice.code()));
+        }
         let mut said = HashSet::new();
         report.notices.retain(|notice| said.insert(notice.clone()));
     }
@@ -122,8 +128,12 @@ impl Draft {
         let notices = &mut self.report.notices;
         let name = name_in_folder(output, format, job, notices)?;
         let wrap = job.request.options.wrap.as_deref().or(output.wrap.as_deref());
-        let weights =
-            Weights { tensors: &output.tensors, format, wrap: wrap.filter(|_| format.nests()) };
+        let weights = Weights {
+            tensors: &output.tensors,
+            format,
+            wrap: wrap.filter(|_| format.nests()),
+            source: job.model.checkpoint(),
+        };
         let path = destination.add(&weights, &name, &mut self.files, notices)?;
         self.report.outputs.push(planned(output, &path, format, &job.model));
 

@@ -73,8 +73,10 @@ fn quantise(
             format!("`--imatrix`, `--tensor-type` and `--target-size` are not for {format}");
         return Err(Error::unsupported(message).with_help("end the output in .gguf"));
     }
-    let size_of =
-        |tensors: &TensorMap| request.destination.size_of(&Weights { tensors, format, wrap: None });
+    let source = job.model.checkpoint();
+    let size_of = |tensors: &TensorMap| {
+        request.destination.size_of(&Weights { tensors, format, wrap: None, source })
+    };
     let workers = request.options.writer.workers();
     quantiser.apply(
         output,

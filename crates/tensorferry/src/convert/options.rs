@@ -56,6 +56,9 @@ pub struct ConvertOptions {
     pub metadata: Vec<MetadataEdit>,
     /// Puts torch or Paddle output under this key.
     pub wrap: Option<String>,
+    /// From torch to torch, keeps what the file has beside its weights, such as `hyper_parameters`,
+    /// but not an optimizer's state.
+    pub keep_values: bool,
     /// Writes shards with an index, or a split GGUF, of at most this many bytes of tensors each.
     pub max_shard_size: Option<u64>,
     /// `(k, n)` writes only the `k`th of `n` shares of the shards, counting from 1. All the shares
@@ -89,6 +92,7 @@ impl Default for ConvertOptions {
             allow_incomplete: false,
             metadata: Vec::new(),
             wrap: None,
+            keep_values: false,
             max_shard_size: None,
             part: None,
             writer: Writer::new(),

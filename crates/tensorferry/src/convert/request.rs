@@ -113,6 +113,10 @@ impl<'a> Request<'a> {
             let help = "give the base as the input, and each adapter with `--lora`";
             return refuse("`--base` is for one adapter, which is the input", help);
         }
+        if options.keep_values && options.max_shard_size.is_some() {
+            let help = "leave out `--keep-values` or `--max-shard-size`";
+            return refuse("shards have no place for values that are not tensors", help);
+        }
         if options.mmproj {
             if !self.is_automatic && !self.recipe.as_ref().is_some_and(Recipe::is_projector) {
                 let message = "`--mmproj` chooses a projector's recipe, and `--recipe` another";

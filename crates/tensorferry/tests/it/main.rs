@@ -9,6 +9,7 @@ mod pairs;
 mod publishing;
 mod scripts;
 mod training;
+mod values;
 mod vision_language;
 
 use std::hash::{DefaultHasher, Hash, Hasher};

@@ -1,6 +1,7 @@
 """Usage: training_worker.py FOLDER
 
-Saves one model from four real ranks, in each of the ways that torch offers, and once whole.
+Saves one model from four real ranks, in each of the ways that torch offers, and once whole. It also
+saves the model that is in FOLDER/llama as a distributed checkpoint.
 """
 
 import multiprocessing
@@ -12,6 +13,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from safetensors.torch import load_file
 from torch import nn
 from torch.distributed._shard import _shard_tensor
 from torch.distributed._shard.sharding_spec import ChunkShardingSpec
@@ -75,9 +77,16 @@ def save_two_axes(out: Path) -> None:
 def save_sharded_tensors(out: Path) -> None:
     state: dict[str, Any] = build().state_dict()
     places: Any = [f"rank:{rank}/cpu" for rank in range(RANKS)]
-    for name, axis in {"0.weight": 0, "1.weight": 1, "2.weight": 0}.items():
+    for name, axis in {"0.weight": 0, "1.weight": 1}.items():
         state[name] = _shard_tensor(state[name], ChunkShardingSpec(dim=axis, placements=places))
     save_per_rank(state, out / "sharded-tensor", "pytorch_model_fsdp_rank{}.bin")
+
+
+def save_llama(out: Path) -> None:
+    mesh = init_device_mesh("cpu", (RANKS,))
+    weights = load_file(out / "llama" / "model.safetensors")
+    shards = {name: distribute_tensor(value, mesh, [Shard(-1)]) for name, value in weights.items()}
+    dcp.save({"model": shards}, checkpoint_id=out / "dcp-llama")
 
 
 def run(rank: int, out: Path) -> None:
@@ -85,6 +94,7 @@ def run(rank: int, out: Path) -> None:
     save_fsdp(out)
     save_two_axes(out)
     save_sharded_tensors(out)
+    save_llama(out)
     dist.barrier()
     dist.destroy_process_group()
 

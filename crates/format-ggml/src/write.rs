@@ -129,7 +129,9 @@ impl<'a> Encoder<'a> {
                 self.u32(self.blocks * BLOCKS_FACTOR + number);
             }
             Field::FileType => self.field(Field::U32(FILE_TYPE))?,
-            Field::FileTypeOf(name) => self.file_type_of(name).map_err(|error| error.in_tensor(name))?,
+            Field::FileTypeOf(name) => {
+                self.file_type_of(name).map_err(|error| error.in_tensor(name))?
+            }
             Field::VocabSize(key) => {
                 if self.metadata.get(key).is_some() {
                     let stated = self.integer(key, u32::MAX)?;
@@ -285,7 +287,7 @@ impl<'a> Encoder<'a> {
         if !lost.is_empty() {
             let (count, keys) = (text::count(lost.len(), "metadata key"), text::list(lost));
             let message = format!("the GGML header has no place for {count}: {keys}");
-notices.push(Notice::note(message).with_code("metadata-left-out"));
+            notices.push(Notice::note(message).with_code("metadata-left-out"));
         }
         notices.into_iter().for_each(|notice| self.layout.push_notice(notice));
         self.layout

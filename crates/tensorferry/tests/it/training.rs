@@ -44,8 +44,13 @@ fn is_called_a_part(model: &Model) -> bool {
 fn a_folder_opens_as_the_model_that_its_library_makes_of_it() -> Result<()> {
     for kind in KINDS {
         let folder = repository(FIXTURES).join(kind);
-        let expected = tensorferry::open(folder.with_extension("safetensors"))?;
-        assert_eq!(content(&tensorferry::open(folder)?)?, content(&expected)?, "{kind}");
+        let mut expected = content(&tensorferry::open(folder.with_extension("safetensors"))?)?;
+        if kind == "zero1" {
+            // In this stage DeepSpeed's script loses the frozen weight.
+            let frozen = content(&tensorferry::open(folder.with_file_name("zero2.safetensors"))?)?;
+            expected.insert("2.weight".into(), frozen["2.weight"].clone());
+        }
+        assert_eq!(content(&tensorferry::open(folder)?)?, expected, "{kind}");
     }
     Ok(())
 }

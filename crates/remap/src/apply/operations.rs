@@ -55,7 +55,11 @@ impl<'a> Pipeline<'a> {
             return Err(rule.place.error(message, "add or remove some"));
         }
         let constant = scope.eval_optional(rule.values.as_ref(), |list| {
-            let values = list.as_list()?.iter().map(|x| Ok(x.as_f64()? as f32));
+            let items = match list {
+                Val::Long(items) => items.iter().map(|item| Val::from(&item)).collect(),
+                _ => list.as_list()?.to_vec(),
+            };
+            let values = items.iter().map(|x| Ok(x.as_f64()? as f32));
             Tensor::from_vec(values.collect::<Result<Vec<f32>>>()?, &[list.len()?])
         })?;
         let cast = match &rule.cast {

@@ -110,7 +110,9 @@ fn plan_model(model: &Model, request: &Request<'_>, draft: &mut Draft) -> Result
         let (job, plan) = adapter::plan(model, base, request)?;
         return draft.add(plan, &job);
     }
-    let job = Job::new(prepare::prepare(model, request)?, request)?;
+    let mut request = request.clone();
+    let model = prepare::prepare(model, &mut request)?;
+    let job = Job::new(model, &request)?;
     for precision in &request.precisions {
         draft.add(job.run(precision.as_ref())?, &job)?;
     }

@@ -16,12 +16,14 @@ use crate::{DType, Error, Format, Inputs, Model, Notice, Recipe, Result, TensorS
 
 /// The recipe that brings Meta's and Mistral's own layout to that of transformers.
 const FROM_META: &str = "meta";
+/// Its further input, and its variables for what `params.json` may not say.
+const FOR_META: [&str; 3] = ["tokenizer", "context", "rope_factor"];
 
 /// Runs the steps that are asked for or implied, and then the filter.
-pub(super) fn prepare(model: &Model, request: &Request<'_>) -> Result<Model> {
-    let (options, format) = (request.options, request.format());
+pub(super) fn prepare(model: &Model, request: &mut Request<'_>) -> Result<Model> {
+    let (options, format) = (request.options, request.format().ok());
     // A recipe's outputs may each have a format of their own, so none need be known yet.
-    let is_for_ggml = format.is_ok_and(Format::is_ggml_family);
+    let is_for_ggml = format.is_some_and(Format::is_ggml_family);
     let opener = &model.opener;
     let (mut model, adapters) = match &options.base {
         Some(base) => (opener.open(base)?, vec![model.clone()]),
@@ -33,7 +35,7 @@ pub(super) fn prepare(model: &Model, request: &Request<'_>) -> Result<Model> {
         let others = open_all(&model, &options.average)?.into_iter().map(|other| other.contents);
         model = model.then(|first| steps::average([first].into_iter().chain(others).collect()))?;
     }
-    if is_for_ggml && request.is_automatic {
+    if format == Some(Format::Gguf) && request.is_automatic {
         model = leave_metas_layout(model, request)?;
     }
     if options.dequantize {
@@ -100,16 +102,23 @@ fn is_packed(model: &mut Model) -> Result<bool> {
 }
 
 /// The recipes for GGUF read the layout of transformers, so Meta's is brought to that first.
-fn leave_metas_layout(mut model: Model, request: &Request<'_>) -> Result<Model> {
+fn leave_metas_layout(mut model: Model, request: &mut Request<'_>) -> Result<Model> {
     if model.contents.files().open("params.json")?.is_none() {
         return Ok(model);
     }
-    let Ok(recipe) = Recipe::built_in(FROM_META) else { return Ok(model) };
-    let inputs = Inputs::new(model.as_input()).limits(model.limits().clone());
+    let (recipe, options) = (Recipe::built_in(FROM_META)?, request.options);
+    let mut inputs = Inputs::new(model.as_input()).limits(model.limits().clone());
     if !recipe.detects(&inputs)? {
         return Ok(model);
     }
-    let mut plan = recipe.apply(&inputs, &request.options.builtins)?;
+    request.spent = &FOR_META;
+    for (name, value) in options.set.iter().filter(|(name, _)| FOR_META.contains(&name.as_str())) {
+        inputs = inputs.set(name, value);
+    }
+    for (name, path) in options.with.iter().filter(|(name, _)| FOR_META.contains(&name.as_str())) {
+        inputs = inputs.with(name, model.opener.open_input(path, InputKind::File)?.0);
+    }
+    let mut plan = recipe.apply(&inputs, &options.builtins)?;
     let output = plan.outputs.swap_remove(0);
 
     let contents = &mut model.contents;
@@ -122,6 +131,7 @@ fn leave_metas_layout(mut model: Model, request: &Request<'_>) -> Result<Model> 
     contents.checkpoint.tensors = output.tensors;
     contents.checkpoint.notices.extend(plan.notices);
     model.is_folder = true;
+    use_given_config(&mut model, request)?;
     Ok(model)
 }
 

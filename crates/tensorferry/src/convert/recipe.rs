@@ -25,10 +25,10 @@ impl<'a> Job<'a> {
         let mut job =
             Self { request, model, recipe: request.recipe.clone(), further: IndexMap::new() };
         let mut notices = Vec::new();
-        job.open_further_inputs(&mut notices)?;
         if request.is_automatic {
             job.recipe = choose::automatic(&job.model, &job.inputs(), request, &mut notices)?;
         }
+        job.open_further_inputs(&mut notices)?;
         if job.is_way_back() {
             // The config is made from the metadata, so the edits have to come first.
             let metadata = job.model.contents.checkpoint.tensors.metadata_mut();
@@ -85,13 +85,18 @@ impl<'a> Job<'a> {
             inputs = inputs.with(name, input);
         }
         for (name, value) in &options.set {
-            inputs = inputs.set(name, value);
+            if !self.request.spent.contains(&name.as_str()) {
+                inputs = inputs.set(name, value);
+            }
         }
         inputs
     }
 
     fn open_further_inputs(&mut self, notices: &mut Vec<Notice>) -> Result<()> {
         for (name, path) in &self.request.options.with {
+            if self.request.spent.contains(&name.as_str()) {
+                continue;
+            }
             let mut declared = self.recipe.iter().flat_map(Recipe::inputs);
             let kind = declared.find(|spec| spec.name == *name).map(|spec| spec.kind);
             let (mut input, checkpoint) = match kind {

@@ -24,6 +24,8 @@ pub(super) struct Request<'a> {
     pub(super) recipe: Option<Recipe>,
     /// Whether a built-in recipe is to be looked for.
     pub(super) is_automatic: bool,
+    /// The names of `--set` and `--with` that were for an earlier recipe.
+    pub(super) spent: &'static [&'static str],
     /// What has the last word on the dtypes, if more than a mix's name is asked for.
     pub(super) quantiser: Option<Arc<Quantiser>>,
     /// The options' built-ins, whose mixes may be left to the quantiser.
@@ -54,6 +56,7 @@ impl<'a> Request<'a> {
             precisions: precisions(options.dtype.as_deref())?,
             recipe,
             is_automatic: matches!(options.recipe, RecipeChoice::Automatic),
+            spent: &[],
         };
         request.check()?;
         Ok(request)

@@ -22,13 +22,13 @@ PROGRAMS = Path(sys.prefix).parent / "whisper" / "bin"
 SENTENCE = "the ferry leaves the island at noon and comes back in the evening"
 # The `digest` of what whisper.cpp's convert-h5-to-ggml.py makes of each model. No package has that script.
 OF_THE_CONVERTER = {
-    "tiny": "TINY",
-    "small": "SMALL",
+    "tiny": "71f77a199c588c2ac528ba96a861c860f30823fa6cb2b3ea6c2cfb2aecf0af59",
+    "small": "a2a1235078f0427bc3f7803bb1ea40255134b363e062eeacc87b5d7eee71d46a",
 }
 # The SHA-256 of the arrays in the mel_filters.npz of OpenAI's package.
 FILTERS = {
-    80: "F80",
-    128: "F128",
+    80: "4f2701b1d287d74a0dc9871026e9519d98cb76426615f2539b0d151a0ae4ec2e",
+    128: "2a5f9822897750e047c85dea37cc268d3be0ecfd23c28a5f10da129d99d05afe",
 }
 
 
@@ -82,7 +82,7 @@ def to_ggml(source, target, *options):
     return convert(source, target, "--to", "ggml", *options)
 
 
-@pytest.mark.parametrize("size", ["tiny", pytest.param("small", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("size", ["tiny", pytest.param("small", marks=pytest.mark.extra)])
 def test_the_files_are_those_of_whisper_cpps_tools_and_transcribe(size, speech, tmp_path):
     ours = to_ggml(download(size), tmp_path / "ours", "--dtype", "f16,q8_0,q5_0,q5_1")
     (f16,) = ours.glob("*-F16.bin")

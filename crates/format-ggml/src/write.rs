@@ -158,6 +158,17 @@ impl<'a> Encoder<'a> {
         let edition = if self.header.container == Container::Ggml { self.blocks } else { 0 };
         self.written.extend([FILE_TYPE, BLOCKS_EDITION]);
         self.u32(edition * BLOCKS_FACTOR + number);
+
+        // What the program expects in f32 is not a matrix to it.
+        let mut others = self.store.entries()?;
+        others
+            .retain(|(_, it)| it.shape().len() == 2 && ![dtype, DType::F32].contains(&it.dtype()));
+        if !others.is_empty() {
+            let names = text::folded_list(others.iter().map(|entry| entry.0));
+            let message =
+                format!("the program will not load matrices that are not {dtype}: {names}");
+            self.layout.push_notice(Notice::warning(message).with_code("mixed-matrices"));
+        }
         Ok(())
     }
 
@@ -278,6 +289,8 @@ impl<'a> Encoder<'a> {
         {
             self.written.push(ARCHITECTURE);
         }
+        // safetensors' mark of the framework says nothing about the model.
+        self.written.push("format");
         let lost: Vec<&str> = self
             .metadata
             .iter()

@@ -36,12 +36,15 @@ pub(super) fn mel_filters(call: &Call<'_>) -> Result<Built> {
     let spacing = to_mel(rate / 2.0) / (f64::from(bins) + 1.0);
     let mut filters = Vec::new();
     for bin in 0..bins {
-        let [start, peak, end] = [0.0, 1.0, 2.0].map(|at| to_hz((f64::from(bin) + at) * spacing));
+        let edge = |at: f64| to_hz((f64::from(bin) + at) * spacing).min(rate / 2.0);
+        let (start, peak, end) = (edge(0.0), edge(1.0), edge(2.0));
         for column in 0..columns {
             let hz = f64::from(column) * rate / f64::from(window);
-            let height = f64::min((hz - start) / (peak - start), (end - hz) / (end - peak));
-            // librosa, which made the filters that Whisper learnt with, rounds before it scales.
-            filters.push(f64::from(height.max(0.0) as f32) * (2.0 / (end - start)));
+            // Whisper learnt with librosa's filters. To have their bits, the first is a negative
+            // zero, and each is rounded before it is scaled.
+            let height = f64::min(-(start - hz) / (peak - start), (end - hz) / (end - peak));
+            let height = if height < 0.0 { 0.0 } else { height as f32 };
+            filters.push(f64::from(height) * (2.0 / (end - start)));
         }
     }
     let mut built = Built::default();

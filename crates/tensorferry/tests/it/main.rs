@@ -11,6 +11,7 @@ mod scripts;
 mod training;
 mod values;
 mod vision_language;
+mod whisper;
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::{Path, PathBuf};

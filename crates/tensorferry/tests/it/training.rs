@@ -8,7 +8,7 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use tensorferry::{Model, Result, Tensor, TensorMap, TensorStore};
 
-use crate::{Scratch, model, repository};
+use crate::{Scratch, model, repository, says, values};
 
 const FIXTURES: &str = "crates/tensorferry/tests/fixtures/training";
 const KINDS: [&str; 5] = ["zero1", "zero2", "zero3", "dcp", "dtensor"];
@@ -170,4 +170,38 @@ fn metas_files_are_joined_along_each_layers_own_axis() -> Result<()> {
         assert!(error.message().contains("consolidated.03.pth"), "{error}");
     }
     Ok(())
+}
+
+#[test]
+fn metas_layout_goes_to_gguf_with_the_options_of_both_recipes() -> Result<()> {
+    let (scratch, whole) = (Scratch::new(), model(2, &META.replace(" 12 8", " 258 8")));
+    let params = r#"{"dim":8,"n_layers":2,"n_heads":4,"n_kv_heads":2,"norm_eps":1e-5}"#;
+    scratch.write("m/params.json", params);
+    scratch.save(&whole, "m/consolidated.00.pth");
+    scratch.write("tokenizer.model", tiktoken_of_bytes());
+
+    scratch.convert("m", "out.gguf", |options| {
+        options.with = vec![("tokenizer".into(), scratch.path("tokenizer.model"))];
+        options.set = vec![("context".into(), "77".into())];
+    })?;
+    let file = scratch.open("out.gguf");
+    assert_eq!(file.metadata().get("llama.context_length").unwrap().as_integer(), Some(77u32));
+    // Meta and llama.cpp rotate the same pairs.
+    assert_eq!(
+        values(&file, "blk.1.attn_k.weight"),
+        values(&whole, "layers.1.attention.wk.weight")
+    );
+
+    let report = scratch.convert("m", "out/", scratch.recipe("meta", &[]))?;
+    assert!(says(&report, "--with tokenizer=") && says(&report, "--set context="));
+    assert_eq!(scratch.json("out/config.json")["intermediate_size"], 16);
+    Ok(())
+}
+
+/// A tiktoken file that has each byte and no merges.
+fn tiktoken_of_bytes() -> String {
+    let digits: Vec<char> =
+        ('A'..='Z').chain('a'..='z').chain('0'..='9').chain(['+', '/']).collect();
+    let line = |byte: usize| format!("{}{}== {byte}\n", digits[byte / 4], digits[byte % 4 * 16]);
+    (0..256).map(line).collect()
 }

@@ -21,7 +21,8 @@ pub(super) struct Change {
     /// Whether the dtype of its result is the tensor's own, rather than one to compute in.
     pub(super) sets_dtype: bool,
     apply: Apply,
-    /// Whether a quantised tensor may be decoded for it, because a dtype was asked for.
+    /// Whether a quantised tensor may be decoded for it, because the user or the recipe has
+    /// asked for a dtype.
     may_decode: bool,
 }
 
@@ -31,7 +32,7 @@ impl Change {
         scope: &Scope<'_>,
         apply: impl Fn(&Tensor) -> Result<Tensor> + 'static,
     ) -> Self {
-        let may_decode = scope.inputs.dtype.is_some();
+        let may_decode = matches!(super::dtypes::requested(scope), Ok(Some(_)));
         Self { words, sets_dtype: false, apply: Box::new(apply), may_decode }
     }
 

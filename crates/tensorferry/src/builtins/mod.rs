@@ -3,6 +3,7 @@
 mod card;
 pub(crate) mod mix;
 mod native_tokenizer;
+mod mxfp4;
 mod rope;
 mod speech;
 mod tokenizer;
@@ -18,6 +19,7 @@ pub fn builtins() -> Builtins {
         .with_function("byte-tokens", speech::byte_tokens)
         .with_function("native-tokenizer", native_tokenizer::convert)
         .with_function("llama3-rope-factors", rope::factors)
-        .with_function("llama3-rope-settings", rope::settings);
+        .with_function("llama3-rope-settings", rope::settings)
+        .with_operation("mxfp4", mxfp4::repack);
     mix::with_mixes(tokenizer::with_tokenizers(functions))
 }

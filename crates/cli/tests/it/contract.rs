@@ -137,6 +137,29 @@ fn the_json_of_diff() {
 }
 
 #[test]
+fn stages_of_unequal_depth_fold_to_true_ranges_with_counts() {
+    let mut entries = Vec::new();
+    for (stage, depth) in [3, 4, 6, 3].into_iter().enumerate() {
+        for block in 0..depth {
+            let offsets = [entries.len(), entries.len() + 1];
+            let entry = json!({"dtype": "U8", "shape": [1], "data_offsets": offsets});
+            entries.push((format!("stages.{stage}.layers.{block}.w"), entry));
+        }
+    }
+    let workspace = Workspace::new();
+    workspace.write_safetensors("m.safetensors", &Value::from_iter(entries).to_string(), 16);
+    let out = workspace.run("inspect m.safetensors").out;
+    let rows = out.lines().filter(|line| line.contains("stages."));
+    let rows = rows.map(|line| Vec::from_iter(line.split_whitespace().take(2)).join(" "));
+    let expected = [
+        "stages.{0,3}.layers.{0..2}.w 6",
+        "stages.1.layers.{0..3}.w 4",
+        "stages.2.layers.{0..5}.w 6",
+    ];
+    assert_eq!(Vec::from_iter(rows), expected);
+}
+
+#[test]
 fn stats_count_nan_and_inf_and_leave_them_out_of_the_rest() {
     let workspace = Workspace::new();
     let mut model = tensorferry::TensorMap::new();

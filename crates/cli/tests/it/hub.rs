@@ -136,6 +136,15 @@ fn only_the_chosen_tensors_are_downloaded() {
 }
 
 #[test]
+fn a_part_downloads_only_its_share() {
+    let workspace = Workspace::new();
+    workspace.write_many("m/model.safetensors", 9, 200_000);
+    let server = workspace.serve("m", |_, answer| answer);
+    succeeds(workspace.run_on(&server, "convert hf://a/b out/ --max-shard-size 200KB --part 2/3"));
+    assert!((600_000..620_000).contains(&downloaded(&server)), "{:?}", server.ranges());
+}
+
+#[test]
 fn shards_are_opened_side_by_side() {
     let workspace = Workspace::new();
     workspace.write_many("many.safetensors", 6, 1000);

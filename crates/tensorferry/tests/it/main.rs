@@ -1,11 +1,13 @@
 //! Across the crates, through the front door.
 
+mod adapters;
 mod compare;
 mod every_recipe;
 mod folders;
 mod inspect;
 mod llama;
 mod pairs;
+mod parts;
 mod publishing;
 mod scripts;
 mod training;

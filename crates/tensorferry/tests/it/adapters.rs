@@ -1,0 +1,112 @@
+//! Adapters for llama.cpp, and quantised models in `inspect` and `diff`.
+
+use serde_json::json;
+use tensorferry::{
+    ConvertOptions, DType, DiffOptions, InspectOptions, Report, Result, Tensor, TensorMap,
+    TensorStore,
+};
+
+use crate::{Scratch, model, values};
+
+/// The sample as `base`, and an `adapter` on its q and k, whose rows the recipe permutes.
+fn base_and_adapter() -> Scratch {
+    let scratch = Scratch::new();
+    scratch.copy("samples/tiny-llama", "base");
+    let config = json!({"peft_type": "LORA", "r": 2, "lora_alpha": 3, "use_rslora": true});
+    scratch.write("adapter/adapter_config.json", config.to_string());
+    let pairs = "q_proj.lora_A.weight 2 32, q_proj.lora_B.weight 32 2, \
+                 k_proj.lora_A.weight 2 32, k_proj.lora_B.weight 16 2";
+    let lines: Vec<_> = pairs
+        .split(", ")
+        .map(|pair| format!("base_model.model.model.layers.#.self_attn.{pair}"))
+        .collect();
+    scratch.save(&model(2, &lines.join(",")), "adapter/adapter_model.safetensors");
+    scratch
+}
+
+fn write_adapter(scratch: &Scratch, edit: impl FnOnce(&mut ConvertOptions)) -> Result<Report> {
+    scratch.convert("adapter", "adapter.gguf", |options| {
+        options.base = Some(scratch.path("base"));
+        edit(options);
+    })
+}
+
+#[test]
+fn a_gguf_adapter_adds_what_the_merge_does() {
+    let scratch = base_and_adapter();
+    let report = write_adapter(&scratch, |options| options.lora_scale = 0.5).unwrap();
+    assert_eq!((report.recipe.as_deref(), report.tensor_count()), (Some("llama"), 8));
+    scratch.convert("base", "base.gguf", |options| options.dtype = Some("f32".into())).unwrap();
+    let merge = |options: &mut ConvertOptions| {
+        (options.lora, options.lora_scale) = (vec![scratch.path("adapter")], 0.5);
+        options.dtype = Some("f32".into());
+    };
+    scratch.convert("base", "merged.gguf", merge).unwrap();
+
+    let [adapter, base, merged] =
+        ["adapter.gguf", "base.gguf", "merged.gguf"].map(|name| scratch.open(name));
+    let scale = adapter.metadata().get("adapter.lora.alpha").unwrap().as_f64().unwrap() / 2.0;
+    for name in ["blk.0.attn_q.weight", "blk.1.attn_k.weight"] {
+        let [a, b] = ["a", "b"].map(|side| values(&adapter, &format!("{name}.lora_{side}")));
+        let sums = values(&base, name).into_iter().zip(values(&merged, name));
+        for (at, (before, after)) in sums.enumerate() {
+            let (row, column) = (at / 32, at % 32);
+            let product = b[2 * row] * a[column] + b[2 * row + 1] * a[32 + column];
+            assert!((before + scale as f32 * product - after).abs() < 1e-5, "{name} at {at}");
+        }
+    }
+}
+
+#[test]
+fn a_merge_is_rounded_once_to_the_dtype_asked_for() {
+    let scratch = base_and_adapter();
+    scratch.convert("base", "wide/", |options| options.dtype = Some("f32".into())).unwrap();
+    let [from_narrow, from_wide] = ["base", "wide"].map(|base| {
+        let merge = |options: &mut ConvertOptions| {
+            (options.lora, options.dtype) = (vec![scratch.path("adapter")], Some("f16".into()));
+        };
+        scratch.convert(base, "merged.safetensors", merge).unwrap();
+        std::fs::read(scratch.path("merged.safetensors")).unwrap()
+    });
+    assert!(from_narrow == from_wide);
+}
+
+#[test]
+fn what_means_nothing_for_a_gguf_adapter_is_refused() {
+    let scratch = base_and_adapter();
+    let refusal = |edit: &dyn Fn(&mut ConvertOptions)| {
+        write_adapter(&scratch, edit).unwrap_err().message().to_owned()
+    };
+    assert!(refusal(&|options| options.dtype = Some("q4_0".into())).contains("f32, f16 or bf16"));
+    assert!(refusal(&|options| options.max_shard_size = Some(99)).contains("--max-shard-size"));
+    scratch.convert("base", "base.gguf", |_| ()).unwrap();
+    let gguf = scratch.path("base.gguf");
+    assert!(refusal(&|options| options.base = Some(gguf.clone())).contains("no recipe"));
+    assert_eq!(scratch.list(""), ["adapter", "base", "base.gguf"]);
+}
+
+#[test]
+fn a_quantised_model_is_named_and_compared_by_its_weights() {
+    let scratch = Scratch::new();
+    let weight = model(1, "w 4 8").tensor("w").unwrap();
+    let (mut plain, mut packed) = (TensorMap::new(), TensorMap::new());
+    let codes = weight.affine(64.0, 0.0).unwrap().cast(DType::F8E4M3).unwrap();
+    packed.insert("up.weight", codes).unwrap();
+    packed.insert("up.weight_scale", Tensor::from_vec(vec![1f32 / 64.0], &[]).unwrap()).unwrap();
+    plain.insert("up.weight", weight).unwrap();
+    scratch.save(&plain, "plain.safetensors");
+    let config = json!({"quantization_config": {"quant_method": "fp8"}});
+    scratch.write("packed/config.json", config.to_string());
+    scratch.save(&packed, "packed/model.safetensors");
+
+    let (plain, packed) = (scratch.open("plain.safetensors"), scratch.open("packed"));
+    let scheme =
+        |model| tensorferry::inspect(model, &InspectOptions::default()).unwrap().quantisation;
+    assert_eq!((scheme(&plain), scheme(&packed)), (None, Some("fp8".to_owned())));
+
+    let mut options = DiffOptions::default();
+    assert!(!tensorferry::diff(&plain, &packed, &options).unwrap().same);
+    options.atol = Some(0.04);
+    assert!(tensorferry::diff(&plain, &packed, &options).unwrap().same);
+    assert_eq!(tensorferry::diff(&packed, &packed, &options).unwrap().tensors.len(), 2);
+}

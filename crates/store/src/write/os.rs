@@ -47,8 +47,13 @@ pub(super) fn copy_range(_from: &File, _range: Range<u64>, _to: &File, _offset: 
 /// Gives the file its size, and its blocks where that is possible: writing into them is faster.
 pub(super) fn allocate(file: &File, size: u64) -> io::Result<()> {
     #[cfg(target_os = "linux")]
-    if rustix::fs::fallocate(file, rustix::fs::FallocateFlags::empty(), 0, size).is_ok() {
-        return Ok(());
+    match rustix::fs::fallocate(file, rustix::fs::FallocateFlags::empty(), 0, size) {
+        Ok(()) => return Ok(()),
+        // A quota does not show in the disk's free space.
+        Err(full @ (rustix::io::Errno::NOSPC | rustix::io::Errno::DQUOT)) => {
+            return Err(full.into());
+        }
+        Err(_) => {}
     }
     file.set_len(size)
 }

@@ -16,7 +16,7 @@ use tensorferry_store::{Folder, ReadOptions, Source, shards};
 
 use self::location::{Location, Remote};
 pub use self::model::Model;
-use crate::{Checkpoint, Error, ErrorKind, Format, Limits, Notice, Result};
+use crate::{Checkpoint, Error, Format, Limits, Notice, Result};
 
 /// Opens a checkpoint in any format, a model's folder, or an index. Only headers are read.
 pub fn open(path: impl AsRef<Path>) -> Result<Model> {
@@ -63,8 +63,8 @@ impl Opener {
             _ if pipeline::is_in(&location)? => pipeline::open(self, location),
             Ok(None) => Err(diagnose::no_weights(&*location.folder).in_file(&location.shown)),
             Err(error) => match diagnose::interrupted_replacement(&*location.folder) {
-                Some(help) if error.kind() == ErrorKind::NotFound => Err(error.with_help(help)),
-                _ => Err(error),
+                Some(help) => Err(error.with_help(help)),
+                None => Err(error),
             },
         }
     }

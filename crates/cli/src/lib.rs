@@ -5,6 +5,7 @@
 #![doc(hidden)]
 
 mod args;
+mod call;
 mod options;
 mod process;
 mod progress;
@@ -18,6 +19,7 @@ use clap::{CommandFactory, Parser};
 use tensorferry::{Conversion, Error, NoticeKind, Opener, Recipe, Result};
 
 use crate::args::{Cli, Command};
+pub use crate::call::{Control, call};
 use crate::process::Signals;
 use crate::progress::Progress;
 

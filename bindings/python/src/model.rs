@@ -1,0 +1,84 @@
+//! An opened model.
+
+use std::path::PathBuf;
+
+use pyo3::IntoPyObjectExt;
+use pyo3::prelude::*;
+use pyo3::types::PyDict;
+use tensorferry::{Limits, NoticeKind, TensorStore, Value};
+
+use crate::tensor::Tensor;
+use crate::worker;
+
+#[pyclass(frozen, module = "tensorferry._native")]
+pub(crate) struct Model(tensorferry::Model);
+
+#[pymethods]
+impl Model {
+    #[new]
+    fn new(
+        py: Python<'_>,
+        path: PathBuf,
+        root: Option<String>,
+        changed_limits: Vec<(String, u64)>,
+    ) -> PyResult<Self> {
+        worker::run(py, move |mut opener, _| {
+            let mut limits = Limits::default();
+            for (name, value) in changed_limits {
+                limits = limits.with(name.parse()?, value);
+            }
+            if let Some(root) = root {
+                opener = opener.with_root(root);
+            }
+            opener.with_limits(limits).open(path).map(Self)
+        })
+    }
+
+    #[getter]
+    fn format(&self) -> &str {
+        self.0.checkpoint().format
+    }
+
+    fn names(&self) -> Vec<&str> {
+        self.0.names().collect()
+    }
+
+    fn get(&self, name: &str) -> Option<Tensor> {
+        self.0.get(name).map(Tensor)
+    }
+
+    /// Each one's kind, code and message.
+    fn notices(&self) -> Vec<(&str, &str, &str)> {
+        let mut notices = Vec::new();
+        for notice in &self.0.checkpoint().notices {
+            let kind = if notice.kind == NoticeKind::Note { "note" } else { "warning" };
+            notices.push((kind, notice.code(), notice.message.as_str()));
+        }
+        notices
+    }
+
+    fn metadata<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
+        let metadata = PyDict::new(py);
+        for (key, value) in self.0.metadata().iter() {
+            metadata.set_item(key, to_python(py, value)?)?;
+        }
+        Ok(metadata)
+    }
+}
+
+fn to_python(py: Python<'_>, value: &Value) -> PyResult<Py<PyAny>> {
+    match value {
+        Value::Bool(flag) => flag.into_py_any(py),
+        Value::F32(number) => number.into_py_any(py),
+        Value::F64(number) => number.into_py_any(py),
+        Value::Bytes(bytes) => bytes[..].into_py_any(py),
+        Value::Array(items) => {
+            let items = items.iter().map(|item| to_python(py, &item));
+            items.collect::<PyResult<Vec<_>>>()?.into_py_any(py)
+        }
+        _ => match value.as_integer::<i128>() {
+            Some(number) => number.into_py_any(py),
+            None => value.to_string().into_py_any(py),
+        },
+    }
+}

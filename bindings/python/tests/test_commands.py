@@ -1,0 +1,169 @@
+"""The commands as functions, beside the binary."""
+
+import errno
+import json
+import os
+import pickle
+import re
+import signal
+import struct
+import subprocess
+import sys
+import threading
+from pathlib import Path
+from typing import Any
+
+import pytest
+import tensorferry
+from tensorferry import _commands
+
+REPOSITORY = Path(__file__).parents[3]
+LLAMA, CHECKPOINT = REPOSITORY / "samples/tiny-llama", REPOSITORY / "samples/checkpoint.pt"
+BINARY = os.environ["TENSORFERRY"]
+SCRIPT = Path(sys.executable).with_name("tensorferry")
+
+
+@pytest.fixture(autouse=True)
+def in_a_new_folder(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.chdir(tmp_path)
+
+
+def output(*command: object) -> str:
+    return subprocess.run([str(word) for word in command], capture_output=True, text=True, check=False).stdout
+
+
+def contents(folder: str) -> dict[str, bytes]:
+    return {file.name: file.read_bytes() for file in Path(folder).iterdir()}
+
+
+def test_the_package_is_the_installed_one() -> None:
+    assert not Path(tensorferry.__file__).is_relative_to(REPOSITORY)
+    assert (
+        output(BINARY, "--version")
+        == output(SCRIPT, "--version")
+        == f"tensorferry {tensorferry.__version__}\n"
+    )
+
+
+@pytest.mark.parametrize(
+    ("source", "keywords", "flags"),
+    [
+        (LLAMA, {"dtype": ["q8_0", "f16"]}, "--dtype q8_0,f16"),
+        (LLAMA, {"max_shard_size": "12KB", "part": (1, 2)}, "--max-shard-size 12KB --part 1/2"),
+        (
+            LLAMA,
+            {"to": "gguf", "set": {"name": "7"}, "meta": {"general.tags": ["a"], "general.author": "@me"}},
+            '--to gguf --set name="7" --meta general.tags=a --meta general.author=@@me',
+        ),
+        (
+            CHECKPOINT,
+            {
+                "exclude": ["*.bias"],
+                "rename": {"module.*": "*"},
+                "to": "torch",
+                "wrap": "model",
+                "root": None,
+            },
+            "--exclude *.bias --rename module.*=* --to torch --wrap model",
+        ),
+    ],
+)
+def test_convert_writes_the_commands_bytes(source: Path, keywords: dict[str, Any], flags: str) -> None:
+    report = tensorferry.convert(source, Path("out"), **keywords)
+    os.rename("out", "function")
+    for program, name in [(BINARY, "binary"), (SCRIPT, "script")]:
+        assert json.loads(output(program, "convert", source, "out/", *flags.split(), "--json")) == report
+        os.rename("out", name)
+    assert contents("function") == contents("binary") == contents("script")
+
+
+@pytest.mark.parametrize(
+    ("command", "options"),
+    [
+        ("convert", _commands.ConvertOptions),
+        ("inspect", _commands.InspectOptions),
+        ("diff", _commands.DiffOptions),
+        ("infer", _commands.PairOptions),
+    ],
+)
+def test_each_flag_is_a_keyword(command: str, options: Any) -> None:
+    flags = set(re.findall(r"^ +(?:-\w, )?--([\w-]+)", output(BINARY, command, "--help"), re.MULTILINE))
+    keywords = {keyword.removesuffix("_").replace("_", "-") for keyword in options.__optional_keys__}
+    assert keywords == flags - {"help", "json", "json-errors", "quiet"}
+
+
+def test_inspect_diff_and_infer_return_the_reports() -> None:
+    tensorferry.convert(CHECKPOINT, "-m.pt", rename="module.*=*")
+    found = tensorferry.inspect("-m.pt", stats=True)
+    assert found == json.loads(output(BINARY, "inspect", "--stats", "--json", "--", "-m.pt"))
+    assert (
+        tensorferry.diff(CHECKPOINT, CHECKPOINT)["same"] and not tensorferry.diff(CHECKPOINT, "-m.pt")["same"]
+    )
+    Path("r.toml").write_text(tensorferry.infer(CHECKPOINT, "-m.pt")["recipe"])
+    tensorferry.convert(CHECKPOINT, "again.pt", recipe=Path("r.toml"))
+    assert tensorferry.diff("again.pt", "-m.pt", atol=0)["same"]
+
+
+def test_errors_are_pythons_own() -> None:
+    Path("cut.pt").write_bytes(CHECKPOINT.read_bytes()[:500])
+    with pytest.raises(FileNotFoundError, match="absent.pt") as missing:
+        tensorferry.open(Path("absent.pt"))
+    assert missing.value.errno == errno.ENOENT
+    with pytest.raises(FileExistsError):
+        tensorferry.convert(CHECKPOINT, "cut.pt")
+    with pytest.raises(ValueError) as cut:
+        tensorferry.inspect("cut.pt")
+    error = pickle.loads(pickle.dumps(cut.value))
+    assert isinstance(error, tensorferry.Error) and (error.kind, error.file) == ("truncated", "cut.pt")
+    with pytest.raises(ValueError, match="a size such as"):
+        tensorferry.convert(CHECKPOINT, "out/", max_shard_size="large")
+    with pytest.raises(TypeError, match="dtyp"):
+        tensorferry.convert(CHECKPOINT, "out/", dtyp="f16")
+
+
+def test_warnings_point_at_the_caller() -> None:
+    with pytest.warns(tensorferry.TensorferryWarning) as caught:
+        tensorferry.convert(LLAMA, "m-Q8_0.gguf")
+    assert [(w.filename, w.message.code) for w in caught] == [(__file__, "misleading-name")]
+
+
+def write_large() -> None:
+    header = json.dumps({"w": {"dtype": "F32", "shape": [2**19, 2**10], "data_offsets": [0, 2**31]}}).encode()
+    Path("large.safetensors").write_bytes(struct.pack("<Q", len(header)) + header)
+    os.truncate("large.safetensors", 8 + len(header) + 2**31)
+    os.mkdir("out")
+
+
+def test_other_threads_run_and_ctrl_c_leaves_nothing() -> None:
+    def interrupt_once_writing() -> None:
+        while not os.listdir("out"):
+            pass
+        os.kill(os.getpid(), signal.SIGINT)
+
+    write_large()
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    threading.Thread(target=interrupt_once_writing, daemon=True).start()
+    with pytest.raises(KeyboardInterrupt):
+        tensorferry.convert("large.safetensors", "out/m.gguf", dtype="q4_k_m", threads=1)
+    signal.signal(signal.SIGINT, handler)
+    assert not os.listdir("out")
+
+
+def test_ctrl_c_ends_the_script_as_it_does_the_binary() -> None:
+    write_large()
+    command = [SCRIPT, "convert", "large.safetensors", "out/m.gguf", "--dtype", "q4_k_m"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as child:
+        while not os.listdir("out"):
+            assert child.poll() is None
+        child.send_signal(signal.SIGINT)
+        assert "Traceback" not in child.communicate()[1]
+    assert (child.returncode, os.listdir("out")) == (2, [])
+
+
+def test_the_manuals_python_runs() -> None:
+    os.symlink(REPOSITORY / "samples", "samples")
+    pages = [REPOSITORY / "README.md", REPOSITORY / "docs/python.md"]
+    blocks = [block for page in pages for block in re.findall(r"```python\n(.*?)```", page.read_text(), re.S)]
+    assert blocks
+    for block in blocks:
+        exec(block, {})

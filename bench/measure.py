@@ -1,6 +1,7 @@
 """Runs tensorferry and its peers in turn, and prints medians, ratios and peak memory as Markdown."""
 
 import argparse
+import hashlib
 import json
 import math
 import os
@@ -134,10 +135,13 @@ def jobs(converter: Path, scripts: Path | None) -> list[Job]:
     ]
 
 
-def compare(selected: list[Job], runs: int, peer_runs: int) -> None:
+def derive_inputs() -> None:
     for derived in ["llama.pdparams", "llama.gguf", "llama-q4.gguf --dtype q4_k_m"]:
         if not Path(derived.split()[0]).exists():
             run_once(f"tensorferry convert llama {derived}")
+
+
+def compare(selected: list[Job], runs: int, peer_runs: int) -> None:
     print("| Job | tensorferry | Over `cp` | Peers |\n|---|---|---|---|")
     for job in selected:
         copies = [f"cp {job.copied} out/x"] if job.copied else []
@@ -146,6 +150,38 @@ def compare(selected: list[Job], runs: int, peer_runs: int) -> None:
         peers = zip(job.peers, measure(list(job.peers.values()), peer_runs, warm_up=False), strict=True)
         shown = [f"{name} {peer} ({peer.seconds / ours.seconds:.0f} times ours)" for name, peer in peers]
         print(f"| {job.title} | {ours} | {over_copy} | {'; '.join(shown)} |", flush=True)
+
+
+def beside_release(selected: list[Job], release: Path, runs: int) -> None:
+    """Each job with this binary and with an older one, in turn."""
+    print("\n| Job | This binary | The older one | Ratio |\n|---|---|---|---|")
+    for job in selected:
+        new, old = measure(
+            [f"{binary} {job.ours}" for binary in ("tensorferry", shlex.quote(str(release)))], runs
+        )
+        print(f"| {job.title} | {new} | {old} | {new.seconds / old.seconds:.2f} |", flush=True)
+
+
+def several_mixes() -> None:
+    """Five mixes in one run, beside five runs that must write the same bytes."""
+    mixes, apart, digests = ["q6_k", "q5_k_m", "q5_k_s", "q4_k_m", "q4_k_s"], 0.0, {}
+    for mix in mixes:
+        apart += run_once(f"tensorferry convert llama out/llama-{mix.upper()}.gguf --dtype {mix}").seconds
+        digests |= digests_of_output()
+    together = run_once(f"tensorferry convert llama out/ --dtype {','.join(mixes)}")
+    if digests_of_output() != digests:
+        sys.exit("one run and five runs wrote different files")
+    print(
+        f"\nFive mixes in one run: {together}; {together.seconds / apart:.2f} of five runs' {apart:.1f} s"
+    )
+
+
+def digests_of_output() -> dict[str, bytes]:
+    digests = {}
+    for path in Path("out").iterdir():
+        with path.open("rb") as file:
+            digests[path.name] = hashlib.file_digest(file, "sha1").digest()
+    return digests
 
 
 def write_zeros(path: Path, shapes: dict[str, list[int]]) -> None:
@@ -187,7 +223,12 @@ def main() -> None:
     parser.add_argument("--converter", type=Path, required=True, help=argparse.SUPPRESS)
     parser.add_argument("--runs", type=int, default=5, help="timed runs of tensorferry and cp (default 5)")
     parser.add_argument("--peer-runs", type=int, default=3, help="timed runs of each peer (default 3)")
-    parser.add_argument("--only", help="run only the jobs whose title has this text, or `scale`")
+    parser.add_argument("--only", help="run only the jobs whose title has this text, or `mixes` or `scale`")
+    parser.add_argument(
+        "--beside",
+        type=lambda path: Path(path).resolve(),
+        help="an older binary, to run in place of the peers",
+    )
     parser.add_argument(
         "--scripts",
         type=lambda path: Path(path).resolve(),
@@ -196,11 +237,17 @@ def main() -> None:
     args = parser.parse_args()
     os.chdir(args.work)
     selected = [job for job in jobs(args.converter, args.scripts) if (args.only or "") in job.title]
-    if not selected and args.only != "scale":
+    if not selected and args.only not in ("mixes", "scale"):
         parser.error(f"no job's title has {args.only!r}")
     if selected:
+        derive_inputs()
+    if args.beside:
+        beside_release(selected, args.beside, args.runs)
+    elif selected:
         compare(selected, args.runs, args.peer_runs)
-    if args.only in (None, "scale"):
+    if args.only == "mixes" or not (args.only or args.beside):
+        several_mixes()
+    if args.only == "scale" or not (args.only or args.beside):
         scale()
     shutil.rmtree("out")
 

@@ -138,7 +138,9 @@ def answer(path: str, request: dict[str, Any]) -> dict[str, Any]:
         context = new_context(model, len(tokens))
         if "lora" in request:
             adapter = handle("adapter_lora_init", model, c_char_p(request["lora"].encode()))
-            call("set_adapters_lora", c_int32, context, (c_void_p * 1)(adapter), c_size_t(1), (c_float * 1)(1))
+            call(
+                "set_adapters_lora", c_int32, context, (c_void_p * 1)(adapter), c_size_t(1), (c_float * 1)(1)
+            )
         if request.get("encoder_tokens"):
             feed(context, request["encoder_tokens"], "encode")
         feed(context, tokens)

@@ -7,6 +7,7 @@ import tiny
 import torch
 import transformers
 import vocabularies
+from architectures import EMBEDDINGS, WIDE, Architecture
 from harness import (
     TEXTS,
     convert,
@@ -35,6 +36,26 @@ ENCODERS = {
     "DistilBertModel": DISTILBERT,
     "DistilBertForMaskedLM": DISTILBERT,
 }
+
+
+def encoder(model_type: str, class_name: str, sizes: dict[str, int], wide: dict[str, int]) -> Architecture:
+    vocabulary = vocabularies.t5 if model_type == "t5" else vocabularies.wordpiece
+    return Architecture(
+        model_type, sizes=sizes, wide=wide, class_name=class_name, vocabulary=vocabulary, outputs=EMBEDDINGS
+    )
+
+
+TABLE = {
+    "bert": encoder("bert", "BertModel", BERT, WIDE),
+    "roberta": encoder("roberta", "RobertaModel", ROBERTA, WIDE),
+    "distilbert": encoder("distilbert", "DistilBertModel", DISTILBERT, {"dim": 256, "hidden_dim": 256}),
+    "t5": encoder("t5", "T5EncoderModel", T5, {"d_model": 256, "d_ff": 256}),
+}
+
+
+@pytest.mark.parametrize("name", TABLE)
+def test_quantised(name: str, tmp_path: Path) -> None:
+    TABLE[name].check_quantised(tmp_path)
 
 
 @pytest.mark.parametrize("spelling", ["v5", "sparse"])

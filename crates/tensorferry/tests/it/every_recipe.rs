@@ -9,13 +9,13 @@ use std::thread;
 
 use serde::Deserialize;
 use serde_json::{Value as Json, json};
-use tensorferry::{DType, Model, Report, Tensor, TensorMap, TensorStore};
+use tensorferry::{DType, Model, Recipe, Report, Tensor, TensorMap, TensorStore};
 
 use crate::{Scratch, repository, values};
 
 #[derive(Deserialize, Default)]
 #[serde(default, deny_unknown_fields)]
-struct Outline {
+pub(crate) struct Outline {
     config: Json,
     /// Shapes by name. That of a tensor in a sub-folder begins with the folder's and a slash.
     tensors: BTreeMap<String, Vec<usize>>,
@@ -30,8 +30,12 @@ struct Outline {
 }
 
 impl Outline {
+    pub(crate) fn read(file: &Path) -> Self {
+        serde_json::from_slice(&std::fs::read(file).unwrap()).unwrap()
+    }
+
     /// Writes the model into the folder `model`.
-    fn write(&self, scratch: &Scratch) {
+    pub(crate) fn write(&self, scratch: &Scratch) {
         scratch.write("model/config.json", self.config.to_string());
         for (name, content) in &self.files {
             scratch.write(&format!("model/{name}"), content.to_string());
@@ -109,7 +113,7 @@ fn compare_shared(found: &Model, wanted: &Model) -> bool {
 
 /// Returns the report of the way there.
 fn there_and_back(file: &Path) -> Report {
-    let outline: Outline = serde_json::from_slice(&std::fs::read(file).unwrap()).unwrap();
+    let outline = Outline::read(file);
     let scratch = Scratch::new();
     outline.write(&scratch);
     let report = scratch.convert("model", "first.gguf", |options| options.mmproj = outline.mmproj);
@@ -153,5 +157,10 @@ fn each_outlined_model_goes_there_and_back() {
         }
     }
     assert!(failed.is_empty(), "{failed:?}");
-    assert!(run.contains("llama"));
+
+    let is_for_llama_cpp = |recipe: &Recipe| recipe.is_automatic() && recipe.format() == Some("gguf");
+    let recipes = Recipe::built_in_names().map(|name| Recipe::built_in(name).unwrap());
+    let mut names: Vec<_> = recipes.filter(is_for_llama_cpp).map(|r| r.name().to_owned()).collect();
+    names.retain(|name| !run.contains(name));
+    assert!(names.is_empty(), "no outline runs {names:?}");
 }

@@ -9,13 +9,13 @@ mod llama;
 mod pairs;
 mod parts;
 mod publishing;
+mod released;
 mod scripts;
 mod training;
 mod values;
 mod vision_language;
 mod whisper;
 
-use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::{Path, PathBuf};
 
 use tensorferry::{
@@ -26,12 +26,19 @@ fn repository(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../..").join(path)
 }
 
+/// FNV-1a, folded. The standard library's hash may change, and `released` has digests on record.
+fn hash(bytes: &[u8]) -> u64 {
+    let step = |hash: u64, byte: &u8| (hash ^ u64::from(*byte)).wrapping_mul(0x100_0000_01b3);
+    let hash = bytes.iter().fold(0xcbf2_9ce4_8422_2325, step);
+    hash ^ hash >> 32
+}
+
 /// Values that look random and depend only on the name.
 fn random(name: &str, shape: &[usize]) -> Tensor {
+    let seed = hash(name.as_bytes());
     let value = |index: usize| {
-        let mut hasher = DefaultHasher::new();
-        (name, index).hash(&mut hasher);
-        (hasher.finish() % 2047) as f32 / 1024.0 - 1.0
+        let bytes = [(index as u64).to_le_bytes(), seed.to_le_bytes()];
+        (hash(bytes.as_flattened()) % 2047) as f32 / 1024.0 - 1.0
     };
     Tensor::from_vec((0..shape.iter().product()).map(value).collect(), shape).unwrap()
 }

@@ -302,6 +302,9 @@ impl<'a> Scope<'a> {
             return Ok(Val::Null);
         }
         let Some(function) = self.builtins.functions.get(&call.function) else {
+            if call.optional {
+                return Ok(Val::Null);
+            }
             let help = suggest(&call.function, self.builtins.functions.keys().map(String::as_str));
             return Err(call
                 .place

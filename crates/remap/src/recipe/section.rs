@@ -78,6 +78,8 @@ pub(crate) struct BuiltinCall {
     pub(crate) function: String,
     pub(crate) input: String,
     pub(crate) when: Option<Expr>,
+    /// Whether a program may leave the function out of its built-ins.
+    pub(crate) optional: bool,
     pub(crate) args: IndexMap<String, Expr>,
 }
 
@@ -188,12 +190,13 @@ fn read_template(node: &Node) -> Result<Template> {
 }
 
 fn read_call(entry: &Entry) -> Result<BuiltinCall> {
-    let table = entry.value.table(&["call", "input", "when", "args"])?;
+    let table = entry.value.table(&["call", "input", "when", "optional", "args"])?;
     Ok(BuiltinCall {
         place: table.require("call", |node| Ok(node.place.clone()))?,
         function: table.require("call", Node::string)?,
         input: table.get("input", Node::string)?.unwrap_or(MAIN.to_owned()),
         when: table.get("when", Expr::read)?,
+        optional: table.flag("optional")?,
         args: expressions(&table, "args")?,
     })
 }

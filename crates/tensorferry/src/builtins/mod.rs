@@ -2,8 +2,8 @@
 
 mod card;
 pub(crate) mod mix;
-mod native_tokenizer;
 mod mxfp4;
+mod native_tokenizer;
 mod rope;
 mod speech;
 mod tokenizer;

@@ -88,11 +88,12 @@ fn what_means_nothing_for_a_gguf_adapter_is_refused() {
 #[test]
 fn a_quantised_model_is_named_and_compared_by_its_weights() {
     let scratch = Scratch::new();
-    let weight = model(1, "w 4 8").tensor("w").unwrap();
+    // In E4M3 these codes are 1, 2, 4 and -1.
+    let codes = Tensor::from_bytes(vec![0x38u8, 0x40, 0x48, 0xb8], DType::F8E4M3, &[2, 2]).unwrap();
+    let weight = Tensor::from_vec(vec![0.5f32, 1.02, 2.0, -0.5], &[2, 2]).unwrap();
     let (mut plain, mut packed) = (TensorMap::new(), TensorMap::new());
-    let codes = weight.affine(64.0, 0.0).unwrap().cast(DType::F8E4M3).unwrap();
     packed.insert("up.weight", codes).unwrap();
-    packed.insert("up.weight_scale", Tensor::from_vec(vec![1f32 / 64.0], &[]).unwrap()).unwrap();
+    packed.insert("up.weight_scale", Tensor::from_vec(vec![0.5f32], &[]).unwrap()).unwrap();
     plain.insert("up.weight", weight).unwrap();
     scratch.save(&plain, "plain.safetensors");
     let config = json!({"quantization_config": {"quant_method": "fp8"}});

@@ -96,19 +96,16 @@ fn bare(name: &str) -> &str {
     }
 }
 
-/// Compares the tensors that both have, and returns whether `found` has no others.
-fn compare_shared(found: &Model, wanted: &Model) -> bool {
+/// Whether each tensor of `found` is in `wanted`, but for rounding.
+fn is_among(found: &Model, wanted: &Model) -> bool {
     let originals: BTreeMap<&str, &str> = wanted.names().map(|name| (bare(name), name)).collect();
-    for name in found.names() {
-        let Some(original) = originals.get(bare(name)) else { continue };
-        let shapes = [(found, name), (wanted, original)]
-            .map(|(model, name)| model.tensor(name).unwrap().shape().to_vec());
-        assert_eq!(shapes[0], shapes[1], "{name}");
-        let (found, wanted) = (values(found, name), values(wanted, original));
-        let is_close = |(a, b): (&f32, &f32)| (a - b).abs() <= 1e-4 * b.abs().max(1.0);
-        assert!(found == wanted || found.iter().zip(&wanted).all(is_close), "{name} differs");
-    }
-    found.names().all(|name| originals.contains_key(bare(name)))
+    let is_close = |(a, b): (&f32, &f32)| a == b || (a - b).abs() <= 1e-4 * b.abs().max(1.0);
+    found.names().all(|name| {
+        originals.get(bare(name)).is_some_and(|original| {
+            found.tensor(name).unwrap().shape() == wanted.tensor(original).unwrap().shape()
+                && values(found, name).iter().zip(&values(wanted, original)).all(is_close)
+        })
+    })
 }
 
 /// Returns the report of the way there.
@@ -129,10 +126,10 @@ fn there_and_back(file: &Path) -> Report {
         return report;
     }
     back.unwrap();
-    if !compare_shared(&scratch.open("back"), &scratch.open("model")) {
-        // Some came back in another form, as fused experts may. They must give the same file.
+    if !is_among(&scratch.open("back"), &scratch.open("model")) {
+        // Some came back in another form, as fused experts and rotated pairs may. They must give the same file.
         scratch.convert("back", "second.gguf", |_| {}).unwrap();
-        assert!(compare_shared(&scratch.open("first.gguf"), &scratch.open("second.gguf")));
+        assert!(is_among(&scratch.open("first.gguf"), &scratch.open("second.gguf")));
     }
     report
 }
@@ -158,9 +155,11 @@ fn each_outlined_model_goes_there_and_back() {
     }
     assert!(failed.is_empty(), "{failed:?}");
 
-    let is_for_llama_cpp = |recipe: &Recipe| recipe.is_automatic() && recipe.format() == Some("gguf");
+    let is_for_llama_cpp =
+        |recipe: &Recipe| recipe.is_automatic() && recipe.format() == Some("gguf");
     let recipes = Recipe::built_in_names().map(|name| Recipe::built_in(name).unwrap());
     let mut names: Vec<_> = recipes.filter(is_for_llama_cpp).map(|r| r.name().to_owned()).collect();
-    names.retain(|name| !run.contains(name));
+    // PaliGemma's gives two files, and has its test among the vision-language models'.
+    names.retain(|name| !run.contains(name) && name != "paligemma");
     assert!(names.is_empty(), "no outline runs {names:?}");
 }

@@ -26,7 +26,9 @@ fn released(file: &str) -> PathBuf {
 fn digest(folder: &Path) -> String {
     let mut sum = 0u64;
     for file in folder.read_dir().unwrap().map(|entry| entry.unwrap().path()) {
-        if tensorferry::Format::from_extension(&file).is_none() {
+        let extension = file.extension().unwrap_or_default();
+        if !["bin", "gguf", "pdparams", "pt", "safetensors"].iter().any(|known| extension == *known)
+        {
             continue;
         }
         for (name, tensor) in tensorferry::open(&file).unwrap().entries().unwrap() {

@@ -174,7 +174,7 @@ fn metas_files_are_joined_along_each_layers_own_axis() -> Result<()> {
 
 #[test]
 fn metas_layout_goes_to_gguf_with_the_options_of_both_recipes() -> Result<()> {
-    let (scratch, whole) = (Scratch::new(), model(2, &META.replace(" 12 8", " 258 8")));
+    let (scratch, whole) = (Scratch::new(), model(2, &META.replace(" 12 8", " 259 8")));
     let params = r#"{"dim":8,"n_layers":2,"n_heads":4,"n_kv_heads":2,"norm_eps":1e-5}"#;
     scratch.write("m/params.json", params);
     scratch.save(&whole, "m/consolidated.00.pth");
@@ -198,10 +198,10 @@ fn metas_layout_goes_to_gguf_with_the_options_of_both_recipes() -> Result<()> {
     Ok(())
 }
 
-/// A tiktoken file that has each byte and no merges.
+/// A tiktoken file that has each byte, and `ab`.
 fn tiktoken_of_bytes() -> String {
     let digits: Vec<char> =
         ('A'..='Z').chain('a'..='z').chain('0'..='9').chain(['+', '/']).collect();
     let line = |byte: usize| format!("{}{}== {byte}\n", digits[byte / 4], digits[byte % 4 * 16]);
-    (0..256).map(line).collect()
+    (0..256).map(line).chain(["YWI= 256\n".to_owned()]).collect()
 }

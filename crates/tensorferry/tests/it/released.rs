@@ -71,6 +71,10 @@ fn the_recipes_for_llama_cpp_give_the_same_tensors_there_and_back() {
         Outline::read(&repository(&format!("crates/tensorferry/tests/recipes/{name}.json")))
             .write(&scratch);
         check(&scratch, name, "model", &[]);
+        // Its way back is BERT's.
+        if name == "roberta" {
+            continue;
+        }
 
         let saved = released(&format!("{name}.toml"));
         let back = |recipe: &str, folder: &str| {

@@ -164,16 +164,15 @@ def beside_release(selected: list[Job], release: Path, runs: int) -> None:
 
 def several_mixes() -> None:
     """Five mixes in one run, beside five runs that must write the same bytes."""
-    mixes, apart, digests = ["q6_k", "q5_k_m", "q5_k_s", "q4_k_m", "q4_k_s"], 0.0, {}
+    mixes, apart = ["q6_k", "q5_k_m", "q5_k_s", "q4_k_m", "q4_k_s"], 0.0
+    digests: dict[str, bytes] = {}
     for mix in mixes:
         apart += run_once(f"tensorferry convert llama out/llama-{mix.upper()}.gguf --dtype {mix}").seconds
         digests |= digests_of_output()
     together = run_once(f"tensorferry convert llama out/ --dtype {','.join(mixes)}")
     if digests_of_output() != digests:
         sys.exit("one run and five runs wrote different files")
-    print(
-        f"\nFive mixes in one run: {together}; {together.seconds / apart:.2f} of five runs' {apart:.1f} s"
-    )
+    print(f"\nFive mixes in one run: {together}; {together.seconds / apart:.2f} of five runs' {apart:.1f} s")
 
 
 def digests_of_output() -> dict[str, bytes]:

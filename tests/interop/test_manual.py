@@ -1,6 +1,7 @@
 """Runs the manual's `sh` blocks on tiny models, under the names that it gives them.
 
-A block whose first line speaks of a download only has its flags checked. `cargo test` runs the `console` blocks.
+A block whose first line speaks of a download only has its flags checked.
+`cargo test` runs the `console` blocks.
 """
 
 import os

@@ -43,7 +43,9 @@ def test_we_read_numpys_archives(tmp_path, save, seed):
     rng = np.random.default_rng(seed)
     arrays = random_arrays(rng)
     save(tmp_path / "in.npz", **{name: stored_any_way(rng, array) for name, array in arrays.items()})
-    assert described(load_file(convert(tmp_path / "in.npz", tmp_path / "out.safetensors"))) == described(arrays)
+    assert described(load_file(convert(tmp_path / "in.npz", tmp_path / "out.safetensors"))) == described(
+        arrays
+    )
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -60,7 +62,9 @@ def test_a_lone_array_goes_both_ways(tmp_path, seed):
     rng = np.random.default_rng(seed)
     array = random_array(rng)
     np.save(tmp_path / "in.npy", stored_any_way(rng, array))
-    assert described({"": np.load(convert(tmp_path / "in.npy", tmp_path / "out.npy"))}) == described({"": array})
+    assert described({"": np.load(convert(tmp_path / "in.npy", tmp_path / "out.npy"))}) == described(
+        {"": array}
+    )
 
 
 def test_bf16_is_stored_as_jax_stores_it(tmp_path):

@@ -83,7 +83,11 @@ def test_the_mean_of_shards_and_files(saved, tmp_path):
 
 @pytest.mark.parametrize(
     ("change", "words"),
-    [({"steps": torch.tensor(13)}, "steps"), ({"0.bias": torch.ones(3)}, "0.bias"), ({"x": torch.ones(1)}, "x")],
+    [
+        ({"steps": torch.tensor(13)}, "steps"),
+        ({"0.bias": torch.ones(3)}, "0.bias"),
+        ({"x": torch.ones(1)}, "x"),
+    ],
 )
 def test_checkpoints_that_disagree_have_no_mean(change, words, saved, tmp_path):
     torch.save(torch.load(saved / "whole.pt") | change, tmp_path / "other.pt")

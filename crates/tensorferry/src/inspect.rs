@@ -197,8 +197,7 @@ fn describe_all(
     options: &InspectOptions,
 ) -> Result<Vec<TensorInfo>> {
     let describe = |(name, tensor): &(&str, Tensor)| {
-        describe(name, tensor, options)
-            .map_err(|error| error.in_tensor(*name).in_file(model.path()))
+        describe(name, tensor, options).map_err(|error| error.in_tensor(name).in_file(model.path()))
     };
     if options.stats || options.verify {
         map_in_source_order(entries, |(_, tensor)| [tensor], &options.workers, describe)

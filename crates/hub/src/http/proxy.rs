@@ -83,7 +83,7 @@ mod tests {
 
     #[test]
     fn each_scheme_has_its_own_variable() {
-        let cases: [(&[(&str, &str)], [&str; 2]); 6] = [
+        let cases: [(&[_], _); 6] = [
             (&[("http_proxy", "p:1")], ["p", "direct"]),
             (&[("HTTPS_PROXY", "http://user:secret@p:1/")], ["direct", "p"]),
             (&[("ALL_PROXY", "socks5://all:1")], ["all", "all"]),

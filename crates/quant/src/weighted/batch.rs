@@ -69,6 +69,7 @@ impl<S: Simd> Batch<S> {
 
     /// The weighted squared error of `scale * level`, over some of the places.
     #[inline(always)]
+    #[expect(clippy::needless_range_loop, reason = "three arrays are read in step")]
     pub(super) fn error(
         &self,
         scale: Lanes<S>,

@@ -251,7 +251,9 @@ fn rows_of(pieces: &[Tensor], rows: std::ops::Range<usize>) -> Result<Vec<Tensor
 fn join_key_heads(pieces: &[Tensor], width: Option<usize>) -> Result<Tensor> {
     let stored = pieces.len().saturating_mul(pieces[0].shape()[0]);
     let repeats = match width {
-        Some(width) if width > 0 && stored > width && stored % width == 0 => stored / width,
+        Some(width) if width > 0 && stored > width && stored.is_multiple_of(width) => {
+            stored / width
+        }
         _ => 1,
     };
     let mut heads = Vec::new();
@@ -268,7 +270,7 @@ fn join_key_heads(pieces: &[Tensor], width: Option<usize>) -> Result<Tensor> {
 /// Joins a stack of `blocks` matrices, each of which is cut by rows.
 fn join_blocks(pieces: &[Tensor], blocks: usize) -> Result<Tensor> {
     let rows = pieces[0].shape()[0];
-    if rows == 0 || rows % blocks != 0 || blocks > 4096 {
+    if rows == 0 || !rows.is_multiple_of(blocks) || blocks > 4096 {
         return Err(mismatch(format!("its {rows} rows are not {blocks} equal blocks")));
     }
     let mut ordered = Vec::new();

@@ -192,7 +192,7 @@ fn measure_all(
         if a.shape() != b.shape() {
             return Ok(None);
         }
-        Measure::of(a, b, tolerance, workers).map_err(|error| error.in_tensor(*name))
+        Measure::of(a, b, tolerance, workers).map_err(|error| error.in_tensor(name))
     };
     map_in_source_order(pairs, |pair| [&pair.a, &pair.b], workers, measure)
 }

@@ -5,8 +5,7 @@ use std::sync::Arc;
 use tensorferry_quant::{Imatrix, Importance, uses_importance};
 use tensorferry_store::text::{count, folded_list};
 use tensorferry_store::{
-    DType, Error, Limits, Metadata, Notice, ReadOptions, Result, Source, Tensor, TensorMap,
-    TensorStore,
+    DType, Error, Limits, Metadata, Notice, Result, Source, Tensor, TensorMap, TensorStore,
 };
 
 use super::head::{self, Head};
@@ -81,7 +80,7 @@ impl Matrix {
 fn read_entries(source: Arc<dyn Source>, limits: &Limits) -> Result<Imatrix> {
     #[cfg(feature = "gguf")]
     if tensorferry_gguf::sniff(&source)? {
-        let mut options = ReadOptions::default();
+        let mut options = crate::ReadOptions::default();
         options.limits = limits.clone();
         return Imatrix::from_store(&tensorferry_gguf::read(source, &options)?, limits);
     }

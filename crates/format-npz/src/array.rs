@@ -5,24 +5,10 @@ use tensorferry_store::{DType, Error, Notice, Result, Tensor, TensorMap, TensorS
 
 use crate::header::{self, Header};
 
-/// numpy's type codes, without a byte order.
-const TYPES: [(&str, DType); 15] = [
-    ("b1", DType::Bool),
-    ("u1", DType::U8),
-    ("i1", DType::I8),
-    ("u2", DType::U16),
-    ("i2", DType::I16),
-    ("u4", DType::U32),
-    ("i4", DType::I32),
-    ("u8", DType::U64),
-    ("i8", DType::I64),
-    ("f2", DType::F16),
-    ("f4", DType::F32),
-    ("f8", DType::F64),
-    ("c8", DType::C64),
-    ("c16", DType::C128),
-    ("V2", DType::BF16),
-];
+/// numpy has no bf16, and saves JAX's and MLX's as untyped pairs of bytes.
+fn types() -> impl Iterator<Item = (&'static str, DType)> {
+    DType::NUMPY_CODES.into_iter().chain([("V2", DType::BF16)])
+}
 
 /// The arrays that have been read so far.
 #[derive(Default)]
@@ -38,7 +24,7 @@ impl Arrays {
         let Header { descr, fortran_order, mut shape, len: offset } = header;
         let descr = descr.as_deref();
         let code = descr.map(|descr| descr.trim_start_matches(['<', '>', '|', '=']));
-        let Some(&(_, dtype)) = TYPES.iter().find(|row| Some(row.0) == code) else {
+        let Some((_, dtype)) = types().find(|row| Some(row.0) == code) else {
             let tensor = Tensor::unreadable(DType::U8, &shape, why_unreadable(code))?;
             return self.tensors.insert(name, tensor);
         };
@@ -99,7 +85,7 @@ fn bf16_names<'a>(tensors: impl Iterator<Item = (&'a str, &'a Tensor)>) -> Optio
 pub(crate) fn header_of(tensor: &Tensor) -> Result<Vec<u8>> {
     tensor.check_readable()?;
     let dtype = tensor.dtype();
-    let Some((code, _)) = TYPES.iter().find(|row| row.1 == dtype) else {
+    let Some((code, _)) = types().find(|row| row.1 == dtype) else {
         let help = match dtype.is_float() || dtype.is_quantised() {
             true => "convert it with `--dtype f32` or `f16`",
             false => "leave it out with `--exclude`",

@@ -5,24 +5,6 @@ use tensorferry_store::{DType, Error, Plain, Result, Tensor};
 use crate::Node;
 use crate::node::signed;
 
-/// The type codes of `numpy.dtype`, without a byte order.
-pub(crate) const TYPE_CODES: [(&str, DType); 14] = [
-    ("b1", DType::Bool),
-    ("u1", DType::U8),
-    ("i1", DType::I8),
-    ("u2", DType::U16),
-    ("i2", DType::I16),
-    ("u4", DType::U32),
-    ("i4", DType::I32),
-    ("u8", DType::U64),
-    ("i8", DType::I64),
-    ("f2", DType::F16),
-    ("f4", DType::F32),
-    ("f8", DType::F64),
-    ("c8", DType::C64),
-    ("c16", DType::C128),
-];
-
 /// The types that JAX and others add to numpy, which are pickled by their class.
 const EXTENSION_TYPES: [(&str, DType); 3] = [
     ("ml_dtypes.bfloat16", DType::BF16),
@@ -171,7 +153,8 @@ fn type_code(dtype: Node<'_>) -> Option<&str> {
 impl Parts<'_> {
     fn tensor(mut self) -> Result<Tensor> {
         let code = type_code(self.dtype).unwrap_or("unknown");
-        let Some(&(_, dtype)) = TYPE_CODES.iter().chain(&EXTENSION_TYPES).find(|row| row.0 == code)
+        let Some(&(_, dtype)) =
+            DType::NUMPY_CODES.iter().chain(&EXTENSION_TYPES).find(|row| row.0 == code)
         else {
             let reason =
                 format!("it is a numpy array of type `{code}`, which no tensor format has");

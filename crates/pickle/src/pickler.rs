@@ -1,8 +1,7 @@
 //! Writing a pickle onto a [`Layout`].
 
-use tensorferry_store::{Error, Layout, Metadata, Result, Tensor};
+use tensorferry_store::{DType, Error, Layout, Metadata, Result, Tensor};
 
-use crate::numpy::TYPE_CODES;
 use crate::opcode::*;
 
 /// Writes one value, part by part. A container's method takes a closure that writes its content.
@@ -152,7 +151,7 @@ impl Pickler {
     /// Writes a numpy array that numpy 1 and 2 both load. Errors call it `name`.
     pub fn array(&mut self, name: &str, tensor: &Tensor) -> Result<&mut Self> {
         let dtype = tensor.dtype();
-        let (code, _) = (TYPE_CODES.iter().find(|row| row.1 == dtype))
+        let (code, _) = (DType::NUMPY_CODES.iter().find(|row| row.1 == dtype))
             .ok_or_else(|| Error::unsupported(format!("numpy has no {dtype}")).in_tensor(name))?;
         self.call("numpy.core.multiarray", "_reconstruct", |args| {
             Ok(args.global("numpy", "ndarray").sizes(&[0]).put(&[SHORT_BINBYTES, 1, b'b']))

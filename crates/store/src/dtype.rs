@@ -69,6 +69,25 @@ struct Storage {
 }
 
 impl DType {
+    /// numpy's codes for the types that it has, without a byte order.
+    #[doc(hidden)]
+    pub const NUMPY_CODES: [(&str, Self); 14] = [
+        ("b1", Self::Bool),
+        ("u1", Self::U8),
+        ("i1", Self::I8),
+        ("u2", Self::U16),
+        ("i2", Self::I16),
+        ("u4", Self::U32),
+        ("i4", Self::I32),
+        ("u8", Self::U64),
+        ("i8", Self::I64),
+        ("f2", Self::F16),
+        ("f4", Self::F32),
+        ("f8", Self::F64),
+        ("c8", Self::C64),
+        ("c16", Self::C128),
+    ];
+
     fn storage(self) -> Storage {
         let (name, block_len, block_bytes) = match self {
             Self::Bool => ("bool", 1, 1),

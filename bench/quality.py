@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from pydoc_data import topics
 
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download, list_repo_files
 
 MIXES = ["q5_k_m", "q4_k_m", "iq4_xs", "q3_k_m", "iq3_xxs", "iq2_m", "iq2_xxs"]
 WINDOWS = "--ctx-size 512 --chunks 8"
@@ -40,7 +40,9 @@ def run(command: str) -> str:
 
 def prepare(model: str) -> None:
     """The full model, its matrix, and its predictions on text that the matrix has not seen."""
-    os.symlink(snapshot_download(model, allow_patterns=["*.json", "model.safetensors"]), "model")
+    for name in list_repo_files(model):
+        if name.endswith((".json", "model.safetensors")):
+            hf_hub_download(model, name, local_dir="model")
     # Python's reference manual is prose and code that comes with every Python.
     words = " ".join(topics.topics.values()).split()
     Path("calibration.txt").write_text(" ".join(words[: len(words) // 2]))

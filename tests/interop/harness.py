@@ -6,12 +6,15 @@ import struct
 import subprocess
 import sys
 from collections.abc import Mapping
+from fnmatch import fnmatch
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import gguf
 import numpy as np
 import torch
+from huggingface_hub import hf_hub_download, list_repo_files
 from numpy.typing import NDArray
 from safetensors.torch import load_file
 
@@ -33,6 +36,16 @@ TEXTS = [
     "https://example.org/a_b?c=d&e=f#g",
     "a",
 ]
+
+
+@cache
+def download(model: str, *patterns: str) -> Path:
+    """Some of a model's files. `snapshot_download` would list a commit, which not every mirror can."""
+    folder = Path(sys.prefix).with_name("models") / model
+    for name in list_repo_files(model):
+        if any(fnmatch(name, pattern) for pattern in patterns):
+            hf_hub_download(model, name, local_dir=folder)
+    return folder
 
 
 def run(*command: object, stdin: str | None = None, env: Mapping[str, str] | None = None) -> str:

@@ -14,8 +14,7 @@ import torch
 import transformers
 import vocabularies
 from architectures import SCRATCH, Architecture, tokenizer_files
-from harness import convert, gguf_tensors, read_json, relative_error, write_json
-from huggingface_hub import snapshot_download
+from harness import convert, download, gguf_tensors, read_json, relative_error, write_json
 from projectors import COLOURS, Projector, image_features, llama_embeddings, picture, rewrite_tensors, sound
 from tokenizers import Tokenizer
 
@@ -540,9 +539,7 @@ def test_without_the_flag_a_note_gives_the_command(tmp_path):
 
 @pytest.mark.extra
 def test_published_smolvlm(tmp_path):
-    folder = snapshot_download(
-        "HuggingFaceTB/SmolVLM-256M-Instruct", allow_patterns=["*.json", "*.safetensors"]
-    )
+    folder = download("HuggingFaceTB/SmolVLM-256M-Instruct", "*.json", "*.safetensors")
     folder = shutil.copytree(folder, tmp_path / "model")
     # Otherwise the picture would be enlarged, which each side does in its own way.
     change(folder / "preprocessor_config.json", "size.longest_edge", 512)

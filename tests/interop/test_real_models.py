@@ -5,6 +5,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+import harness
 import pytest
 import torch
 import transformers
@@ -20,7 +21,6 @@ from harness import (
     relative_error,
     tensorferry,
 )
-from huggingface_hub import snapshot_download
 from tokenizers import Tokenizer
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -64,9 +64,8 @@ def case(name: str, *more: object) -> Any:
     return pytest.param(name, *more, marks=[pytest.mark.extra] if name == SMOL else [])
 
 
-@cache
 def download(name: str) -> Path:
-    return Path(snapshot_download(name, allow_patterns=FILES))
+    return harness.download(name, *FILES)
 
 
 @pytest.fixture(scope="module")

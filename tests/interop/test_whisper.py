@@ -5,17 +5,16 @@ import hashlib
 import re
 import struct
 import sys
-from functools import cache
 from pathlib import Path
 
 import gguf
+import harness
 import numpy as np
 import pytest
 import tiny
 import torch
 import transformers
 from harness import convert, read_json, run, tensorferry, write_json
-from huggingface_hub import snapshot_download
 from safetensors.torch import load_file
 
 PROGRAMS = Path(sys.prefix).parent / "whisper" / "bin"
@@ -61,9 +60,8 @@ class File:
         return hashlib.sha256(repr(content).encode()).hexdigest()
 
 
-@cache
 def download(size):
-    return Path(snapshot_download(f"openai/whisper-{size}", allow_patterns=["model.safetensors", "*.json"]))
+    return harness.download(f"openai/whisper-{size}", "model.safetensors", "*.json")
 
 
 @pytest.fixture(scope="module")

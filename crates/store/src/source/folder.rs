@@ -1,6 +1,7 @@
 //! Folders of files: on disk, or wherever else a model lives.
 
 use std::fmt;
+use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -81,12 +82,13 @@ impl LocalFolder {
 
     fn entries(&self, under: &str, folders: bool) -> Result<Vec<String>> {
         let folder = Path::new(".").join(&self.path).join(under);
-        if !folder.is_dir() {
-            return Ok(Vec::new());
-        }
         let failed = |error| Error::from(error).in_file(&self.name);
+        let entries = match folder.read_dir() {
+            Err(error) if is_absence(&error) => return Ok(Vec::new()),
+            entries => entries.map_err(failed)?,
+        };
         let mut names = Vec::new();
-        for entry in folder.read_dir().map_err(failed)? {
+        for entry in entries {
             let entry = entry.map_err(failed)?;
             if entry.path().is_dir() == folders {
                 names.extend(entry.file_name().into_string());
@@ -95,6 +97,11 @@ impl LocalFolder {
         names.sort();
         Ok(names)
     }
+}
+
+/// Whether the error says that nothing is there. Any other leaves that unknown.
+pub(crate) fn is_absence(error: &io::Error) -> bool {
+    matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory)
 }
 
 impl Folder for LocalFolder {
@@ -117,7 +124,7 @@ impl Folder for LocalFolder {
         <dyn Folder>::check_path(path).map_err(|error| error.in_file(&self.name))?;
         let path = self.path.join(path);
         match path.symlink_metadata() {
-            Err(error) if error.kind() == std::io::ErrorKind::NotFound => Ok(None),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
             _ => Ok(Some(Arc::new(FileSource::open(path)?))),
         }
     }

@@ -12,6 +12,7 @@ use std::fs::File;
 use std::ops::Range;
 
 pub use file::FileSource;
+pub(crate) use folder::is_absence;
 pub use folder::{Folder, LocalFolder};
 #[cfg(feature = "mmap")]
 pub use mapped::MappedSource;

@@ -18,6 +18,7 @@ use tempfile::TempPath;
 
 use super::{FileSet, Member, at, os};
 use crate::shards::whole_name;
+use crate::source::is_absence;
 use crate::{Error, ErrorKind, Folder, LocalFolder, Result};
 
 /// The files that the set replaces or supersedes, in the order in which they must go. Fails if
@@ -36,7 +37,10 @@ pub(super) fn old_files(set: &FileSet, overwrite: bool) -> Result<Vec<PathBuf>> 
 
     let mut old = Vec::new();
     for path in candidates {
-        let Ok(found) = path.symlink_metadata() else { continue };
+        let found = match path.symlink_metadata() {
+            Err(error) if is_absence(&error) => continue,
+            found => found.map_err(|error| Error::from(error).in_file(path.display()))?,
+        };
         let leads_elsewhere = path.metadata().is_ok_and(|target| !target.is_file());
         if leads_elsewhere || !(found.is_file() || found.is_symlink()) {
             let error = Error::invalid("it exists and is not a regular file");

@@ -24,6 +24,8 @@ from harness import (
 from tokenizers import Tokenizer
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PYTHIA = "EleutherAI/pythia-70m"
+MODERNBERT = "answerdotai/ModernBERT-base"
 GPT2 = "openai-community/gpt2"
 DISTILGPT2 = "distilbert/distilgpt2"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
@@ -50,6 +52,8 @@ SPECIAL_TEXTS = {
         "  lead and trail  ",
     ],
     GPT2: ["one<|endoftext|>two", "한국어 텍스트", "  lead and trail  "],
+    PYTHIA: ["one<|endoftext|>two", "한국어 텍스트", "  lead and trail  "],
+    MODERNBERT: ["Paris is the [MASK] of France. [SEP] Yes", "한국어 텍스트"],
     # No Hangul here: under uncased WordPiece, llama.cpp drops its vowels.
     MINILM: ["Paris is the [MASK] of France. [SEP] Yes", "  lead and trail  "],
     ROBERTA: ["one</s>two", "한국어 텍스트", "  lead and trail  "],
@@ -61,7 +65,7 @@ AsGguf = Callable[[str], Path]
 
 
 def case(name: str, *more: object) -> Any:
-    return pytest.param(name, *more, marks=[pytest.mark.extra] if name == SMOL else [])
+    return pytest.param(name, *more, marks=[pytest.mark.extra] if name in (SMOL, PYTHIA, MODERNBERT) else [])
 
 
 def download(name: str) -> Path:
@@ -124,7 +128,7 @@ def test_token_ids(name: str, as_gguf: AsGguf) -> None:
     assert llama_token_ids(as_gguf(name), texts) == [encode(download(name), text) for text in texts]
 
 
-@pytest.mark.parametrize(("name", "tolerance"), [case(SMOL, 1e-3), (GPT2, 2e-2)])
+@pytest.mark.parametrize(("name", "tolerance"), [case(SMOL, 1e-3), case(PYTHIA, 2e-2), (GPT2, 2e-2)])
 def test_logits(name: str, tolerance: float, as_gguf: AsGguf) -> None:
     tokens = encode(download(name), " ".join(TEXTS[:4]))
     expected = load(transformers.AutoModelForCausalLM, name)(torch.tensor([tokens])).logits[0]
@@ -139,11 +143,12 @@ def test_minilm_sentence_embedding(as_gguf: AsGguf) -> None:
     )
 
 
-@pytest.mark.parametrize("name", [ROBERTA, XLM_ROBERTA, DISTILBERT])
+@pytest.mark.parametrize("name", [ROBERTA, XLM_ROBERTA, DISTILBERT, case(MODERNBERT)])
 def test_token_embeddings(name: str, as_gguf: AsGguf) -> None:
     tokens = encode(download(name), TEXTS[1])
     # llama.cpp has only the tanh form of GELU, which by itself moves RoBERTa's largest values by 0.09.
-    as_llama_cpp = {"activation" if name == DISTILBERT else "hidden_act": "gelu_new"}
+    key = {DISTILBERT: "activation", MODERNBERT: "hidden_activation"}.get(name, "hidden_act")
+    as_llama_cpp = {key: "gelu_new"}
     expected = load(transformers.AutoModel, name, **as_llama_cpp)(torch.tensor([tokens])).last_hidden_state[0]
     assert relative_error(llama_cpp(as_gguf(name), embed=tokens)["embeddings"], expected) < 2e-2
 
@@ -170,7 +175,10 @@ def test_reranker_score(as_gguf: AsGguf) -> None:
     assert float(printed.split("rerank score 0:")[1].split()[0]) == score
 
 
-@pytest.mark.parametrize(("name", "auto_class"), [(GPT2, "CausalLM"), (T5, "Seq2SeqLM"), (FLAN, "Seq2SeqLM")])
+@pytest.mark.parametrize(
+    ("name", "auto_class"),
+    [(GPT2, "CausalLM"), case(PYTHIA, "CausalLM"), (T5, "Seq2SeqLM"), (FLAN, "Seq2SeqLM")],
+)
 def test_the_way_back(name: str, auto_class: str, as_gguf: AsGguf, tmp_path: Path) -> None:
     back, auto = convert(as_gguf(name), tmp_path / "back"), getattr(transformers, f"AutoModelFor{auto_class}")
     ids = torch.tensor([encode(download(name), PROMPT)])
@@ -181,7 +189,7 @@ def test_the_way_back(name: str, auto_class: str, as_gguf: AsGguf, tmp_path: Pat
         assert encode(back, text) == encode(download(name), text)
 
 
-@pytest.mark.parametrize("name", [MINILM, ROBERTA, XLM_ROBERTA, DISTILBERT, RERANKER])
+@pytest.mark.parametrize("name", [MINILM, ROBERTA, XLM_ROBERTA, DISTILBERT, RERANKER, case(MODERNBERT)])
 def test_the_way_back_of_an_encoder(name: str, as_gguf: AsGguf, tmp_path: Path) -> None:
     def hidden_states(folder: Path) -> Any:
         pair = transformers.AutoTokenizer.from_pretrained(folder)(*TEXTS[:2], return_tensors="pt")

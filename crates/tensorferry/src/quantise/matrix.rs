@@ -80,7 +80,7 @@ impl Matrix {
 fn read_entries(source: Arc<dyn Source>, limits: &Limits) -> Result<Imatrix> {
     #[cfg(feature = "gguf")]
     if tensorferry_gguf::sniff(&source)? {
-        let mut options = crate::ReadOptions::default();
+        let mut options = tensorferry_store::ReadOptions::default();
         options.limits = limits.clone();
         return Imatrix::from_store(&tensorferry_gguf::read(source, &options)?, limits);
     }

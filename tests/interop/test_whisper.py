@@ -18,7 +18,7 @@ from harness import convert, read_json, run, tensorferry, write_json
 from safetensors.torch import load_file
 
 PROGRAMS = Path(sys.prefix).parent / "whisper" / "bin"
-SENTENCE = "the ferry leaves the island at noon and comes back in the evening"
+SENTENCE = "the children walked to the river and came back in the evening"
 # The `digest` of what whisper.cpp's convert-h5-to-ggml.py makes of each model. No package has that script.
 OF_THE_CONVERTER = {
     "tiny": "71f77a199c588c2ac528ba96a861c860f30823fa6cb2b3ea6c2cfb2aecf0af59",
@@ -71,8 +71,10 @@ def speech(tmp_path_factory):
     return path
 
 
-def transcribe(model, speech, *options):
-    text = run(PROGRAMS / "whisper-cli", "-m", model, "-f", speech, "-nt", "-nf", "-bs", 1, "-t", 1, *options)
+def transcribe(model, speech):
+    """Hears only the first seconds of its window, because conda-forge's build has no vector instructions."""
+    options = ("--audio-ctx", 384, "--no-timestamps", "--no-fallback", "--beam-size", 1, "--threads", 1)
+    text = run(PROGRAMS / "whisper-cli", "--model", model, "--file", speech, *options)
     return " ".join(re.findall(r"\w+", text.lower()))
 
 
@@ -89,8 +91,8 @@ def test_the_files_are_those_of_whisper_cpps_tools_and_transcribe(size, speech, 
         (quantised,) = ours.glob(f"*-{kind.upper()}.bin")
         run(PROGRAMS / "whisper-quantize", f16, tmp_path / "theirs.bin", kind)
         assert quantised.read_bytes() == (tmp_path / "theirs.bin").read_bytes(), kind
-    assert transcribe(f16, speech) == SENTENCE
-    assert transcribe(quantised, speech) == SENTENCE
+    assert transcribe(f16, speech).startswith(SENTENCE)
+    assert transcribe(quantised, speech).startswith(SENTENCE)
 
     again = to_ggml(f16, tmp_path / "again.bin", "--dtype", "q5_1")
     assert again.read_bytes() == quantised.read_bytes()
@@ -144,4 +146,4 @@ def test_each_kind_of_model_runs(vocab_size, mels, decoder_layers, speech, tmp_p
     assert hashlib.sha256(file.filters).hexdigest() == FILTERS[mels]
     assert file.tokens[-1] == b"<|endoftext|>"
     # The words are noise, but it fails if a tensor is missing or has another shape or type.
-    assert transcribe(out, speech, "--audio-ctx", 256)
+    assert transcribe(out, speech)

@@ -53,7 +53,7 @@ SPECIAL_TEXTS = {
     ],
     GPT2: ["one<|endoftext|>two", "한국어 텍스트", "  lead and trail  "],
     PYTHIA: ["one<|endoftext|>two", "한국어 텍스트", "  lead and trail  "],
-    MODERNBERT: ["Paris is the [MASK] of France. [SEP] Yes", "한국어 텍스트"],
+    MODERNBERT: ["Paris is the[MASK] of France. [SEP] Yes", "한국어 텍스트"],
     # No Hangul here: under uncased WordPiece, llama.cpp drops its vowels.
     MINILM: ["Paris is the [MASK] of France. [SEP] Yes", "  lead and trail  "],
     ROBERTA: ["one</s>two", "한국어 텍스트", "  lead and trail  "],

@@ -273,3 +273,28 @@ fn a_change_of_metadata_on_the_way_back_reaches_the_config() {
     let config = std::fs::read(workspace.path("back/config.json")).unwrap();
     assert_eq!(serde_json::from_slice::<Value>(&config).unwrap()["max_position_embeddings"], 77);
 }
+
+#[test]
+fn what_does_nothing_in_a_recipe_gets_a_warning_with_its_line() {
+    let workspace = Workspace::new();
+    let recipe =
+        "format = 1\nvars.x = 1\ntensors.'*' = '*'\ncast = [{ from = 'quux', to = 'f16' }]";
+    std::fs::write(workspace.path("r.toml"), recipe).unwrap();
+    let run = workspace.run("convert samples/checkpoint.pt m.safetensors --recipe r.toml");
+    assert_eq!(run.status, Some(0));
+    assert!(run.err.contains("warning: r.toml:2: nothing uses the variable `x`"), "{}", run.err);
+    assert!(run.err.contains("warning: r.toml:4: `quux` is not a dtype"), "{}", run.err);
+}
+
+#[test]
+fn yarns_attention_factor_is_ambiguous_only_in_another_tools_file() {
+    let workspace = Workspace::new();
+    let yarn = "--meta llama.rope.scaling.type=yarn --meta llama.rope.scaling.factor=4 \
+                --meta llama.rope.scaling.attn_factor=1.5";
+    for (edit, is_ambiguous) in [("", false), ("--drop-meta transformers.*", true)] {
+        workspace.run(&format!("convert samples/tiny-llama m.gguf --force {yarn} {edit}"));
+        let run = workspace.run("convert m.gguf back/ --force");
+        assert_eq!(run.status, Some(0), "{}", run.err);
+        assert_eq!(run.err.contains("converters disagree"), is_ambiguous, "{}", run.err);
+    }
+}

@@ -18,7 +18,9 @@ const ROWS: usize = 4;
 const CACHED_BYTES: usize = 4 << 20;
 
 /// Sixteen columns of one row of `R`. Each panel has one of these for each row.
-type Strip = [f32; LANES];
+#[derive(Clone, Copy)]
+#[repr(align(64))] // One cache line, and not parts of two.
+struct Strip([f32; LANES]);
 
 /// `weight + scale * left @ right`, for three matrices.
 pub(crate) fn add_product(
@@ -73,10 +75,10 @@ impl PanelCache {
 fn read_panels(right: &Tensor) -> Result<Vec<Strip>> {
     let [rank, columns] = matrix_shape(right)?;
     let values = right.to_vec::<f32>()?;
-    let mut panels = vec![[0.0; LANES]; columns.div_ceil(LANES) * rank];
+    let mut panels = vec![Strip([0.0; LANES]); columns.div_ceil(LANES) * rank];
     for (index, row) in values.chunks_exact(columns).enumerate() {
         for (panel, strip) in row.chunks(LANES).enumerate() {
-            panels[panel * rank + index][..strip.len()].copy_from_slice(strip);
+            panels[panel * rank + index].0[..strip.len()].copy_from_slice(strip);
         }
     }
     Ok(panels)
@@ -140,7 +142,7 @@ impl Product<'_> {
         for (start, panel) in (0..width).step_by(LANES).zip(self.panels.chunks_exact(self.rank)) {
             let mut sums = [f32x16::splat(simd, 0.0); ROWS];
             for (strip, factors) in panel.iter().zip(factors) {
-                let strip = f32x16::load_array(simd, *strip);
+                let strip = f32x16::load_array(simd, strip.0);
                 for (sum, &factor) in sums.iter_mut().zip(factors) {
                     *sum += strip * factor;
                 }
@@ -153,7 +155,7 @@ impl Product<'_> {
                 if let Some(strip) = values.first_chunk_mut::<LANES>() {
                     (f32x16::load_array(simd, *strip) + change).store_slice(strip);
                 } else {
-                    for (value, change) in values.iter_mut().zip(<Strip>::from(change)) {
+                    for (value, change) in values.iter_mut().zip(<[f32; LANES]>::from(change)) {
                         *value += change;
                     }
                 }

@@ -11,7 +11,7 @@ use crate::DType;
 const SIGN: u32 = 1 << 31;
 
 /// Applies `f` to each element, compiled for each instruction set and chosen at run time.
-#[multiversion(targets("x86_64+avx2"))]
+#[multiversion(targets("x86_64+avx512f+avx512bw+avx512vl", "x86_64+avx2"))]
 pub(super) fn convert<A: Copy, B, F: Fn(A) -> B>(input: &[A], output: &mut [B], f: F) {
     for (to, &from) in output.iter_mut().zip(input) {
         *to = f(from);
@@ -19,7 +19,7 @@ pub(super) fn convert<A: Copy, B, F: Fn(A) -> B>(input: &[A], output: &mut [B], 
 }
 
 /// Whether the bits of any magnitude are in `low..high`.
-#[multiversion(targets("x86_64+avx2"))]
+#[multiversion(targets("x86_64+avx512f+avx512bw+avx512vl", "x86_64+avx2"))]
 pub(super) fn any_between(values: &[f32], low: u32, high: u32) -> bool {
     values.iter().fold(u32::MAX, |least, x| least.min((x.to_bits() & !SIGN).wrapping_sub(low)))
         < high - low
@@ -55,6 +55,19 @@ pub(super) fn fp8_table(dtype: DType) -> &'static [f32; 256] {
         TYPES.map(|dtype| std::array::from_fn(|byte| fp8_to_f32(dtype, byte as u8)))
     });
     &TABLES[TYPES.iter().position(|&known| known == dtype).unwrap_or_default()]
+}
+
+/// The usual 8-bit float, by arithmetic that vectorises as a look in the table does not.
+#[inline(always)]
+pub(super) fn e4m3_to_f32(byte: u8) -> f32 {
+    let (sign, code) = (u32::from(byte & 0x80) << 24, i32::from(byte & 0x7f));
+    let magnitude = match code {
+        0..8 => (code as f32 / 512.0).to_bits(),
+        0x7f => return f32::NAN,
+        // The exponent's bias goes from 7 to 127.
+        _ => (code as u32 + (120 << 3)) << 20,
+    };
+    f32::from_bits(sign | magnitude)
 }
 
 fn fp8_to_f32(dtype: DType, byte: u8) -> f32 {
@@ -111,6 +124,13 @@ mod tests {
         assert_eq!(f16::from_f32(f64_to_f32_odd(just_above_a_tie)).to_bits(), 0x3c01);
         let just_below_a_tie = 1.0 + 3.0 * 2f64.powi(-11) - 2f64.powi(-40);
         assert_eq!(f16::from_f32(f64_to_f32_odd(just_below_a_tie)).to_bits(), 0x3c01);
+    }
+
+    #[test]
+    fn e4m3_by_arithmetic_is_the_table() {
+        for (byte, value) in (0..=u8::MAX).zip(fp8_table(DType::F8E4M3)) {
+            assert_eq!(e4m3_to_f32(byte).to_bits(), value.to_bits(), "{byte}");
+        }
     }
 
     #[test]

@@ -37,13 +37,25 @@ impl Cast {
     }
 
     pub(crate) fn run(&self, input: &[u8], output: &mut [u8]) -> Result<()> {
+        let is_wide = self.from == DType::F64 || self.from.is_integer();
+        // Where one side is `f32` already, the values need not pass through the buffer.
+        if cfg!(target_endian = "little") && !is_wide {
+            if let (DType::F32, Ok(values)) = (self.to, bytemuck::try_cast_slice_mut(output)) {
+                widen(self.from, input, values);
+                return Ok(());
+            }
+            if let (DType::F32, Ok(values)) = (self.from, bytemuck::try_cast_slice(input)) {
+                return self.narrow(values, output);
+            }
+        }
+
         let bytes = |dtype: DType| CHUNK / dtype.block_len() * dtype.block_bytes();
         let (mut narrow, mut wide) = ([0f32; CHUNK], [0f64; CHUNK]);
         for (input, output) in input.chunks(bytes(self.from)).zip(output.chunks_mut(bytes(self.to)))
         {
             let len = input.len() / self.from.block_bytes() * self.from.block_len();
             let (narrow, wide) = (&mut narrow[..len], &mut wide[..len]);
-            if self.from == DType::F64 || self.from.is_integer() {
+            if is_wide {
                 widen_to_f64(self.from, input, wide);
                 match self.to {
                     DType::F64 => {
@@ -141,6 +153,7 @@ fn widen(from: DType, input: &[u8], values: &mut [f32]) {
         }
         DType::F16 => float::f16_to_f32_slice(input.as_chunks().0, values),
         DType::Block(block) => block.decode.into_iter().for_each(|decode| decode(input, values)),
+        DType::F8E4M3 => float::convert(input, values, float::e4m3_to_f32),
         fp8 => {
             let table = float::fp8_table(fp8);
             load(input, values, |[byte]| table[usize::from(byte)]);

@@ -4,6 +4,9 @@ use tensorferry_store::{Array, Error, Result, Value};
 
 use crate::spec::tag;
 
+/// More than the usual key, or a tensor's name and shape, takes.
+pub(crate) const ENTRY_BYTES: usize = 128;
+
 pub(crate) fn string(out: &mut Vec<u8>, bytes: &[u8]) {
     out.extend((bytes.len() as u64).to_le_bytes());
     out.extend_from_slice(bytes);
@@ -36,6 +39,17 @@ pub(crate) fn value(out: &mut Vec<u8>, value: &Value) -> Result<()> {
         _ => return Err(no_such_type(value)),
     }
     Ok(())
+}
+
+/// About how many bytes a value and its key take.
+pub(crate) fn estimate(value: &Value) -> usize {
+    let content = match value {
+        Value::String(text) => text.len(),
+        Value::Array(Array::String(items)) => items.iter().map(|item| 8 + item.len()).sum(),
+        Value::Array(items) => 4 * items.len(),
+        _ => 0,
+    };
+    ENTRY_BYTES + content
 }
 
 fn array(out: &mut Vec<u8>, array: &Array) -> Result<()> {

@@ -96,7 +96,10 @@ impl Settings {
 
 fn file(settings: Settings, entries: &[(&str, Tensor)]) -> Result<Layout> {
     let Settings { metadata, alignment, notices } = settings;
-    let mut header = spec::MAGIC.to_vec();
+    // A header that grew as it went would hold a vocabulary twice while it moved.
+    let values: usize = metadata.iter().map(|(_, value)| encode::estimate(value)).sum();
+    let mut header = Vec::with_capacity(values + entries.len() * encode::ENTRY_BYTES);
+    header.extend(spec::MAGIC);
     header.extend(spec::VERSION.to_le_bytes());
     header.extend((entries.len() as u64).to_le_bytes());
     header.extend((metadata.len() as u64).to_le_bytes());

@@ -230,17 +230,12 @@ impl Value {
 impl Array {
     /// Strings as a file holds them: a `String` array if all are UTF-8, and else a `Bytes` array.
     pub fn from_byte_strings(items: Vec<Vec<u8>>) -> Self {
-        let (mut texts, mut items) = (Vec::with_capacity(items.len()), items.into_iter());
-        while let Some(item) = items.next() {
-            match String::from_utf8(item) {
-                Ok(text) => texts.push(text),
-                Err(error) => {
-                    let earlier = texts.into_iter().map(String::into_bytes);
-                    return Self::Bytes(earlier.chain([error.into_bytes()]).chain(items).collect());
-                }
-            }
+        if items.iter().any(|item| str::from_utf8(item).is_err()) {
+            return Self::Bytes(items.into());
         }
-        texts.into()
+        // Checked beforehand, a vocabulary goes straight into its shared allocation.
+        let texts = items.into_iter().map(|item| String::from_utf8(item).unwrap_or_default());
+        Self::String(texts.collect())
     }
 
     /// Whether there are no items.

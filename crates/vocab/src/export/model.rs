@@ -1,6 +1,5 @@
 //! The `model` of `tokenizer.json`: the tokens, with their merges or scores.
 
-use std::borrow::Cow;
 use std::cmp::Reverse;
 use std::collections::HashSet;
 
@@ -15,7 +14,22 @@ use crate::{Error, Result, keys};
 /// SentencePiece makes no piece longer than 512 characters.
 const LONGEST_PIECE: usize = 512 * 4;
 
-type Merges<'a> = Vec<(&'a str, &'a str)>;
+pub(super) enum Merges<'a> {
+    /// Split only as they are written, since a pair takes four times the memory.
+    Listed(Vec<&'a String>),
+    Derived(Vec<(&'a str, &'a str)>),
+}
+
+impl Serialize for Merges<'_> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        match self {
+            Self::Listed(merges) => {
+                serializer.collect_seq(merges.iter().filter_map(|merge| tokens::split_merge(merge)))
+            }
+            Self::Derived(pairs) => pairs.serialize(serializer),
+        }
+    }
+}
 
 /// Added tokens are in its `vocab` too, since `tokenizers` renumbers those that follow a gap.
 #[derive(Serialize)]
@@ -28,7 +42,7 @@ pub(super) enum Model<'a> {
         byte_fallback: bool,
         ignore_merges: bool,
         #[serde(serialize_with = "with_ids")]
-        vocab: &'a [Cow<'a, str>],
+        vocab: &'a [String],
         merges: Merges<'a>,
     },
     Unigram {
@@ -41,11 +55,11 @@ pub(super) enum Model<'a> {
         continuing_subword_prefix: &'static str,
         max_input_chars_per_word: usize,
         #[serde(serialize_with = "with_ids")]
-        vocab: &'a [Cow<'a, str>],
+        vocab: &'a [String],
     },
 }
 
-fn with_ids<S: Serializer>(texts: &&[Cow<'_, str>], serializer: S) -> Result<S::Ok, S::Error> {
+fn with_ids<S: Serializer>(texts: &&[String], serializer: S) -> Result<S::Ok, S::Error> {
     serializer.collect_map(texts.iter().zip(0usize..))
 }
 
@@ -117,7 +131,7 @@ impl Export<'_> {
             joined.clear();
             joined.extend([left, right]);
             if [left, right, &joined].iter().all(|text| known.contains(text)) {
-                merges.push((left, right));
+                merges.push(merge);
             } else {
                 left_out.push(merge);
             }
@@ -127,7 +141,7 @@ impl Export<'_> {
             let cause = format!("merges of tokens that the file lacks are left out: {names}");
             notices.push(Notice::warning(cause).with_code("merges-left-out"));
         }
-        Ok(merges)
+        Ok(Merges::Listed(merges))
     }
 
     /// A converter that has only `tokenizer.json` may give every piece the same score, or none. The
@@ -181,6 +195,6 @@ impl Export<'_> {
         ways.sort_by(|a, b| {
             b.0.total_cmp(&a.0).then(longest_left(a.1, a.2).cmp(&longest_left(b.1, b.2)))
         });
-        Ok(ways.into_iter().map(|(_, left, right)| (left, right)).collect())
+        Ok(Merges::Derived(ways.into_iter().map(|(_, left, right)| (left, right)).collect()))
     }
 }

@@ -10,7 +10,7 @@ use crate::{Error, Kind, Result, alphabet, keys};
 
 pub(super) struct Table<'a> {
     /// Without the padding at the end.
-    pub(super) texts: Vec<Cow<'a, str>>,
+    pub(super) texts: Cow<'a, [String]>,
     /// With the padding, like every other list in the file.
     pub(super) types: Vec<Type>,
 }
@@ -24,7 +24,7 @@ impl<'a> Table<'a> {
         {
             texts = before;
         }
-        let mut table = Self { texts: texts.iter().map(Cow::from).collect(), types };
+        let mut table = Self { texts: Cow::Borrowed(texts), types };
         match kind {
             Kind::WordPiece => table.respell_as_wordpiece(),
             Kind::Bpe => table.respell_whitespace(),
@@ -41,17 +41,17 @@ impl<'a> Table<'a> {
 
     /// Each token's id, text and type.
     pub(super) fn iter(&self) -> impl Iterator<Item = (usize, &str, Type)> {
-        self.texts.iter().enumerate().map(|(id, text)| (id, &**text, self.types[id]))
+        self.texts.iter().enumerate().map(|(id, text)| (id, text.as_str(), self.types[id]))
     }
 
     /// llama.cpp marks the pieces that begin a word, and WordPiece those that go on with one.
     fn respell_as_wordpiece(&mut self) {
-        for (text, &ty) in self.texts.iter_mut().zip(&self.types) {
+        for (text, &ty) in self.texts.to_mut().iter_mut().zip(&self.types) {
             let is_special = BERT_TOKENS.iter().any(|(_, special)| special == text);
             if let Some(word) = text.strip_prefix(SPACE) {
-                *text = word.to_owned().into();
+                *text = word.to_owned();
             } else if ty == Type::Normal && !is_special {
-                *text = format!("{CONTINUES}{text}").into();
+                *text = format!("{CONTINUES}{text}");
             }
         }
     }
@@ -62,9 +62,9 @@ impl<'a> Table<'a> {
         for plain in [" ", "\t", "\n", "\r"] {
             let spelled = alphabet::spell(plain.as_bytes());
             if let Some(id) = self.texts.iter().position(|text| text == plain)
-                && !self.texts.iter().any(|text| *text == spelled)
+                && !self.texts.contains(&spelled)
             {
-                self.texts[id] = spelled.into();
+                self.texts.to_mut()[id] = spelled;
                 self.types[id] = Type::Normal;
             }
         }

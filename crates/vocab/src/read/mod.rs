@@ -220,9 +220,10 @@ impl<'a> Reader<'a> {
     /// llama.cpp aborts on a vocabulary that has a token twice.
     fn blank_repeats(&mut self) {
         let tokens = &self.base.tokens;
-        let mut seen = HashSet::with_capacity(tokens.len());
+        // A `&String` is half the size of a `&str`, which saves megabytes here.
+        let mut seen: HashSet<&String> = HashSet::with_capacity(tokens.len());
         let repeats: Vec<usize> =
-            (0..tokens.len()).filter(|&id| !seen.insert(tokens[id].text.as_str())).collect();
+            (0..tokens.len()).filter(|&id| !seen.insert(&tokens[id].text)).collect();
         if repeats.is_empty() {
             return;
         }
@@ -239,15 +240,16 @@ impl<'a> Reader<'a> {
     fn finish(self, found: Vec<usize>) -> Vocab {
         let Base { kind, tokens, merges, notices, .. } = self.base;
         let mut metadata = self.metadata;
-        // Each list is collected straight into its shared allocation, so none is ever held twice.
         let types = tokens.iter().map(|token| token.ty as i32);
         metadata.insert(keys::TYPES, Array::I32(types.collect()));
         if matches!(kind, Kind::SentencePiece | Kind::Unigram) {
             let scores = tokens.iter().map(|token| token.score);
             metadata.insert(keys::SCORES, Array::F32(scores.collect()));
         }
-        let texts = tokens.into_iter().map(|token| token.text);
-        metadata.insert(keys::TOKENS, Array::String(texts.collect()));
+        // The texts take over the table's memory, and give back the rest before they are copied.
+        let mut texts: Vec<String> = tokens.into_iter().map(|token| token.text).collect();
+        texts.shrink_to_fit();
+        metadata.insert(keys::TOKENS, texts);
         if matches!(kind, Kind::Bpe | Kind::Gemma4) {
             let merges = merges.pairs().map(tokens::join_merge);
             metadata.insert(keys::MERGES, Array::String(merges.collect()));

@@ -26,6 +26,7 @@ mod tokenizer_json;
 mod wordpiece;
 
 use std::collections::HashSet;
+use std::hash::{BuildHasher, RandomState};
 
 use base::Base;
 use config::Configs;
@@ -220,10 +221,18 @@ impl<'a> Reader<'a> {
     /// llama.cpp aborts on a vocabulary that has a token twice.
     fn blank_repeats(&mut self) {
         let tokens = &self.base.tokens;
-        // A `&String` is half the size of a `&str`, which saves megabytes here.
-        let mut seen: HashSet<&String> = HashSet::with_capacity(tokens.len());
-        let repeats: Vec<usize> =
-            (0..tokens.len()).filter(|&id| !seen.insert(&tokens[id].text)).collect();
+        // Sorting by a hash is as quick as a set of the texts, in less than half the memory.
+        let hasher = RandomState::new();
+        let hashes = tokens.iter().map(|token| hasher.hash_one(&token.text) as u32);
+        let mut hashed: Vec<(u32, u32)> = hashes.zip(0..).collect();
+        hashed.sort_unstable();
+        let mut repeats = Vec::new();
+        for alike in hashed.chunk_by(|a, b| a.0 == b.0).filter(|alike| alike.len() > 1) {
+            let mut seen = HashSet::new();
+            let ids = alike.iter().map(|&(_, id)| id as usize);
+            repeats.extend(ids.filter(|&id| !seen.insert(&tokens[id].text)));
+        }
+        repeats.sort_unstable();
         if repeats.is_empty() {
             return;
         }

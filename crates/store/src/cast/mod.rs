@@ -15,7 +15,7 @@ const CHUNK: usize = 2048;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Cast {
     pub(crate) from: DType,
-    to: DType,
+    pub(crate) to: DType,
     pub(crate) allow_overflow: bool,
 }
 
@@ -49,10 +49,9 @@ impl Cast {
             }
         }
 
-        let bytes = |dtype: DType| CHUNK / dtype.block_len() * dtype.block_bytes();
         let (mut narrow, mut wide) = ([0f32; CHUNK], [0f64; CHUNK]);
-        for (input, output) in input.chunks(bytes(self.from)).zip(output.chunks_mut(bytes(self.to)))
-        {
+        let inputs = input.chunks(chunk_bytes(self.from));
+        for (input, output) in inputs.zip(output.chunks_mut(chunk_bytes(self.to))) {
             let len = input.len() / self.from.block_bytes() * self.from.block_len();
             let (narrow, wide) = (&mut narrow[..len], &mut wide[..len]);
             if is_wide {
@@ -74,6 +73,19 @@ impl Cast {
                 widen(self.from, input, narrow);
             }
             self.narrow(narrow, output)?;
+        }
+        Ok(())
+    }
+
+    /// Like [`run`](Self::run), for an output that is all of `bytes` and an input that is its part
+    /// from `start` on. Going forwards, the output never overtakes the input that is still to read.
+    pub(crate) fn run_in_place(&self, bytes: &mut [u8], start: usize) -> Result<()> {
+        let (input_step, output_step) = (chunk_bytes(self.from), chunk_bytes(self.to));
+        let len = bytes.len();
+        let mut input = Vec::with_capacity(input_step);
+        for (from, to) in (start..len).step_by(input_step).zip((0..len).step_by(output_step)) {
+            bytes[from..len.min(from + input_step)].clone_into(&mut input);
+            self.run(&input, &mut bytes[to..len.min(to + output_step)])?;
         }
         Ok(())
     }
@@ -135,6 +147,10 @@ impl Cast {
         )
         .with_help(format!("use {wider}, or pass `--allow-overflow`")))
     }
+}
+
+fn chunk_bytes(dtype: DType) -> usize {
+    CHUNK / dtype.block_len() * dtype.block_bytes()
 }
 
 fn load<const N: usize, T>(input: &[u8], values: &mut [T], decode: impl Fn([u8; N]) -> T) {

@@ -4,7 +4,7 @@ use std::any::Any;
 use std::sync::{Mutex, PoisonError};
 
 use super::computed::{Operation, Tile};
-use super::{Node, Tensor};
+use super::{Node, Tensor, volume};
 use crate::cast::Cast;
 use crate::{DType, Error, Result};
 
@@ -117,7 +117,16 @@ struct Casting {
 
 impl Operation for Casting {
     fn fill(&self, inputs: &[Tensor], tile: Tile<'_>) -> Result<()> {
-        self.cast.run(&inputs[0].read_region_bytes(tile.region)?, tile.bytes)
+        let input = &inputs[0];
+        let units = input.in_units(tile.region);
+        let input_len = volume(&units) * input.dtype().block_bytes();
+        if self.cast.to != DType::F32 || input_len > tile.bytes.len() {
+            return self.cast.run(&input.read_region_bytes(tile.region)?, tile.bytes);
+        }
+        // A tile of `f32` has room for its narrower input, which saves a buffer.
+        let start = tile.bytes.len() - input_len;
+        input.read_units(&units, &mut tile.bytes[start..])?;
+        self.cast.run_in_place(tile.bytes, start)
     }
 
     fn grain(&self, axis: usize) -> usize {

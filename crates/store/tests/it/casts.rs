@@ -46,6 +46,26 @@ fn integers_are_read_only_as_themselves_unless_cast() {
 }
 
 #[test]
+fn widening_in_place_overwrites_no_input_before_it_is_read() {
+    // Values are converted 2048 at a time.
+    for len in [4, 2044, 2048, 2052, 10_000] {
+        let bytes: Vec<u8> = (0..len).map(|index| (index % 251) as u8).collect();
+        let wanted: Vec<f32> = bytes.iter().map(|&byte| byte.into()).collect();
+        let halves = row(&wanted).cast(DType::F16).unwrap().to_bytes().unwrap();
+        let integers = bytes.iter().flat_map(|&byte| i32::from(byte).to_le_bytes()).collect();
+        for (dtype, bytes) in [
+            (DType::U8, bytes.clone()),
+            (DType::Block(&BYTES), bytes),
+            (DType::F16, halves),
+            (DType::I32, integers),
+        ] {
+            let widened = Tensor::from_bytes(bytes, dtype, &[len]).unwrap().cast(DType::F32);
+            assert_eq!(widened.unwrap().to_vec::<f32>().unwrap(), wanted, "{len} of {dtype}");
+        }
+    }
+}
+
+#[test]
 fn a_region_may_cut_through_blocks_once_they_are_decoded() {
     let blocks =
         Tensor::from_bytes((0..16).collect::<Vec<u8>>(), DType::Block(&BYTES), &[2, 8]).unwrap();

@@ -2,6 +2,7 @@
 
 import argparse
 import hashlib
+import itertools
 import json
 import math
 import os
@@ -11,6 +12,7 @@ import statistics
 import subprocess
 import sys
 import time
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -152,14 +154,23 @@ def compare(selected: list[Job], runs: int, peer_runs: int) -> None:
         print(f"| {job.title} | {ours} | {over_copy} | {'; '.join(shown)} |", flush=True)
 
 
-def beside_release(selected: list[Job], release: Path, runs: int) -> None:
+def drop_from_page_cache(path: str) -> None:
+    with open(path, "rb") as file:
+        os.fsync(file.fileno())
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def beside_release(selected: Iterable[Job], release: Path, runs: int) -> None:
     """Each job with this binary and with an older one, in turn."""
-    print("\n| Job | This binary | The older one | Ratio |\n|---|---|---|---|")
+    binaries = [str(shutil.which("tensorferry")), str(release)]
+    # How a binary got into the cache, by a linker or by `cp`, changes how much of it a run has resident.
+    for binary in binaries:
+        drop_from_page_cache(binary)
+    print("\n| Job | This binary | The older one | Ratio of times | Of memory |\n|---|---|---|---|---|")
     for job in selected:
-        new, old = measure(
-            [f"{binary} {job.ours}" for binary in ("tensorferry", shlex.quote(str(release)))], runs
-        )
-        print(f"| {job.title} | {new} | {old} | {new.seconds / old.seconds:.2f} |", flush=True)
+        new, old = measure([f"{shlex.quote(binary)} {job.ours}" for binary in binaries], runs)
+        ratios = f"{new.seconds / old.seconds:.2f} | {new.mebibytes / old.mebibytes:.2f}"
+        print(f"| {job.title} | {new} | {old} | {ratios} |", flush=True)
 
 
 def several_mixes() -> None:
@@ -198,22 +209,25 @@ def write_zeros(path: Path, shapes: dict[str, list[int]]) -> None:
         file.truncate(file.tell() + end)
 
 
-def scale() -> None:
+def large_jobs() -> Iterator[Job]:
+    """Jobs on sparse files. Each one's input replaces that of the one before."""
     Path("transpose.toml").write_text('format = 1\n[tensors]\n"*" = { transpose = true }\n')
-    convert = "tensorferry convert zeros.safetensors"
-    print("\n| Input | Job | Time and memory |\n|---|---|---|")
-    for title, shapes, job, options in [
-        ("20 GiB model", {f"l.{i}.w": [8192, 8192] for i in range(160)}, "bf16 to f16", ""),
-        ("One 5 GiB tensor", {"w": [65536, 40960]}, "transposed, bf16 to f16", "--recipe transpose.toml"),
-    ]:
-        write_zeros(Path("zeros.safetensors"), shapes)
-        result = run_once(f"{convert} out/x.safetensors --dtype f16 {options}")
-        print(f"| {title} | {job} | {result} |", flush=True)
+    to_f16 = "convert zeros.safetensors out/x.safetensors --dtype f16"
+    write_zeros(Path("zeros.safetensors"), {f"l.{i}.w": [8192, 8192] for i in range(160)})
+    yield Job("A 20 GiB model, bf16 to f16", to_f16)
+    write_zeros(Path("zeros.safetensors"), {"w": [65536, 40960]})
+    yield Job("One 5 GiB tensor, transposed, bf16 to f16", f"{to_f16} --recipe transpose.toml")
     for count in (25_000, 50_000, 100_000, 200_000):
         write_zeros(Path("zeros.safetensors"), {f"layers.{i}.weight": [16, 16] for i in range(count)})
-        both = [f"{convert} zeros.pt --force", "tensorferry convert zeros.pt out/x.safetensors"]
-        there, back = measure(both, 3)
-        print(f"| {count:,} tensors | to torch; and back | {there}; {back} |", flush=True)
+        yield Job(f"{count:,} tensors, to torch", "convert zeros.safetensors zeros.pt --force")
+        yield Job(f"{count:,} tensors, from torch", "convert zeros.pt out/x.safetensors")
+
+
+def scale() -> None:
+    print("\n| Job | Time and memory |\n|---|---|")
+    for job in large_jobs():
+        (result,) = measure([f"tensorferry {job.ours}"], 3, warm_up=False)
+        print(f"| {job.title} | {result} |", flush=True)
 
 
 def main() -> None:
@@ -238,16 +252,20 @@ def main() -> None:
     selected = [job for job in jobs(args.converter, args.scripts) if (args.only or "") in job.title]
     if not selected and args.only not in ("mixes", "scale"):
         parser.error(f"no job's title has {args.only!r}")
+    if args.beside and args.only == "mixes":
+        parser.error("the mixes are not run beside an older binary")
     if selected:
         derive_inputs()
+    wants_scale = args.only in (None, "scale")
     if args.beside:
-        beside_release(selected, args.beside, args.runs)
-    elif selected:
-        compare(selected, args.runs, args.peer_runs)
-    if args.only == "mixes" or not (args.only or args.beside):
-        several_mixes()
-    if args.only == "scale" or not (args.only or args.beside):
-        scale()
+        beside_release(itertools.chain(selected, large_jobs() if wants_scale else []), args.beside, args.runs)
+    else:
+        if selected:
+            compare(selected, args.runs, args.peer_runs)
+        if args.only in (None, "mixes"):
+            several_mixes()
+        if wants_scale:
+            scale()
     shutil.rmtree("out")
 
 

@@ -54,6 +54,12 @@ impl NameFilter {
         Ok(self)
     }
 
+    /// Whether it has no pattern, and so changes nothing.
+    #[doc(hidden)]
+    pub fn is_empty(&self) -> bool {
+        self.includes.is_empty() && self.excludes.is_empty() && self.renames.is_empty()
+    }
+
     /// The filtered store, with notices of what was left out and of each pattern that matched nothing. Two
     /// tensors given one name is an error, and so is leaving out all of them.
     pub fn apply(

@@ -128,7 +128,7 @@ impl Model {
 
     /// What the tensors called `names` were made from, and how.
     pub fn trace<S: AsRef<str>>(&self, names: &[S]) -> Origin {
-        let mut origin = Origin::default();
+        let mut origin = Origin { sources: Vec::with_capacity(names.len()), steps: Vec::new() };
         for name in names.iter().map(AsRef::as_ref) {
             let Some(earlier) = self.origins.get(name) else {
                 origin.sources.push(name.to_owned());

@@ -1,5 +1,7 @@
 //! The trait that every format reads into and writes from, and its in-memory implementation.
 
+use std::sync::Arc;
+
 use indexmap::IndexMap;
 use indexmap::map::Entry;
 
@@ -51,12 +53,13 @@ macro_rules! forward {
     )*};
 }
 
-forward!(&S, Box<S>, std::sync::Arc<S>);
+forward!(&S, Box<S>, Arc<S>);
 
 /// A [`TensorStore`] that is an ordered map. Its tensors may be in memory or lazy.
 #[derive(Clone, Debug, Default)]
 pub struct TensorMap {
-    tensors: IndexMap<String, Tensor>,
+    /// Shared between clones until one is changed, since a model may have a million tensors.
+    tensors: Arc<IndexMap<String, Tensor>>,
     metadata: Metadata,
 }
 
@@ -68,14 +71,14 @@ impl TensorMap {
 
     /// The handles and metadata of any store, to edit. No data is copied.
     pub fn from_store(store: &dyn TensorStore) -> Result<Self> {
-        let mut map = Self { tensors: IndexMap::new(), metadata: store.metadata().clone() };
+        let mut map = Self { tensors: Arc::default(), metadata: store.metadata().clone() };
         store.names().try_for_each(|name| map.insert(name, store.tensor(name)?))?;
         Ok(map)
     }
 
     /// Appends a tensor. A name that is taken is an error, so that no tensor is lost unseen.
     pub fn insert(&mut self, name: impl Into<String>, tensor: Tensor) -> Result<()> {
-        match self.tensors.entry(name.into()) {
+        match self.tensors_mut().entry(name.into()) {
             Entry::Occupied(taken) => {
                 Err(Error::malformed("duplicate name: two tensors have it").in_tensor(taken.key()))
             }
@@ -89,17 +92,17 @@ impl TensorMap {
     /// Replaces a tensor in its place, or appends it.
     #[doc(hidden)]
     pub fn set(&mut self, name: &str, tensor: Tensor) {
-        self.tensors.insert(name.to_owned(), tensor);
+        self.tensors_mut().insert(name.to_owned(), tensor);
     }
 
     /// Removes a tensor, keeping the order of the others.
     pub fn remove(&mut self, name: &str) -> Option<Tensor> {
-        self.tensors.shift_remove(name)
+        self.tensors_mut().shift_remove(name)
     }
 
     /// Keeps only the tensors for which `keep` is true.
     pub fn retain(&mut self, mut keep: impl FnMut(&str, &Tensor) -> bool) {
-        self.tensors.retain(|name, tensor| keep(name, tensor));
+        self.tensors_mut().retain(|name, tensor| keep(name, tensor));
     }
 
     /// The names and tensors, in order.
@@ -109,7 +112,7 @@ impl TensorMap {
 
     /// The names and tensors, in order, to replace the tensors in place.
     pub fn iter_mut(&mut self) -> impl ExactSizeIterator<Item = (&str, &mut Tensor)> {
-        self.tensors.iter_mut().map(|(name, tensor)| (name.as_str(), tensor))
+        self.tensors_mut().iter_mut().map(|(name, tensor)| (name.as_str(), tensor))
     }
 
     /// The number of tensors.
@@ -125,6 +128,10 @@ impl TensorMap {
     /// The metadata, to edit.
     pub fn metadata_mut(&mut self) -> &mut Metadata {
         &mut self.metadata
+    }
+
+    fn tensors_mut(&mut self) -> &mut IndexMap<String, Tensor> {
+        Arc::make_mut(&mut self.tensors)
     }
 }
 

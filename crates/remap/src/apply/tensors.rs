@@ -36,6 +36,7 @@ pub(super) fn make<'a>(scope: &Scope<'a>, run: &mut Run<'a>) -> Result<Vec<Outpu
             run_rule(rule, scope, run, &mut made)?;
         }
         made.sort_by_key(|(position, _)| *position);
+        merged.kept.reserve(made.len());
         for (_, mut tensor) in made {
             tensor.name = renames.target(tensor.name, scope)?;
             merged.add(input, tensor, scope, run)?;

@@ -24,7 +24,7 @@ pub(super) fn untied(tensors: &TensorMap, format: Format) -> Option<Notice> {
     if format == Format::Torch {
         return None;
     }
-    let (mut seen, mut copies) = (HashSet::new(), Vec::new());
+    let (mut seen, mut copies) = (HashSet::with_capacity(tensors.len()), Vec::new());
     for (name, tensor) in tensors {
         if !seen.insert(tensor.identity()) {
             copies.push(name);

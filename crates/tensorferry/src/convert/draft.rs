@@ -232,7 +232,7 @@ fn name_in_folder(
 }
 
 fn planned(output: &Output, path: &Path, format: Format, model: &Model) -> PlannedOutput {
-    let mut tensors = Vec::new();
+    let mut tensors = Vec::with_capacity(output.tensors.len());
     for ((name, tensor), by_recipe) in output.tensors.iter().zip(&output.origins) {
         let mut origin = model.contents.trace(&by_recipe.sources);
         origin.steps.extend_from_slice(&by_recipe.steps);

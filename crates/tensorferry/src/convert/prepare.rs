@@ -62,6 +62,9 @@ pub(super) fn prepare(model: &Model, request: &mut Request<'_>) -> Result<Model>
 
 /// Applies `--include`, `--exclude` and `--rename`.
 pub(super) fn filter(mut model: Model, request: &Request<'_>) -> Result<Model> {
+    if request.options.filter.is_empty() {
+        return Ok(model);
+    }
     let filtered = request.options.filter.apply(&model, model.limits());
     let (tensors, notices) = filtered.map_err(|error| error.in_file(model.path()))?;
     model.contents.checkpoint.tensors = tensors;

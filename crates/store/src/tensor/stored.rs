@@ -83,22 +83,23 @@ impl Stored {
             .min_by_key(|&a| self.strides[a])
     }
 
-    fn locate(&self, region: &[Range<usize>], unit: usize) -> (u64, Vec<Axis>, usize) {
-        let start: u64 = region
-            .iter()
-            .zip(&self.strides)
-            .map(|(range, stride)| (range.start * stride) as u64)
-            .sum();
-        let lens = extents(region);
-        let mut axes = gather::axes(&lens, &self.strides, &row_major(&lens, unit));
-        let run = gather::simplify(&mut axes, unit);
-        (self.offset + start, axes, run)
+    /// The offset in the source of the first unit of `region`.
+    fn start(&self, region: &[Range<usize>]) -> u64 {
+        let steps = region.iter().zip(&self.strides);
+        self.offset + steps.map(|(range, stride)| (range.start * stride) as u64).sum::<u64>()
     }
 
     /// Where `region` is in the source, if it lies there exactly as it would be read.
     pub(super) fn verbatim(&self, region: &[Range<usize>], unit: usize) -> Option<Range<u64>> {
-        let (start, axes, run) = self.locate(region, unit);
-        axes.is_empty().then_some(start..start + run as u64)
+        let mut run = unit;
+        for (range, &stride) in region.iter().zip(&self.strides).rev() {
+            if range.len() != 1 && stride != run {
+                return None;
+            }
+            run *= range.len();
+        }
+        let start = self.start(region);
+        Some(start..start + run as u64)
     }
 
     pub(super) fn read(
@@ -107,11 +108,18 @@ impl Stored {
         unit: usize,
         output: &mut [u8],
     ) -> Result<()> {
-        let (start, mut axes, run) = self.locate(region, unit);
+        if let Some(range) = self.verbatim(region, unit)
+            && self.source.as_bytes().is_none()
+        {
+            return self.source.read_at(range.start, output);
+        }
+        let (start, lens) = (self.start(region), extents(region));
+        let mut axes = gather::axes(&lens, &self.strides, &row_major(&lens, unit));
+        let run = gather::simplify(&mut axes, unit);
         if let Some(bytes) = self.source.as_bytes() {
             gather::copy(bytes.get(start as usize..).unwrap_or_default(), output, axes, run);
             Ok(())
-        } else if axes.is_empty() || run >= LONG_RUN {
+        } else if run >= LONG_RUN {
             gather::for_each_offset(&axes, (0, 0), &mut |from, to| {
                 self.source.read_at(start + from as u64, &mut output[to..to + run])
             })

@@ -18,6 +18,8 @@ const TILE_ELEMENTS: usize = 1 << 18;
 pub(super) const VERBATIM_TILE_BYTES: usize = 1 << 20;
 /// Bytes in a tile under a transpose, where a smaller one would mean short reads or short writes.
 const TRANSPOSED_TILE_BYTES: usize = 8 << 20;
+/// Bytes in a tensor that is a single tile, however it is read.
+const SMALL_TENSOR_BYTES: u64 = 16 << 10;
 /// Bytes in one kernel copy, between two looks at the cancel flag.
 const COPY_BYTES: usize = 16 << 20;
 /// Pieces that start at one byte of a source are compared for equality in batches of this many.
@@ -123,9 +125,14 @@ impl<'a> Stream<'a> {
         if let Some(rows) = &piece.rows {
             part[0] = rows.clone();
         }
-        let budget = tile_budget(&tensor, &part, placed);
+        // Cutting up a small tensor would cost more than writing it, and give one tile.
         let tiles: Box<dyn Iterator<Item = Region> + Send> =
-            Box::new(tensor.tiles_within(part, budget));
+            if (1..=SMALL_TENSOR_BYTES).contains(&tensor.byte_len()) {
+                Box::new(std::iter::once(part))
+            } else {
+                let budget = tile_budget(&tensor, &part, placed);
+                Box::new(tensor.tiles_within(part, budget))
+            };
         let targets = vec![piece.target];
         Self { piece, tensor, targets, tiles: tiles.peekable(), elements_done: 0 }
     }

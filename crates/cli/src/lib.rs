@@ -44,6 +44,7 @@ pub fn main(args: impl IntoIterator<Item = OsString>) -> u8 {
         }
     };
     process::allow_many_open_files();
+    process::give_back_large_blocks();
     match run(cli.command, &Signals::catch()).and_then(print) {
         Ok(status) => return status,
         Err(error) if cli.json_errors => show::error_as_json(&error),

@@ -64,10 +64,14 @@ def run_once(command: str) -> Result:
 
 def measure(commands: list[str], runs: int, warm_up: bool = True) -> list[Result]:
     """Each command's median time and largest peak, from rounds in which they take turns."""
-    rounds = [[run_once(command) for command in commands] for _ in range(runs + warm_up)][warm_up:]
+    rounds = []
+    for number in range(runs + warm_up):
+        # A run's time depends on what ran before it, so every other round goes backwards.
+        direction = -1 if number % 2 else 1
+        rounds.append([run_once(command) for command in commands[::direction]][::direction])
     return [
         Result(statistics.median(r.seconds for r in results), max(r.mebibytes for r in results))
-        for results in zip(*rounds, strict=True)
+        for results in zip(*rounds[warm_up:], strict=True)
     ]
 
 

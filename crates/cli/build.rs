@@ -1,5 +1,5 @@
-//! Has the linker put the functions of `link-order.txt` side by side, which halves the code that a
-//! run keeps in memory. `docs/performance.md` has the reason, and how to make the list.
+//! Has the linker put the functions of `link-order.txt` side by side, so that a run keeps less code
+//! in memory. `docs/performance.md` has the reason, and how to make the list.
 
 use std::path::Path;
 use std::process::Command;
@@ -21,7 +21,7 @@ fn main() -> io::Result<()> {
     if linker_accepts(&argument, folder)? {
         println!("cargo::rustc-link-arg-bins={argument}");
     } else {
-        println!("cargo::warning=this linker cannot order functions, which costs 3 MiB of memory");
+        println!("cargo::warning=this linker cannot order functions, so a run takes more memory");
     }
     Ok(())
 }

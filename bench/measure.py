@@ -48,6 +48,13 @@ class Result:
         return f"{shown}, {self.mebibytes:.0f} MiB"
 
 
+def run(command: str) -> str:
+    done = subprocess.run(command.split(), capture_output=True, text=True, errors="replace", check=False)
+    if done.returncode != 0:
+        sys.exit(f"{command} failed:\n{done.stderr[-2000:]}")
+    return done.stdout + done.stderr
+
+
 def run_once(command: str) -> Result:
     shutil.rmtree("out", ignore_errors=True)
     os.mkdir("out")

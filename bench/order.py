@@ -1,11 +1,13 @@
 """Writes crates/cli/link-order.txt: the functions that everyday commands run, as callgrind sees them."""
 
 import argparse
+import contextlib
 import re
 import shutil
-import subprocess
 import tempfile
 from pathlib import Path
+
+from measure import run
 
 ROOT = Path(__file__).resolve().parent.parent
 MODELS = ["tiny-llama", "model.gguf", "model.pt", "model.pdparams"]
@@ -33,35 +35,28 @@ COMMANDS = [
 ]
 
 
-def functions_run(command: str, folder: Path) -> set[str]:
+def functions_run(command: str) -> set[str]:
     """The symbols of the Rust functions that a command runs."""
     callgrind = "valgrind --tool=callgrind --demangle=no --compress-strings=no --callgrind-out-file=profile"
-    run(f"{callgrind} tensorferry {command}", folder)
-    profile = (folder / "profile").read_text()
+    run(f"{callgrind} tensorferry {command}")
+    profile = Path("profile").read_text()
     older = re.findall(r"^fn=(_ZN[\w$.]+17h[0-9a-f]{16}E)", profile, re.MULTILINE)
     # The standard library comes with Rust's newer mangling.
     newer = re.findall(r"^fn=(_R\w+)", profile, re.MULTILINE)
     return {*older, *newer}
 
 
-def run(command: str, folder: Path) -> None:
-    done = subprocess.run(command.split(), cwd=folder, capture_output=True, text=True, check=False)
-    if done.returncode != 0:
-        raise SystemExit(f"{command} failed:\n{done.stderr[-2000:]}")
-
-
 def main() -> None:
     argparse.ArgumentParser(prog="bench/run order", description=__doc__).parse_args()
     lines = ["# Written by `bench/run order`, for build.rs."]
     listed: set[str] = set()
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        shutil.copytree(ROOT / "samples/tiny-llama", folder / "tiny-llama")
-        (folder / "port.toml").write_text(PORT)
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        shutil.copytree(ROOT / "samples/tiny-llama", "tiny-llama")
+        Path("port.toml").write_text(PORT)
         for output in [*MODELS[1:], "quantised.gguf --dtype q8_0"]:
-            run(f"tensorferry convert tiny-llama {output}", folder)
+            run(f"tensorferry convert tiny-llama {output}")
         for command in COMMANDS:
-            functions = functions_run(command, folder)
+            functions = functions_run(command)
             lines += [f"# {command}", *sorted(functions - listed)]
             listed |= functions
     (ROOT / "crates/cli/link-order.txt").write_text("\n".join(lines) + "\n")

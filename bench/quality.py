@@ -5,14 +5,13 @@ import math
 import os
 import re
 import shutil
-import subprocess
-import sys
 import time
 from dataclasses import dataclass
 from pathlib import Path
 from pydoc_data import topics
 
 from huggingface_hub import hf_hub_download, list_repo_files
+from measure import run
 
 MIXES = ["q5_k_m", "q4_k_m", "iq4_xs", "q3_k_m", "iq3_xxs", "iq2_m", "iq2_xxs"]
 WINDOWS = "--ctx-size 512 --chunks 8"
@@ -29,13 +28,6 @@ class Point:
     bytes: int
     divergence: float
     seconds: float
-
-
-def run(command: str) -> str:
-    done = subprocess.run(command.split(), capture_output=True, text=True, errors="replace", check=False)
-    if done.returncode != 0:
-        sys.exit(f"{command} failed:\n{done.stderr[-2000:]}")
-    return done.stdout + done.stderr
 
 
 def prepare(model: str) -> None:

@@ -32,16 +32,16 @@ jobs:
       - run: rustup toolchain install 1.95 --profile minimal && rustup default 1.95
       - name: Build the binary
         run: |
-          cargo build --release --locked
+          cargo build --profile dist --locked
           mkdir -p dist bundle
-          cp "target/release/tensorferry${{ matrix.suffix }}" README.md LICENSE-* bundle
+          cp "target/dist/tensorferry${{ matrix.suffix }}" README.md LICENSE-* bundle
           tar -czf "dist/tensorferry-${{ matrix.name }}.tar.gz" -C bundle .
       - name: Build the wheel
         uses: PyO3/maturin-action@v1
         with:
           rust-toolchain: "1.95"
           manylinux: "2_28"
-          args: --release --manifest-path bindings/python/Cargo.toml --out wheels
+          args: --profile dist --manifest-path bindings/python/Cargo.toml --out wheels
       - name: Check that both write the same file
         run: |
           python -m pip install wheels/*.whl

@@ -4,7 +4,8 @@
 use std::sync::Arc;
 
 use tensorferry_fuzz::{limits, ok, read_tensors, source};
-use tensorferry_steps::{Files, join};
+use tensorferry_steps::join;
+use tensorferry_store::Files;
 use tensorferry_store::{Folder, LocalFolder, ReadOptions};
 use tensorferry_torch::read_plain;
 

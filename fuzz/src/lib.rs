@@ -118,7 +118,7 @@ pub fn vocabulary(folder: &MemoryFolder, fitted_kind: Option<Kind>) {
         let Some(vocab) = ok(Vocab::read(folder, &options)) else { return };
         let vocab = Vocab::from_metadata(&vocab.into_metadata())
             .expect("a vocabulary's metadata has tokens");
-        ok(vocab.to_files());
+        ok(vocab.export());
     }
     ok(tensorferry_vocab::add_special_tokens(
         folder,

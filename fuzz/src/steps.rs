@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use tensorferry_steps::{Files, Model};
+use tensorferry_store::{Files, Model};
 use tensorferry_store::{Checkpoint, DType, Tensor, TensorMap};
 
 use crate::{MemoryFolder, limits};
@@ -22,7 +22,9 @@ pub fn model(file: &'static str, text: &str) -> Model {
         }
     }
     let files = Files::new(Arc::new(MemoryFolder::new([(file, json.as_bytes())])));
-    Model::new("input".into(), Checkpoint::new("text", "", tensors), files, limits())
+    let mut model = Model::new("input", Checkpoint::new("text", "", tensors), files);
+    model.limits = limits();
+    model
 }
 
 fn tensor(text: &str) -> Option<Tensor> {

@@ -15,11 +15,11 @@ mod _native {
     use std::ffi::OsString;
 
     use pyo3::prelude::*;
-    use tensorferry::TensorMap;
+    
 
     #[pymodule_export]
     use crate::{model::Model, tensor::Tensor};
-    use crate::{raise, worker};
+    use crate::worker;
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
@@ -30,21 +30,10 @@ mod _native {
         py.detach(|| tensorferry_cli::main(args))
     }
 
-    /// Runs a command on files, or on these `tensors`, and gives its report as JSON.
+    /// Runs a command on files, or on a `model`, and gives its report as JSON.
     #[pyfunction]
-    fn call(
-        py: Python<'_>,
-        args: Vec<OsString>,
-        tensors: Option<Vec<(String, PyRef<'_, Tensor>)>>,
-    ) -> PyResult<String> {
-        let mut input = None;
-        if let Some(tensors) = tensors {
-            let mut store = TensorMap::new();
-            for (name, tensor) in tensors {
-                store.insert(name, tensor.0.clone()).map_err(raise)?;
-            }
-            input = Some(tensorferry::Model::from_store("tensors", &store).map_err(raise)?);
-        }
+    fn call(py: Python<'_>, args: Vec<OsString>, model: Option<PyRef<'_, Model>>) -> PyResult<String> {
+        let input = model.map(|model| model.0.clone());
         worker::run(py, move |opener, control| {
             Ok(tensorferry_cli::call(args, input, opener, control)?.to_string())
         })
@@ -53,6 +42,7 @@ mod _native {
 
 /// The exception for an error.
 fn raise(error: tensorferry::Error) -> PyErr {
+    let error = tensorferry_cli::Spelling::Keywords.error(error);
     let cause = std::error::Error::source(&error).and_then(|cause| cause.downcast_ref());
     let errno = cause.and_then(std::io::Error::raw_os_error);
     let (kind, text) = (error.kind().name(), error.to_string());

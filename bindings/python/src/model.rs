@@ -1,17 +1,20 @@
 //! An opened model.
 
+use std::ffi::OsString;
 use std::path::PathBuf;
 
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
-use tensorferry::{Limits, NoticeKind, TensorStore, Value};
+use tensorferry::store::Folder;
+use tensorferry::{Limits, NoticeKind, TensorMap, TensorStore, Value};
+use tensorferry_cli::Spelling;
 
 use crate::tensor::Tensor;
-use crate::worker;
+use crate::{raise, worker};
 
 #[pyclass(frozen, module = "tensorferry._native")]
-pub(crate) struct Model(tensorferry::Model);
+pub(crate) struct Model(pub(crate) tensorferry::Model);
 
 #[pymethods]
 impl Model {
@@ -34,6 +37,27 @@ impl Model {
         })
     }
 
+    #[staticmethod]
+    fn from_tensors(tensors: Vec<(String, PyRef<'_, Tensor>)>) -> PyResult<Self> {
+        let mut store = TensorMap::new();
+        for (name, tensor) in tensors {
+            store.insert(name, tensor.0.clone()).map_err(raise)?;
+        }
+        tensorferry::Model::from_store("tensors", &store).map(Self).map_err(raise)
+    }
+
+    /// The model after the steps and recipes that the arguments of a `convert` name.
+    fn transform(&self, py: Python<'_>, args: Vec<OsString>) -> PyResult<Self> {
+        let model = self.0.clone();
+        worker::run(py, move |opener, _| tensorferry_cli::transform(args, &model, opener).map(Self))
+    }
+
+    /// The text of its own `config.json`.
+    fn config(&self, py: Python<'_>) -> PyResult<Option<String>> {
+        let (files, limits) = (self.0.files.own(), self.0.limits.clone());
+        worker::run(py, move |_, _| files.open("config.json")?.map(|it| it.read_text(&limits)).transpose())
+    }
+
     #[getter]
     fn format(&self) -> &str {
         self.0.checkpoint().format
@@ -48,11 +72,11 @@ impl Model {
     }
 
     /// Each one's kind, code and message.
-    fn notices(&self) -> Vec<(&str, &str, &str)> {
+    fn notices(&self) -> Vec<(&str, &str, String)> {
         let mut notices = Vec::new();
-        for notice in &self.0.checkpoint().notices {
+        for notice in &self.0.notices {
             let kind = if notice.kind == NoticeKind::Note { "note" } else { "warning" };
-            notices.push((kind, notice.code(), notice.message.as_str()));
+            notices.push((kind, notice.code(), Spelling::Keywords.text(&notice.message)));
         }
         notices
     }

@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand, ValueHint};
+use tensorferry::targets::{self, Target};
 use tensorferry::{Error, Format, Limit, MetadataEdit, Result};
 
 const EXAMPLES: &str = "\
@@ -85,9 +86,10 @@ pub(crate) struct Convert {
     #[arg(value_hint = ValueHint::AnyPath)]
     pub(crate) output: PathBuf,
 
-    /// safetensors, torch, paddle, ggml, gguf, npz or npy [default: the recipe's, else OUTPUT's extension]
-    #[arg(long, value_name = "FORMAT", help_heading = "Output")]
-    pub(crate) to: Option<Format>,
+    /// A format (safetensors, torch, paddle, ggml, gguf, npz, npy) or a runtime (transformers,
+    /// llama.cpp, whisper.cpp) [default: the recipe's, else OUTPUT's extension]
+    #[arg(long, value_name = "FORMAT|RUNTIME", value_parser = to, help_heading = "Output")]
+    pub(crate) to: Option<To>,
     /// f32, f16, bf16, f64, or a mix of llama-quantize's, such as q8_0, q6_k, q4_k_m or iq4_xs;
     /// several, with commas, give a GGUF each in a folder
     #[arg(long, value_name = "TYPE", help_heading = "Output")]
@@ -137,7 +139,7 @@ pub(crate) struct Convert {
     /// The base of the adapter that is the input; a GGUF is then an adapter for llama.cpp
     #[arg(long, value_name = "PATH", help_heading = "Input")]
     pub(crate) base: Option<PathBuf>,
-    /// Unpack FP8, GPTQ, AWQ and the like; --dtype, --lora and GGUF output imply it
+    /// Dequantise FP8, GPTQ, AWQ and the like; --dtype, --lora and GGUF output imply it
     #[arg(long, alias = "dequantise", help_heading = "Input")]
     pub(crate) dequantize: bool,
     /// Take the mean of the input and this checkpoint; repeat it for more
@@ -157,9 +159,10 @@ pub(crate) struct Convert {
     #[arg(long, value_name = "FROM=TO", value_parser = pair, help_heading = "Tensors")]
     pub(crate) rename: Vec<(String, String)>,
 
-    /// A built-in recipe, a TOML file, or none [default: chosen for a folder to GGUF, and back]
+    /// A built-in recipe, a TOML file, or none; several run in turn, and auto stands for the ones
+    /// that are chosen by default
     #[arg(long, value_name = "NAME|FILE|none", help_heading = "Recipe")]
-    pub(crate) recipe: Option<PathBuf>,
+    pub(crate) recipe: Vec<PathBuf>,
     /// Run the recipe backwards
     #[arg(long, help_heading = "Recipe")]
     pub(crate) reverse: bool,
@@ -286,6 +289,24 @@ pub(crate) struct Limits {
     /// Change a limit on what an input may ask for, as an error names it
     #[arg(long = "limit", value_name = "NAME=N", value_parser = limit, help_heading = "Limits")]
     pub(crate) changes: Vec<(Limit, u64)>,
+}
+
+/// What `--to` names.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum To {
+    Format(Format),
+    Runtime(&'static dyn Target),
+}
+
+fn to(name: &str) -> Result<To> {
+    if let Some(target) = targets::named(name) {
+        return Ok(To::Runtime(target));
+    }
+    name.parse().map(To::Format).map_err(|error: Error| {
+        let runtimes: Vec<_> = targets::ALL.iter().map(|target| target.name()).collect();
+        let help = format!("{}, or {}", error.help().unwrap_or_default(), runtimes.join(", "));
+        Error::invalid(format!("`{name}` is neither a format nor a runtime")).with_help(help)
+    })
 }
 
 fn pair(text: &str) -> Result<(String, String)> {

@@ -10,6 +10,7 @@ use clap::Parser;
 use serde_json::{Value as Json, json};
 use tensorferry::{Conversion, Error, Model, Opener, Result};
 
+use crate::Spelling;
 use crate::args::{Cli, Command, Convert};
 
 /// What the caller shares with a running command.
@@ -35,10 +36,15 @@ pub fn call(
     opener: Opener,
     control: &Control,
 ) -> Result<Json> {
-    let cli = Cli::try_parse_from(args).map_err(|mistake| {
-        let text = mistake.to_string();
-        Error::invalid(text.lines().next().unwrap_or_default().trim_start_matches("error: "))
-    })?;
+    let mut report = run(parse(args)?, input, opener, control)?;
+    for notice in report.get_mut("notices").and_then(Json::as_array_mut).into_iter().flatten() {
+        notice["message"] =
+            Spelling::Keywords.text(notice["message"].as_str().unwrap_or_default()).into();
+    }
+    Ok(report)
+}
+
+fn run(cli: Cli, input: Option<Model>, opener: Opener, control: &Control) -> Result<Json> {
     let cancelled = || control.cancelled.clone();
     let opener = opener.cancel_on(cancelled());
     match cli.command {
@@ -56,7 +62,7 @@ pub fn call(
         Command::Infer(pair) => {
             let (mut options, (a, b)) = (pair.infer_options(), pair.open(opener)?);
             options.workers = options.workers.cancel_on(cancelled());
-            let found = tensorferry::infer_with(&a, &b, &options)?;
+            let found = tensorferry::infer(&a, &b, &options)?;
             Ok(json!({
                 "recipe": found.recipe.text(),
                 "inexact": found.inexact,
@@ -69,13 +75,28 @@ pub fn call(
     }
 }
 
+/// Runs the steps and recipes that the arguments of a `convert` name on `model`, and writes nothing.
+pub fn transform(args: Vec<OsString>, model: &Model, opener: Opener) -> Result<Model> {
+    match parse(args)?.command {
+        Command::Convert(args) => tensorferry::transform(model, &args.options(opener)?),
+        _ => Err(Error::invalid("only `convert` makes a model")),
+    }
+}
+
+fn parse(args: Vec<OsString>) -> Result<Cli> {
+    Cli::try_parse_from(args).map_err(|mistake| {
+        let text = mistake.to_string();
+        Error::invalid(text.lines().next().unwrap_or_default().trim_start_matches("error: "))
+    })
+}
+
 fn convert(
     args: &Convert,
     input: Option<Model>,
     opener: Opener,
     control: &Control,
 ) -> Result<Json> {
-    let mut options = args.options()?;
+    let mut options = args.options(opener)?;
     let is_writing = control.is_writing.clone();
     let writer = options.writer.cancel_on(control.cancelled.clone());
     // The first report of progress comes before any file is made.
@@ -83,7 +104,7 @@ fn convert(
 
     let model = match input {
         Some(model) => model,
-        None => args.open(opener)?,
+        None => options.opener.open(&args.input)?,
     };
     let conversion = Conversion::plan(&model, &args.output, &options)?;
     if args.dry_run {

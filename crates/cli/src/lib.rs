@@ -10,6 +10,7 @@ mod options;
 mod process;
 mod progress;
 mod show;
+mod spelling;
 
 use std::ffi::OsString;
 use std::io::{self, Write};
@@ -19,9 +20,10 @@ use clap::{CommandFactory, Parser};
 use tensorferry::{Conversion, Error, NoticeKind, Opener, Recipe, Result};
 
 use crate::args::{Cli, Command};
-pub use crate::call::{Control, call};
+pub use crate::call::{Control, call, transform};
 use crate::process::Signals;
 use crate::progress::Progress;
+pub use crate::spelling::Spelling;
 
 const DONE: u8 = 0;
 const DIFFERENT: u8 = 1;
@@ -44,8 +46,9 @@ pub fn main(args: impl IntoIterator<Item = OsString>) -> u8 {
         }
     };
     process::allow_many_open_files();
-    process::give_back_large_blocks();
-    match run(cli.command, &Signals::catch()).and_then(print) {
+
+    let outcome = run(cli.command, &Signals::catch()).and_then(print);
+    match outcome.map_err(|error| Spelling::Flags.error(error)) {
         Ok(status) => return status,
         Err(error) if cli.json_errors => show::error_as_json(&error),
         Err(error) => show::error(&error),
@@ -72,15 +75,16 @@ fn run(command: Command, signals: &Signals) -> Result<(String, u8)> {
         Command::Inspect(args) => inspect(&args, opener)?,
         Command::Diff(args) => {
             let (a, b) = args.pair.open(opener)?;
-            let diff = tensorferry::diff(&a, &b, &args.options())?;
+            let mut diff = tensorferry::diff(&a, &b, &args.options())?;
+            Spelling::Flags.notices(&mut diff.notices);
             show::notices(&diff.notices);
             let text = if args.json { show::json(&diff)? } else { show::diff(&diff) };
             return Ok((text, if diff.same { DONE } else { DIFFERENT }));
         }
         Command::Infer(pair) => {
             let (a, b) = pair.open(opener)?;
-            show::notices(a.checkpoint().notices.iter().chain(&b.checkpoint().notices));
-            let inference = tensorferry::infer_with(&a, &b, &pair.infer_options())?;
+            show::notices(a.notices.iter().chain(&b.notices));
+            let inference = tensorferry::infer(&a, &b, &pair.infer_options())?;
             show::shortfall(&inference);
             inference.recipe.text().to_owned()
         }
@@ -102,7 +106,8 @@ fn run(command: Command, signals: &Signals) -> Result<(String, u8)> {
 }
 
 fn inspect(args: &args::Inspect, opener: Opener) -> Result<String> {
-    let inspection = tensorferry::inspect(&args.open(opener)?, &args.options()?)?;
+    let mut inspection = tensorferry::inspect(&args.open(opener)?, &args.options()?)?;
+    Spelling::Flags.notices(&mut inspection.notices);
     show::notices(&inspection.notices);
     if args.json {
         return show::json(&inspection);
@@ -116,20 +121,18 @@ fn inspect(args: &args::Inspect, opener: Opener) -> Result<String> {
 fn convert(args: &args::Convert, signals: &Signals) -> Result<String> {
     let started = Instant::now();
     let progress = Progress::new(args.quiet, signals);
-    let mut options = args.options()?;
+    let mut options = args.options(progress.listen(Opener::new()))?;
     options.writer = progress.watch(options.writer);
 
-    let model = args.open(progress.listen(Opener::new()))?;
+    let model = options.opener.open(&args.input)?;
     let conversion = Conversion::plan(&model, &args.output, &options)?;
     let notices = conversion.report().notices.iter();
     show::notices(notices.filter(|notice| !args.quiet || notice.kind != NoticeKind::Note));
-    if args.dry_run {
-        let plan = conversion.report();
-        return if args.json { show::json(plan) } else { Ok(show::plan(plan)) };
-    }
-    let report = conversion.write()?;
+    let mut report = if args.dry_run { conversion.into_report() } else { conversion.write()? };
+    Spelling::Flags.notices(&mut report.notices);
     match (args.json, args.quiet) {
         (true, _) => show::json(&report),
+        _ if args.dry_run => Ok(show::plan(&report)),
         (_, true) => Ok(String::new()),
         _ => Ok(show::summary(&report, &args.output, started.elapsed())),
     }

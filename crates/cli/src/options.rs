@@ -1,21 +1,16 @@
 //! From each command's arguments to the library's options, and to its opened inputs.
 
-use std::path::Path;
-
 use tensorferry::{
     ConvertOptions, DiffOptions, InferOptions, InspectOptions, Limits, MetadataEdit, Model,
     NameFilter, Opener, RecipeChoice, Result, Workers, Writer,
 };
 
-use crate::args::{self, Convert, Diff, Inspect, Pair};
+use crate::args::{self, Convert, Diff, Inspect, Pair, To};
 
 impl Convert {
-    pub(crate) fn open(&self, opener: Opener) -> Result<Model> {
-        open(opener, &self.limits, &self.input, self.root.as_ref())
-    }
-
-    pub(crate) fn options(&self) -> Result<ConvertOptions> {
+    pub(crate) fn options(&self, opener: Opener) -> Result<ConvertOptions> {
         let mut options = ConvertOptions::default();
+        options.opener = at_root(with_limits(opener, &self.limits), self.root.as_ref());
         options.average.clone_from(&self.average);
         options.dequantize = self.dequantize;
         options.lora.clone_from(&self.lora);
@@ -27,9 +22,13 @@ impl Convert {
             options.filter = options.filter.rename(from, to)?;
         }
 
-        if let Some(name) = &self.recipe {
-            options.recipe = RecipeChoice::from_name(name)?;
-        }
+        options.recipe = match &self.recipe[..] {
+            [] => RecipeChoice::Automatic,
+            [name] => RecipeChoice::from_name(name)?,
+            names => RecipeChoice::Chain(
+                names.iter().map(RecipeChoice::from_name).collect::<Result<_>>()?,
+            ),
+        };
         options.reverse = self.reverse;
         options.mmproj = self.mmproj;
         options.with = self.with.iter().map(|(name, path)| (name.clone(), path.into())).collect();
@@ -42,7 +41,11 @@ impl Convert {
         options.tensor_types.clone_from(&self.tensor_type);
         options.target_size = self.target_size;
 
-        options.format = self.to;
+        match self.to {
+            Some(To::Format(format)) => options.format = Some(format),
+            Some(To::Runtime(target)) => options.target = Some(target),
+            None => {}
+        }
         options.metadata = self.drop_meta.iter().map(MetadataEdit::remove).collect();
         options.metadata.extend_from_slice(&self.meta);
         options.wrap.clone_from(&self.wrap);
@@ -57,7 +60,7 @@ impl Convert {
 
 impl Inspect {
     pub(crate) fn open(&self, opener: Opener) -> Result<Model> {
-        open(opener, &self.limits, &self.input, self.root.as_ref())
+        at_root(with_limits(opener, &self.limits), self.root.as_ref()).open(&self.input)
     }
 
     pub(crate) fn options(&self) -> Result<InspectOptions> {
@@ -96,15 +99,6 @@ impl Pair {
         options.workers = Workers::new().threads(self.threads.count());
         options
     }
-}
-
-fn open(
-    opener: Opener,
-    limits: &args::Limits,
-    path: &Path,
-    root: Option<&String>,
-) -> Result<Model> {
-    at_root(with_limits(opener, limits), root).open(path)
 }
 
 fn at_root(opener: Opener, root: Option<&String>) -> Opener {

@@ -1,5 +1,4 @@
-//! What belongs to the whole process, and so not to the library: its signals, its limits and its
-//! allocator.
+//! What belongs to the whole process, and so not to the library: its signals and its limits.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -62,18 +61,6 @@ fn is_ignored(signal: i32) -> bool {
         let mut current: libc::sigaction = std::mem::zeroed();
         libc::sigaction(signal, std::ptr::null(), &mut current) == 0
             && current.sa_sigaction == libc::SIG_IGN
-    }
-}
-
-/// Once a large block is freed, glibc keeps all blocks up to that size in its heap, where growing
-/// lists leave holes that stay resident. Fixed thresholds turn that off.
-#[allow(unsafe_code, reason = "only mallopt sets these")]
-pub(crate) fn give_back_large_blocks() {
-    #[cfg(all(target_os = "linux", target_env = "gnu"))]
-    // SAFETY: the calls take only numbers, and glibc makes them under its own lock.
-    unsafe {
-        libc::mallopt(libc::M_MMAP_THRESHOLD, 2 << 20);
-        libc::mallopt(libc::M_TRIM_THRESHOLD, 4 << 20);
     }
 }
 

@@ -35,7 +35,7 @@ pub(crate) fn file(store: &dyn TensorStore, header: &Header) -> Result<Layout> {
         return Err(Error::invalid(format!(
             "there is no tensor, so a `{key}` of {stated} would look truncated"
         ))
-        .with_help(format!("for a vocabulary alone, add `--meta {key}:u32=0`")));
+        .with_help(format!("for a vocabulary alone, add `options.metadata = {key}:u32=0`")));
     }
 
     let version = header.container.latest_version();
@@ -90,15 +90,17 @@ fn require_keys(metadata: &Metadata, header: &Header) -> Result<()> {
         missing.iter().partition(|(_, kind)| kind.starts_with('['));
     let mut help = Vec::new();
     if !numbers.is_empty() {
-        let options: Vec<_> =
-            numbers.iter().map(|(key, kind)| format!("--meta {key}:{kind}=VALUE")).collect();
-        help.push(format!("supply them with `{}`", options.join(" ")));
+        let options: Vec<_> = numbers
+            .iter()
+            .map(|(key, kind)| format!("`options.metadata = {key}:{kind}=VALUE`"))
+            .collect();
+        help.push(format!("supply them with {}", options.join(", ")));
     }
     if !arrays.is_empty() {
         help.push("a vocabulary comes from a recipe, or from a GGUF or GGML input".to_owned());
     }
     if let (Some(key), [(TOKENS, _)]) = (vocab_size, &arrays[..]) {
-        help.push(format!("to write none, add `--meta {key}:u32=0`"));
+        help.push(format!("to write none, add `options.metadata = {key}:u32=0`"));
     }
     let keys = missing.iter().map(|(key, _)| *key).collect::<Vec<_>>().join(", ");
     Err(Error::invalid(format!(
@@ -238,11 +240,11 @@ impl<'a> Encoder<'a> {
             return Err(Error::unsupported(format!(
                 "GGML holds at most 4 axes, but its shape is {shape:?}"
             ))
-            .with_help("reshape it in a recipe, or leave it out with `--exclude`"));
+            .with_help("reshape it in a recipe, or leave it out with `options.filter.exclude`"));
         }
         if !(1..=MAX_STRING).contains(&name.len()) {
             return Err(Error::unsupported(format!("GGML holds no name of {} bytes", name.len()))
-                .with_help("give it another with `--rename`"));
+                .with_help("give it another with `options.filter.rename`"));
         }
         self.extent(shape.len())?;
         self.extent(name.len())?;
@@ -264,11 +266,11 @@ impl<'a> Encoder<'a> {
         ));
         if dtype.is_float() || dtype.is_quantised() {
             error.with_help(format!(
-                "cast it with `--dtype {}`",
+                "cast it with `options.dtype = {}`",
                 self.header.only_dtype.unwrap_or(DType::F16)
             ))
         } else {
-            error.with_help("leave the tensor out with `--exclude`")
+            error.with_help("leave the tensor out with `options.filter.exclude`")
         }
     }
 
@@ -369,5 +371,5 @@ fn wrong_type(metadata: &Metadata, key: &str, wanted: &str) -> Error {
     let value = metadata.get(key).filter(|value| value.as_f64().is_some());
     let value = value.map(|value| format!(" {value}")).unwrap_or_default();
     Error::invalid(format!("`{key}` must be {wanted}, but is the {found}{value}"))
-        .with_help("set a number and its type with `--meta KEY:u32=VALUE`")
+        .with_help("set a number and its type with `options.metadata = KEY:u32=VALUE`")
 }

@@ -32,7 +32,7 @@ pub(crate) fn find(metadata: &Metadata, entries: &[(&str, Tensor)], alignment: u
             tensors(|_, tensor| tensor.shape().is_empty() && tensor.dtype() == DType::BF16),
         ),
         (
-            "only recent versions of ggml load f8_e4m3, which `--dtype` would widen",
+            "only recent versions of ggml load f8_e4m3, which `options.dtype` would widen",
             tensors(|_, tensor| tensor.dtype() == DType::F8E4M3),
         ),
         (

@@ -30,7 +30,7 @@ pub(crate) fn parts(store: &dyn TensorStore, max_bytes: u64) -> Result<Vec<Layou
             "{} parts are more than a GGUF set can have",
             parts.len()
         ))
-        .with_help("raise `--max-shard-size`"));
+        .with_help("raise `options.max_shard_size`"));
     };
     let first = Settings::new(store.metadata(), &entries);
     let alignment = first.alignment;
@@ -137,9 +137,9 @@ fn type_number(tensor: &Tensor) -> Result<u32> {
     quant::ggml_type(dtype).ok_or_else(|| {
         Error::unsupported(format!("GGUF has no {dtype} type")).with_help(
             if dtype.is_float() || dtype.is_quantised() {
-                "cast it with `--dtype f16`, `bf16` or `f32`"
+                "cast it with `options.dtype = f16`, `bf16` or `f32`"
             } else {
-                "leave the tensor out with `--exclude`"
+                "leave the tensor out with `options.filter.exclude`"
             },
         )
     })

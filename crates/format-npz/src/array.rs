@@ -87,8 +87,8 @@ pub(crate) fn header_of(tensor: &Tensor) -> Result<Vec<u8>> {
     let dtype = tensor.dtype();
     let Some((code, _)) = types().find(|row| row.1 == dtype) else {
         let help = match dtype.is_float() || dtype.is_quantised() {
-            true => "convert it with `--dtype f32` or `f16`",
-            false => "leave it out with `--exclude`",
+            true => "convert it with `options.dtype = f32` or `f16`",
+            false => "leave it out with `options.filter.exclude`",
         };
         return Err(Error::unsupported(format!("numpy has no {dtype}")).with_help(help));
     };
@@ -102,7 +102,7 @@ pub(crate) fn write_notices(store: &dyn TensorStore, tensors: &[(&str, Tensor)])
     if let Some(names) = bf16_names(tensors.iter().map(|(name, tensor)| (*name, tensor))) {
         let message = format!(
             "numpy has no bf16, and will load untyped pairs of bytes for {names}; MLX reads them, \
-             and so does `.view(ml_dtypes.bfloat16)`; `--dtype f32` suits every reader"
+             and so does `.view(ml_dtypes.bfloat16)`; `options.dtype = f32` suits every reader"
         );
         notices.push(Notice::warning(message).with_code("bf16-as-void"));
     }

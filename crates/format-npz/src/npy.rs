@@ -39,7 +39,7 @@ pub fn layout(store: &dyn TensorStore) -> Result<Layout> {
     let [(name, tensor)] = &entries[..] else {
         let count = text::count(entries.len(), "tensor");
         return Err(Error::unsupported(format!("a .npy file holds one array, not {count}"))
-            .with_help("choose one with `--include`, or write a .npz file"));
+            .with_help("choose one with `options.filter.include`, or write a .npz file"));
     };
     let mut layout = Layout::from_bytes(header_of(tensor).map_err(|error| error.in_tensor(name))?);
     layout.push_tensor(name, tensor.clone())?;

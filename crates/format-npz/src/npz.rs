@@ -78,7 +78,7 @@ pub(crate) fn layout(store: &dyn TensorStore) -> Result<Layout> {
         let blame = |error: Error| error.in_tensor(name);
         if name.contains('\0') {
             let error = Error::unsupported("Python would cut its name short at the zero byte");
-            return Err(blame(error.with_help("choose another with `--rename`")));
+            return Err(blame(error.with_help("choose another with `options.filter.rename`")));
         }
         let header = header_of(tensor).map_err(blame)?;
         zip.push_tensor(&format!("{name}{ENDING}"), &header, name, tensor.clone())?;

@@ -11,7 +11,7 @@ pub(crate) fn layout(store: &dyn TensorStore, key: Option<&str>) -> Result<Layou
         key.into_iter().flat_map(|key| key.split('.')).chain(entries.iter().map(|entry| entry.0));
     if let Some(reserved) = keys.find(|name| [NAME_TABLE, SLICE_TABLE].contains(name)) {
         return Err(Error::unsupported(format!("Paddle keeps the name `{reserved}` for itself"))
-            .with_help("choose another, for a tensor with `--rename`"));
+            .with_help("choose another, for a tensor with `options.filter.rename`"));
     }
     let mut pickler = Pickler::new(4);
     pickler.dict_under(key, |dict| {
@@ -46,9 +46,9 @@ fn as_array(tensor: &Tensor) -> Result<Tensor> {
     };
     Err(Error::unsupported(cause).with_help(
         if tensor.dtype().is_float() || tensor.dtype().is_quantised() {
-            "convert it with `--dtype f32`, `f16` or `bf16`"
+            "convert it with `options.dtype = f32`, `f16` or `bf16`"
         } else {
-            "leave it out with `--exclude`"
+            "leave it out with `options.filter.exclude`"
         },
     ))
 }

@@ -48,9 +48,9 @@ pub(crate) fn to_dtype(ours: DType) -> Result<Dtype> {
         return Ok(theirs);
     }
     let help = if ours.is_quantised() {
-        "dequantise it with `--dtype f16`, `--dtype bf16` or `--dtype f32`"
+        "dequantise it with `options.dtype = f16`, `options.dtype = bf16` or `options.dtype = f32`"
     } else {
-        "leave the tensor out with `--exclude`, or write torch"
+        "leave the tensor out with `options.filter.exclude`, or write torch"
     };
     Err(Error::unsupported(format!("safetensors has no {ours}")).with_help(help))
 }

@@ -68,7 +68,7 @@ fn header(tensors: &[(&str, Tensor)], metadata: &impl serde::Serialize) -> Resul
     header.resize(header.len().next_multiple_of(8), b' ');
     if header.len() > MAX_HEADER_BYTES {
         let message = "the header would be over the 100 MB that safetensors allows";
-        let help = "use `--max-shard-size`, or `--drop-meta`";
+        let help = "use `options.max_shard_size`, or drop some of the metadata";
         return Err(Error::unsupported(message).with_help(help));
     }
     Ok(header)
@@ -77,13 +77,13 @@ fn header(tensors: &[(&str, Tensor)], metadata: &impl serde::Serialize) -> Resul
 fn describe(name: &str, tensor: &Tensor, start: usize) -> Result<TensorInfo> {
     if name == METADATA_KEY {
         let error = Error::unsupported("safetensors reserves that name");
-        return Err(error.with_help("use `--rename`"));
+        return Err(error.with_help("use `options.filter.rename`"));
     }
     tensor.check_readable()?;
     let dtype = to_dtype(tensor.dtype())?;
     let Ok(end) = usize::try_from(start as u128 + u128::from(tensor.byte_len())) else {
         let error = Error::unsupported("it ends beyond what this machine can address");
-        return Err(error.with_help("use `--max-shard-size`"));
+        return Err(error.with_help("use `options.max_shard_size`"));
     };
     Ok(TensorInfo { dtype, shape: tensor.shape().into(), data_offsets: (start, end) })
 }

@@ -79,11 +79,11 @@ pub(crate) fn with_values(
 ) -> Result<Layout> {
     let Some((file, limits)) = &source.values.file else {
         return Err(Error::invalid("only the values of a single torch file can be kept")
-            .with_help("leave out `--keep-values`"));
+            .with_help("leave out `options.keep_values`"));
     };
     if key.is_some() && key != source.root.as_deref() {
         return Err(Error::invalid("among the kept values, the weights stay under their own key")
-            .with_help("leave out `--wrap` or `--keep-values`"));
+            .with_help("leave out `options.wrap` or `options.keep_values`"));
     }
     let blame = |error: Error| error.in_file(file.name());
     let file = File::open(&Extent::whole(file), limits).map_err(blame)?;

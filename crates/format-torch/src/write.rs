@@ -83,8 +83,8 @@ impl<'a> Output<'a> {
         let (dtype_name, class) = dtype::names(dtype).ok_or_else(|| {
             Error::unsupported(format!("a torch file cannot hold {dtype}")).with_help(
                 match dtype.is_quantised() {
-                    true => "decode it with `--dtype f32`, `f16` or `bf16`",
-                    false => "leave it out with `--exclude`",
+                    true => "decode it with `options.dtype = f32`, `f16` or `bf16`",
+                    false => "leave it out with `options.filter.exclude`",
                 },
             )
         })?;

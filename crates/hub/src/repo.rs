@@ -89,7 +89,7 @@ impl Repo {
     pub(crate) fn remote(address: &Address, fetcher: &Arc<Fetcher>) -> Result<Self> {
         let (client, own_address) = (fetcher.client.clone(), address.clone());
         let fetch = move || Listing::fetch(&client, &own_address);
-        let Listing { commit, paths } = fetcher.client.patience.cancellable(fetch)?;
+        let Listing { commit, paths } = fetcher.client.retrier.cancellable(fetch)?;
         let files = Files::Online(Online {
             fetcher: fetcher.clone(),
             cache: Cache::of(address, &fetcher.client.settings),

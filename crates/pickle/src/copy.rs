@@ -199,5 +199,5 @@ impl<'a> Copier<'a, '_> {
 /// The error for values that cannot be kept.
 pub(crate) fn cannot(reason: &str) -> Error {
     Error::unsupported(format!("the values beside the weights cannot be kept: {reason}"))
-        .with_help("leave out `--keep-values`")
+        .with_help("leave out `options.keep_values`")
 }

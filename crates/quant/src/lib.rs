@@ -20,14 +20,14 @@
 //! model.insert("blk.0.attn_q.weight", weight.clone())?;
 //! model.insert("output_norm.weight", Tensor::full(1f32, &[256])?)?;
 //! model.insert("output.weight", weight)?;
-//! let choice = "q4_k_m".parse::<Mix>()?.choose(&model)?;
+//! let choice = "q4_k_m".parse::<Mix>()?.choose(&model, false)?;
 //! assert_eq!(choice.dtypes, [Some(Q4_K), None, Some(Q6_K)]);
 //! # Ok::<(), tensorferry_quant::store::Error>(())
 //! ```
 //!
 //! Decoding gives the bits that the `gguf` Python package gives. A cast to a `Q` type gives those
 //! of llama-quantize b9222 on x86-64 without an importance matrix. The `IQ` types, and encoding
-//! with an importance matrix, which `tensorferry::convert` does, have searches of their own. The
+//! with an importance matrix, which [`encode_weighted`] does, have searches of their own. The
 //! widest vector instructions that the processor has are chosen at run time, and all give the same
 //! bytes.
 //!
@@ -47,12 +47,10 @@ mod types;
 mod weighted;
 
 pub use endian::from_big_endian;
-#[doc(hidden)]
 pub use imatrix::Imatrix;
-pub use mix::Mix;
+pub use mix::{DTypeChoice, Mix};
 #[doc(hidden)]
 pub use mix::{fitting_type, is_quantisable, requantised};
 pub use tensorferry_store as store;
 pub use types::*;
-#[doc(hidden)]
 pub use weighted::{Importance, encode_weighted, uses_importance};

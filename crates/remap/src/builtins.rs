@@ -4,15 +4,14 @@ use std::fmt;
 use std::sync::Arc;
 
 use indexmap::IndexMap;
-use tensorferry_store::{
-    DType, DTypeChoice, Limits, Metadata, Notice, Result, Tensor, TensorStore,
-};
+use tensorferry_store::{DType, Limits, Metadata, Model, Notice, Result, Tensor};
 
 use crate::Input;
 
 type Function = dyn Fn(&Call<'_>) -> Result<Built> + Send + Sync;
 type Operation = dyn Fn(&Tensor) -> Result<Tensor> + Send + Sync;
-type Mix = dyn Fn(&dyn TensorStore) -> Result<DTypeChoice> + Send + Sync;
+
+type Quantiser = dyn Fn(Model, &str) -> Result<Model> + Send + Sync;
 
 /// A set of built-ins. The `tensorferry` crate has the standard one, which the built-in recipes need.
 #[derive(Clone, Default)]
@@ -20,7 +19,7 @@ pub struct Builtins {
     pub(crate) functions: IndexMap<String, Arc<Function>>,
     pub(crate) operations: IndexMap<String, Arc<Operation>>,
     pub(crate) dtypes: Vec<DType>,
-    pub(crate) mixes: IndexMap<String, Arc<Mix>>,
+    pub(crate) quantiser: Option<Arc<Quantiser>>,
 }
 
 impl Builtins {
@@ -58,22 +57,21 @@ impl Builtins {
         self
     }
 
-    /// Adds a quantisation mix, which [`Inputs::dtype`](crate::Inputs::dtype) can name. `choose` is given
-    /// the finished output.
+    /// Sets what [`Recipe::apply`](crate::Recipe::apply) does with an output whose dtype, such as
+    /// `q4_k_m`, is not a floating one.
     #[must_use]
-    pub fn with_mix(
+    pub fn with_quantiser(
         mut self,
-        name: impl Into<String>,
-        choose: impl Fn(&dyn TensorStore) -> Result<DTypeChoice> + Send + Sync + 'static,
+        quantise: impl Fn(Model, &str) -> Result<Model> + Send + Sync + 'static,
     ) -> Self {
-        self.mixes.insert(name.into(), Arc::new(choose));
+        self.quantiser = Some(Arc::new(quantise));
         self
     }
 }
 
 impl fmt::Debug for Builtins {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_list().entries(self.functions.keys().chain(self.mixes.keys())).finish()
+        f.debug_list().entries(self.functions.keys()).finish()
     }
 }
 

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use tensorferry_store::text::{count, folded_list};
-use tensorferry_store::{Error, Limits, Notice, Result, TensorMap, TensorStore};
+use tensorferry_store::{Error, Model, Notice, Result};
 
 use crate::pattern::{Bindings, Pattern, shown};
 
@@ -55,18 +55,21 @@ impl NameFilter {
     }
 
     /// Whether it has no pattern, and so changes nothing.
-    #[doc(hidden)]
     pub fn is_empty(&self) -> bool {
         self.includes.is_empty() && self.excludes.is_empty() && self.renames.is_empty()
     }
 
-    /// The filtered store, with notices of what was left out and of each pattern that matched nothing. Two
+    /// The filtered model, with notices of what was left out and of each pattern that matched nothing. Two
     /// tensors given one name is an error, and so is leaving out all of them.
-    pub fn apply(
-        &self,
-        store: &dyn TensorStore,
-        limits: &Limits,
-    ) -> Result<(TensorMap, Vec<Notice>)> {
+    pub fn apply(&self, mut model: Model) -> Result<Model> {
+        if !self.is_empty() {
+            let old = model.take_tensors();
+            self.move_tensors(&old, &mut model).map_err(|error| error.in_file(old.path()))?;
+        }
+        Ok(model)
+    }
+
+    fn move_tensors(&self, old: &Model, kept: &mut Model) -> Result<()> {
         let sources = self
             .includes
             .iter()
@@ -76,15 +79,13 @@ impl NameFilter {
         let (first_exclude, first_rename) =
             (self.includes.len(), self.includes.len() + self.excludes.len());
         let mut try_match = |index: usize, name: &str| -> Result<Option<Bindings>> {
-            let found = patterns[index].0.matches(name, limits)?;
+            let found = patterns[index].0.matches(name, &old.limits)?;
             patterns[index].1 |= found.is_some();
             Ok(found)
         };
 
-        let mut kept = TensorMap::new();
-        *kept.metadata_mut() = store.metadata().clone();
         let (mut left_out, mut old_names) = (Vec::new(), HashMap::new());
-        for name in store.names() {
+        for (name, tensor) in &old.tensors {
             let mut any = |mut indexes: std::ops::Range<usize>| {
                 indexes.try_fold(false, |seen, index| {
                     Ok::<_, Error>(try_match(index, name)?.is_some() | seen)
@@ -108,30 +109,23 @@ impl NameFilter {
                 ))
                 .with_help("narrow the rename, or exclude one of them"));
             }
-            kept.insert(new, store.tensor(name)?)?;
+            kept.insert_from(&new, tensor, old, name)?;
         }
 
         let hint = "patterns match whole names, so use `*` for the rest";
-        if kept.is_empty() && !left_out.is_empty() {
+        if kept.tensors.is_empty() && !left_out.is_empty() {
             return Err(Error::invalid(format!("no tensor is left of {}", folded_list(left_out)))
                 .with_help(hint));
         }
-        let idle = patterns
-            .iter()
-            .filter(|(_, matched)| !matched)
-            .map(|(pattern, _)| pattern.fill(&Bindings::new()));
-        let mut notices: Vec<_> = idle
-            .map(|text| {
-                Notice::warning(format!("`{text}` matches no tensor; {hint}"))
-                    .with_code("pattern-unmatched")
-            })
-            .collect();
+        for (pattern, _) in patterns.iter().filter(|(_, matched)| !matched) {
+            let message = format!("`{}` matches no tensor; {hint}", pattern.fill(&Bindings::new()));
+            kept.notify(Notice::warning(message).with_code("pattern-unmatched"));
+        }
         if !left_out.is_empty() {
             let (number, names) = (count(left_out.len(), "tensor"), folded_list(left_out));
-            notices.push(
-                Notice::note(format!("left out {number}, as asked: {names}")).with_code("filtered"),
-            );
+            let message = format!("left out {number}, as asked: {names}");
+            kept.notify(Notice::note(message).with_code("filtered"));
         }
-        Ok((kept, notices))
+        Ok(())
     }
 }

@@ -4,12 +4,10 @@ use std::fmt;
 use std::sync::Arc;
 
 use indexmap::IndexMap;
-use tensorferry_store::{Folder, Limits, Result, Source, TensorStore};
+use tensorferry_store::{DType, Folder, Limits, Model, Source, Tensor, TensorStore};
 
 /// The name by which a recipe knows its main input.
 pub(crate) const MAIN: &str = "input";
-
-type PlainValues = dyn Fn() -> Result<serde_json::Value> + Send + Sync;
 
 /// One thing that a recipe reads: weights, the folder around them, or a single file.
 #[derive(Clone, Default)]
@@ -19,15 +17,11 @@ pub struct Input<'a> {
     pub name: String,
     /// Its tensors.
     pub store: Option<&'a dyn TensorStore>,
-    /// The key that the tensors were under. A template passes it on to the output.
-    pub root: Option<String>,
+
     /// The folder with its config and tokenizer.
     pub folder: Option<Arc<dyn Folder>>,
     /// The file, if it is one that is not weights.
     pub file: Option<Arc<dyn Source>>,
-    /// Gives the numbers, text and so on that a pickle holds beside its tensors.
-    #[doc(hidden)]
-    pub plain_values: Option<Arc<PlainValues>>,
 }
 
 impl<'a> Input<'a> {
@@ -36,10 +30,16 @@ impl<'a> Input<'a> {
         Self { name: name.into(), ..Self::default() }
     }
 
-    /// Sets [`store`](Self::store).
+    /// Sets [`store`](Self::store). A [`Model`] brings its name and its files along.
     #[must_use]
     pub fn with_store(mut self, store: &'a dyn TensorStore) -> Self {
         self.store = Some(store);
+        if let Some(model) = store.as_model() {
+            self.name.clone_from(&model.name);
+            if !model.files.is_none() {
+                self.folder = Some(Arc::new(model.files.clone()));
+            }
+        }
         self
     }
 
@@ -55,6 +55,10 @@ impl<'a> Input<'a> {
     pub fn with_file(mut self, file: Arc<dyn Source>) -> Self {
         self.file = Some(file);
         self
+    }
+
+    pub(crate) fn model(&self) -> Option<&'a Model> {
+        self.store?.as_model()
     }
 }
 
@@ -92,16 +96,17 @@ pub struct Inputs<'a> {
 }
 
 impl<'a> Inputs<'a> {
-    /// The main input alone: a reference to any store, or an [`Input`].
+    /// The main input alone: a reference to a [`Model`] or any other store, or an [`Input`].
     pub fn new(main: impl Into<Input<'a>>) -> Self {
+        let main = main.into();
         Self {
-            main: main.into(),
+            limits: main.model().map(|model| model.limits.clone()).unwrap_or_default(),
+            main,
             further: IndexMap::new(),
             settings: IndexMap::new(),
             dtype: None,
             allow_incomplete: false,
             allow_overflow: false,
-            limits: Limits::default(),
         }
     }
 
@@ -119,8 +124,9 @@ impl<'a> Inputs<'a> {
         self
     }
 
-    /// The dtype for the floating and quantised tensors that the recipe does not fix: `f16`, `bf16`, `f32`,
-    /// `f64`, or a mix that the [`Builtins`](crate::Builtins) have.
+    /// The dtype that is asked for, which the recipe can read. [`Recipe::apply`](crate::Recipe::apply)
+    /// gives it to the floating and quantised tensors that the recipe does not fix. It is `f16`,
+    /// `bf16`, `f32`, `f64`, or one that the [`Builtins`](crate::Builtins) can quantise to.
     #[must_use]
     pub fn dtype(mut self, name: impl Into<String>) -> Self {
         self.dtype = Some(name.into());
@@ -154,5 +160,11 @@ impl<'a> Inputs<'a> {
 
     pub(crate) fn store(&self, name: &str) -> Option<&'a dyn TensorStore> {
         self.get(name)?.store
+    }
+
+    /// The dtype that `tensor`, which is called `name` in `input`, had before any arithmetic.
+    pub(crate) fn dtype_of(&self, input: &str, name: &str, tensor: &Tensor) -> DType {
+        let model = self.get(input).and_then(Input::model);
+        model.and_then(|model| model.dtype_of(name)).unwrap_or(tensor.dtype())
     }
 }

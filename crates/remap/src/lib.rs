@@ -39,7 +39,7 @@ pub use builtins::{Built, Builtins, Call};
 pub use filter::NameFilter;
 pub use inputs::{Input, Inputs};
 pub use pattern::escape;
-pub use plan::{Origin, Output, Plan};
+pub use plan::Plan;
 pub use recipe::{InputKind, InputSpec, Recipe, RecipeBuilder, RuleBuilder, Setting};
 pub use tensorferry_store as store;
 pub use tensorferry_store::{Error, Result};
@@ -58,7 +58,8 @@ fn closest<'a>(word: &str, candidates: impl IntoIterator<Item = &'a str>) -> Opt
 }
 
 /// The help for a `word` that is none of the `known` ones.
-fn suggest<'a>(word: &str, known: impl IntoIterator<Item = &'a str>) -> String {
+#[doc(hidden)]
+pub fn suggest<'a>(word: &str, known: impl IntoIterator<Item = &'a str>) -> String {
     let known: Vec<&str> = known.into_iter().collect();
     match closest(word, known.iter().copied()) {
         Some(near) => format!("did you mean `{near}`?"),

@@ -8,14 +8,14 @@ use tensorferry_store::{
     Buffer, DType, Element, Error, Notice, Operation, Result, Tensor, TensorStore, Tile,
 };
 
-use crate::arithmetic::{exact, is_plain_float};
-use crate::{Model, dequantize, quantisation};
+use crate::{dequantize, quantisation};
+use tensorferry_store::Model;
 
 /// How many values of each checkpoint are compared at a time.
 const COMPARED_AT_ONCE: usize = 1 << 18;
 
 /// The mean of `models`, with the first one's dtypes, config and files. Quantised ones are
-/// unpacked first.
+/// dequantised first.
 ///
 /// All must have the same names and shapes. Integers have no mean: where they differ, the result
 /// has a tensor that can be left out, and that fails with the reason if it is not.
@@ -29,40 +29,38 @@ pub fn average(models: Vec<Model>) -> Result<Model> {
     };
     let mut result = first.clone();
     for other in others {
-        check_alike(first, other).map_err(|error| error.in_file(&other.path))?;
-        result.adopt_notices(other);
+        check_alike(first, other).map_err(|error| error.in_file(other.path()))?;
+        result.adopt_notices(other.path(), other);
     }
 
     // Tensors that are tied in every checkpoint stay tied.
     let mut means = HashMap::new();
-    for (name, _) in first.tensors() {
-        let tensors = plain.iter().map(|model| model.tensors().tensor(name));
+    for (name, _) in &first.tensors {
+        let tensors = plain.iter().map(|model| model.tensors.tensor(name));
         let tensors = tensors.collect::<Result<Vec<_>>>()?;
         let mean = match means.entry(tensors.iter().map(Tensor::identity).collect::<Vec<_>>()) {
             Entry::Occupied(known) => known.into_mut(),
             Entry::Vacant(new) => new.insert(mean(&tensors).map_err(|e| e.in_tensor(name))?),
         };
-        if has_mean(mean.dtype()) {
+        if mean.dtype().is_real() {
             result.record(name, &[name], format!("mean of {}", plain.len()));
         }
-        result.checkpoint.tensors.set(name, mean.clone());
+        // A mean of codes is seldom a code.
+        let dtype = first.dtype_of(name).filter(|dtype| dtype.is_plain_float());
+        result.set(name, mean.clone(), dtype.unwrap_or(mean.dtype()));
     }
     let text = format!("averaged {} checkpoints", plain.len());
     result.notify(Notice::note(text).with_code("averaged"));
     Ok(result)
 }
 
-fn has_mean(dtype: DType) -> bool {
-    dtype.is_float() || dtype.is_quantised()
-}
-
 fn check_alike(first: &Model, other: &Model) -> Result<()> {
     const HELP: &str = "only checkpoints of one model can be averaged; `diff` shows how two differ";
     let unlike = |problem: String| Err(Error::invalid(problem).with_help(HELP));
-    let path = &first.path;
+    let path = first.path();
     let only_in = |one: &Model, other: &Model| -> Vec<String> {
-        let names = one.tensors().names();
-        names.filter(|name| other.tensors().get(name).is_none()).map(str::to_owned).collect()
+        let names = one.tensors.names();
+        names.filter(|name| other.tensors.get(name).is_none()).map(str::to_owned).collect()
     };
     let (missing, extra) = (only_in(first, other), only_in(other, first));
     if !missing.is_empty() {
@@ -71,9 +69,9 @@ fn check_alike(first: &Model, other: &Model) -> Result<()> {
     if !extra.is_empty() {
         return unlike(format!("it has {}, which {path} lacks", folded_list(extra)));
     }
-    for (name, ours) in first.tensors() {
-        let theirs = other.tensors().tensor(name)?;
-        let both_average = has_mean(ours.dtype()) && has_mean(theirs.dtype());
+    for (name, ours) in &first.tensors {
+        let theirs = other.tensors.tensor(name)?;
+        let both_average = ours.dtype().is_real() && theirs.dtype().is_real();
         if ours.shape() != theirs.shape() || !(both_average || ours.dtype() == theirs.dtype()) {
             let [ours, theirs] = [ours, &theirs].map(|t| format!("{} {:?}", t.dtype(), t.shape()));
             return unlike(format!("`{name}` is {theirs} here, and {ours} in {path}"));
@@ -87,23 +85,21 @@ fn mean(tensors: &[Tensor]) -> Result<Tensor> {
     if let Some(unreadable) = tensors.iter().find(|tensor| tensor.check_readable().is_err()) {
         return Ok(unreadable.clone());
     }
-    if !has_mean(dtype) {
+    if !dtype.is_real() {
         if all_equal(tensors)? {
             return Ok(tensors[0].clone());
         }
         let reason = format!(
             "it differs between the checkpoints, and {dtype} values cannot be averaged; \
-             `--exclude` leaves it out"
+             `options.filter.exclude` leaves it out"
         );
         return Tensor::unreadable(dtype, shape, reason);
     }
     if dtype == DType::F64 {
         return Tensor::computed(dtype, shape, tensors.to_vec(), Mean);
     }
-    let inputs = tensors.iter().map(exact).collect::<Result<_>>()?;
-    let mean = Tensor::computed(DType::F32, shape, inputs, Mean)?;
-    // A mean of codes is seldom a code.
-    if is_plain_float(dtype) { mean.cast(dtype) } else { Ok(mean) }
+    let inputs = tensors.iter().map(|tensor| tensor.cast(DType::F32)).collect::<Result<_>>()?;
+    Tensor::computed(DType::F32, shape, inputs, Mean)
 }
 
 fn all_equal(tensors: &[Tensor]) -> Result<bool> {

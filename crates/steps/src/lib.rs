@@ -10,15 +10,18 @@
 //!
 //! A step knows a library's conventions, such as peft's or GPTQ's, and never a file format.
 //!
-//! This crate is internal to `tensorferry`, and may change in any release.
+//! What a step computes stays `f32` until the model is written or [rounded].
+//!
+//! [`Model`]: tensorferry_store::Model
+//! [rounded]: tensorferry_store::Model::rounded
 #![forbid(unsafe_code)]
 
 mod adapter;
 mod arithmetic;
 mod average;
-mod files;
+mod comfyui;
+#[doc(hidden)]
 pub mod join;
-mod model;
 mod quantised;
 
 pub use adapter::{
@@ -26,6 +29,7 @@ pub use adapter::{
     merge_adapter,
 };
 pub use average::average;
-pub use files::Files;
-pub use model::{Model, Origin};
-pub use quantised::{dequantize, dequantize_except_mxfp4, quantisation};
+pub use comfyui::restore_shapes;
+pub use quantised::{
+    dequantize, dequantize_except_mxfp4, may_have_codes, quantisation, scheme_of_codes,
+};

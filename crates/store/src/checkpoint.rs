@@ -39,12 +39,12 @@ impl ReadOptions {
     pub fn require_no_root(&self) -> Result<()> {
         match self.root.as_deref() {
             None | Some(".") => Ok(()),
-            Some(root) => {
-                Err(Error::invalid(format!("the file is not nested, so it has no key `{root}`"))
-                    .with_help(format!(
-                        "to take the tensors with that prefix, use `--include '{root}.*'`"
-                    )))
-            }
+            Some(root) => Err(Error::invalid(format!(
+                "the file is not nested, so it has no key `{root}`"
+            ))
+            .with_help(format!(
+                "to take the tensors with that prefix, use `options.filter.include = '{root}.*'`"
+            ))),
         }
     }
 }

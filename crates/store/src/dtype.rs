@@ -140,6 +140,16 @@ impl DType {
         matches!(self, F16 | BF16 | F32 | F64 | F8E4M3 | F8E5M2 | F8E4M3Fnuz | F8E5M2Fnuz | F8E8M0)
     }
 
+    /// Whether this is a floating type of 16 bits or more, and so one that models compute in.
+    pub fn is_plain_float(self) -> bool {
+        matches!(self, Self::F16 | Self::BF16 | Self::F32 | Self::F64)
+    }
+
+    /// Whether it holds real numbers: it is floating or quantised.
+    pub fn is_real(self) -> bool {
+        self.is_float() || self.is_quantised()
+    }
+
     /// Whether this is an integer type or `bool`.
     pub fn is_integer(self) -> bool {
         use DType::*;

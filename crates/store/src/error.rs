@@ -133,6 +133,14 @@ impl Error {
         self
     }
 
+    /// Puts its cause and its help in other words.
+    #[must_use]
+    pub fn reworded(mut self, reword: impl Fn(&str) -> String) -> Self {
+        self.0.message = reword(&self.0.message);
+        self.0.help = self.0.help.as_deref().map(reword);
+        self
+    }
+
     /// What kind of thing went wrong.
     pub fn kind(&self) -> ErrorKind {
         self.0.kind
@@ -153,7 +161,8 @@ impl Error {
         self.0.tensor.as_deref()
     }
 
-    /// The way out.
+    /// The way out. It names an option by its place in `tensorferry::ConvertOptions`, as in
+    /// `options.dtype = f16` or `options.writer.overwrite`.
     pub fn help(&self) -> Option<&str> {
         self.0.help.as_deref()
     }

@@ -21,7 +21,6 @@
 
 mod cast;
 mod checkpoint;
-mod choice;
 mod dtype;
 mod element;
 mod error;
@@ -29,8 +28,11 @@ mod error;
 pub mod json;
 mod limits;
 mod metadata;
+mod model;
 mod plain;
 mod scratch;
+#[cfg(feature = "json")]
+mod serialise;
 pub mod shards;
 mod source;
 mod store;
@@ -41,27 +43,25 @@ mod workers;
 mod write;
 
 pub use checkpoint::{Callable, Checkpoint, Checksum, Notice, NoticeKind, Outline, ReadOptions};
-pub use choice::DTypeChoice;
 pub use dtype::{BlockType, DType};
 pub use element::{Element, Scalar};
 pub use error::{Error, ErrorKind, Result};
 pub use half;
 pub use limits::{Limit, Limits};
 pub use metadata::{Array, Metadata, Value};
+pub use model::{Files, Model, Origin, OutputHints};
 pub use plain::PlainValues;
 #[doc(hidden)]
 pub use plain::{Plain, PlainFile, PlainObject};
+pub use scratch::Buffer;
 #[cfg(feature = "mmap")]
 pub use source::MappedSource;
 pub use source::{
-    FileSource, Folder, LocalFolder, MemorySource, Source, SourceReader, StreamSource,
+    FileSource, Folder, LocalFolder, MemorySource, Source, SourceReader, StreamSource, SubFolder,
 };
 pub use store::{TensorMap, TensorStore};
-pub use tensor::{Identity, Region, Tensor};
+pub use tensor::{Identity, Operation, Region, Tensor, Tile};
+#[doc(hidden)]
+pub use tensor::{Reads, confirm_reads};
 pub use workers::Workers;
 pub use write::{FileSet, Layout, Writer};
-#[doc(hidden)]
-pub use {
-    scratch::Buffer,
-    tensor::{Operation, Reads, Tile, announce_reads, confirm_reads},
-};

@@ -98,7 +98,9 @@ impl Limits {
             return Ok(());
         }
         Err(Error::new(ErrorKind::Limit, format!("{amount} exceeds the `{name}` limit of {most}"))
-            .with_help(format!("if you trust the file, raise it with `--limit {name}=N`")))
+            .with_help(format!(
+                "if you trust the file, raise it with `options.opener.limits = {name}=N`"
+            )))
     }
 
     /// Checks [`Limit::Expansion`] or [`Limit::Inflation`] for `stored` bytes that become `produced` bytes.

@@ -57,7 +57,6 @@ impl DerefMut for Scratch {
 }
 
 /// Values in memory that goes back to its thread's spares when it is dropped.
-#[doc(hidden)]
 pub struct Buffer<T>(Scratch, PhantomData<T>);
 
 impl<T: Element> Buffer<T> {

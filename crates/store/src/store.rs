@@ -5,7 +5,7 @@ use std::sync::Arc;
 use indexmap::IndexMap;
 use indexmap::map::Entry;
 
-use crate::{Error, Metadata, Result, Tensor};
+use crate::{Error, Metadata, Model, Result, Tensor};
 
 /// Named tensors and their metadata. No method does I/O.
 pub trait TensorStore: Send + Sync {
@@ -29,6 +29,11 @@ pub trait TensorStore: Send + Sync {
     fn entries(&self) -> Result<Vec<(&str, Tensor)>> {
         self.names().map(|name| Ok((name, self.tensor(name)?))).collect()
     }
+
+    /// The [`Model`] that it is, if it is one. So whatever takes any store finds a model's config.
+    fn as_model(&self) -> Option<&Model> {
+        None
+    }
 }
 
 macro_rules! forward {
@@ -48,6 +53,10 @@ macro_rules! forward {
 
             fn tensor(&self, name: &str) -> Result<Tensor> {
                 S::tensor(self, name)
+            }
+
+            fn as_model(&self) -> Option<&Model> {
+                S::as_model(self)
             }
         }
     )*};
@@ -90,7 +99,6 @@ impl TensorMap {
     }
 
     /// Replaces a tensor in its place, or appends it.
-    #[doc(hidden)]
     pub fn set(&mut self, name: &str, tensor: Tensor) {
         self.tensors_mut().insert(name.to_owned(), tensor);
     }

@@ -1,4 +1,4 @@
-//! The formats behind one dispatch.
+//! The table of formats.
 
 use std::fmt;
 use std::path::Path;
@@ -6,9 +6,11 @@ use std::str::FromStr;
 use std::sync::Arc;
 
 use serde::Serialize;
+use tensorferry_llama_cpp::{LlamaCpp, WhisperCpp};
 use tensorferry_store::{Folder, Layout, ReadOptions, Source};
+use tensorferry_target::{Target, Transformers};
 
-use crate::{Checkpoint, Error, Result, TensorStore};
+use crate::{Checkpoint, Error, Model, Result, TensorStore};
 
 /// A file format.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
@@ -17,157 +19,264 @@ use crate::{Checkpoint, Error, Result, TensorStore};
 pub enum Format {
     /// Hugging Face's safetensors.
     Safetensors,
+    /// llama.cpp's GGUF.
+    Gguf,
+    /// The ggml, ggmf and ggjt files that came before GGUF.
+    Ggml,
+    /// numpy's file of one array.
+    Npy,
+    /// numpy's archive of named arrays, which JAX and MLX also write.
+    Npz,
     /// PyTorch's `torch.save`.
     Torch,
     /// PaddlePaddle's `paddle.save`.
     Paddle,
-    /// The ggml, ggmf and ggjt files that came before GGUF.
-    Ggml,
-    /// llama.cpp's GGUF.
-    Gguf,
-    /// numpy's archive of named arrays, which JAX and MLX also write.
-    Npz,
-    /// numpy's file of one array.
-    Npy,
 }
 
-/// What a format and its files are called.
-struct Names {
-    format: &'static str,
-    /// The weights' name in a folder.
-    in_folder: &'static str,
+/// All that a conversion knows of a format.
+pub(crate) struct Row {
+    format: Format,
+    name: &'static str,
+    /// The Cargo feature that brings its [`codec`](Self::codec).
+    feature: &'static str,
     extensions: &'static [&'static str],
+    /// The weights' name in a folder.
+    pub(crate) name_in_folder: &'static str,
+    /// The runtime that it is written for, unless another is named.
+    pub(crate) target: &'static dyn Target,
+    /// Whether its tensors can be under a key.
+    pub(crate) nests: bool,
+    /// Whether two names can share one tensor's bytes.
+    pub(crate) ties: bool,
+    /// Whether it states a checksum of each tensor.
+    pub(crate) has_checksums: bool,
+    codec: Option<Codec>,
 }
 
-/// Calls a function that every format's crate has, or gives `$absent` if that one is not built in.
-macro_rules! dispatch {
-    ($format:expr, $function:ident($($arg:expr),*), $absent:expr) => {
-        match $format {
-            #[cfg(feature = "safetensors")]
-            Format::Safetensors => tensorferry_safetensors::$function($($arg),*),
-            #[cfg(feature = "torch")]
-            Format::Torch => tensorferry_torch::$function($($arg),*),
-            #[cfg(feature = "paddle")]
-            Format::Paddle => tensorferry_paddle::$function($($arg),*),
-            #[cfg(feature = "ggml")]
-            Format::Ggml => tensorferry_ggml::$function($($arg),*),
-            #[cfg(feature = "gguf")]
-            Format::Gguf => tensorferry_gguf::$function($($arg),*),
-            #[cfg(feature = "npz")]
-            Format::Npz => tensorferry_npz::$function($($arg),*),
-            #[cfg(feature = "npz")]
-            Format::Npy => tensorferry_npz::npy::$function($($arg),*),
-            #[allow(unreachable_patterns, reason = "reachable when a feature is off")]
-            _ => {
-                let _ = ($($arg),*);
-                $absent
-            }
-        }
+/// The functions of a format's crate.
+pub(crate) struct Codec {
+    sniff: fn(&Arc<dyn Source>) -> Result<bool>,
+    pub(crate) read: fn(Arc<dyn Source>, Beside<'_>, &ReadOptions) -> Result<Checkpoint>,
+    pub(crate) layout: fn(&dyn TensorStore, &Extras<'_>) -> Result<Layout>,
+    pub(crate) sharding: Sharding,
+}
+
+/// The folder that a file is in, and its name there, if it is in one.
+pub(crate) type Beside<'a> = Option<(&'a dyn Folder, &'a str)>;
+
+/// What a format may write besides the tensors.
+#[cfg_attr(not(feature = "torch"), expect(dead_code, reason = "only torch has a use for all"))]
+pub(crate) struct Extras<'a> {
+    /// The key to put them under.
+    pub(crate) wrap: Option<&'a str>,
+    /// What they were made from.
+    pub(crate) source: &'a Checkpoint,
+    /// Whether to keep the values that `source` has beside its tensors.
+    pub(crate) keep_values: bool,
+}
+
+/// How a model that is too large for one file is divided.
+#[allow(dead_code, reason = "each feature uses only some")]
+pub(crate) enum Sharding {
+    /// Into files of the usual kind, and an index in JSON.
+    Indexed,
+    /// By a convention of the format's own, in which the first part stands for all.
+    Own(fn(&dyn TensorStore, u64) -> Result<Vec<Layout>>),
+    None,
+}
+
+/// A codec, in the builds that have its feature.
+macro_rules! codec {
+    ($feature:literal, $codec:expr) => {
+        cfg_select! { feature = $feature => Some($codec), _ => None }
     };
 }
 
+/// In the order in which they are tried, which is that of [`Format`]. A safetensors file can begin
+/// like any other. Any zip archive that is not numpy's counts as torch's, and any pickle that is not
+/// torch's as Paddle's.
+static TABLE: &[Row] = &[
+    Row {
+        extensions: &["safetensors", "sft"],
+        codec: codec!(
+            "safetensors",
+            Codec {
+                sniff: tensorferry_safetensors::sniff,
+                read: |source, _, options| tensorferry_safetensors::read(source, options),
+                layout: |store, _| tensorferry_safetensors::layout(store),
+                sharding: Sharding::Indexed,
+            }
+        ),
+        ..Row::new(Format::Safetensors, "safetensors", "model.safetensors")
+    },
+    Row {
+        extensions: &["gguf"],
+        target: &LlamaCpp,
+        codec: codec!(
+            "gguf",
+            Codec {
+                sniff: tensorferry_gguf::sniff,
+                read: |source, beside, options| match beside {
+                    Some((folder, name)) =>
+                        tensorferry_gguf::read_in(source, folder, name, options),
+                    None => tensorferry_gguf::read(source, options),
+                },
+                layout: |store, _| tensorferry_gguf::layout(store),
+                sharding: Sharding::Own(tensorferry_gguf::layout_split),
+            }
+        ),
+        ..Row::new(Format::Gguf, "gguf", "model.gguf")
+    },
+    Row {
+        extensions: &["ggml"],
+        target: &WhisperCpp,
+        codec: codec!(
+            "ggml",
+            Codec {
+                sniff: tensorferry_ggml::sniff,
+                read: |source, _, options| tensorferry_ggml::read(source, options),
+                layout: |store, _| tensorferry_ggml::layout(store),
+                sharding: Sharding::None,
+            }
+        ),
+        ..Row::new(Format::Ggml, "ggml", "ggml-model.bin")
+    },
+    Row {
+        feature: "npz",
+        extensions: &["npy"],
+        codec: codec!(
+            "npz",
+            Codec {
+                sniff: tensorferry_npz::npy::sniff,
+                read: |source, _, options| tensorferry_npz::npy::read(source, options),
+                layout: |store, _| tensorferry_npz::npy::layout(store),
+                sharding: Sharding::Indexed,
+            }
+        ),
+        ..Row::new(Format::Npy, "npy", "weights.npy")
+    },
+    Row {
+        extensions: &["npz"],
+        has_checksums: true,
+        codec: codec!(
+            "npz",
+            Codec {
+                sniff: tensorferry_npz::sniff,
+                read: |source, _, options| tensorferry_npz::read(source, options),
+                layout: |store, _| tensorferry_npz::layout(store),
+                sharding: Sharding::Indexed,
+            }
+        ),
+        ..Row::new(Format::Npz, "npz", "weights.npz")
+    },
+    Row {
+        extensions: &["pt", "pth", "ckpt", "bin"],
+        nests: true,
+        ties: true,
+        has_checksums: true,
+        codec: codec!(
+            "torch",
+            Codec {
+                sniff: tensorferry_torch::sniff,
+                read: |source, _, options| tensorferry_torch::read(source, options),
+                layout: |store, Extras { wrap, source, keep_values }| {
+                    tensorferry_torch::layout_like(store, *wrap, source, *keep_values)
+                },
+                sharding: Sharding::Indexed,
+            }
+        ),
+        ..Row::new(Format::Torch, "torch", "pytorch_model.bin")
+    },
+    Row {
+        extensions: &["pdparams", "pdtensor", "pdopt"],
+        nests: true,
+        codec: codec!(
+            "paddle",
+            Codec {
+                sniff: tensorferry_paddle::sniff,
+                read: |source, _, options| tensorferry_paddle::read(source, options),
+                layout: |store, extras| match extras.wrap {
+                    Some(key) => tensorferry_paddle::layout_under(store, key),
+                    None => tensorferry_paddle::layout(store),
+                },
+                sharding: Sharding::Indexed,
+            }
+        ),
+        ..Row::new(Format::Paddle, "paddle", "model_state.pdparams")
+    },
+];
+
+impl Row {
+    /// A row with what is true of most formats.
+    const fn new(format: Format, name: &'static str, name_in_folder: &'static str) -> Self {
+        Self {
+            format,
+            name,
+            feature: name,
+            extensions: &[],
+            name_in_folder,
+            target: &Transformers,
+            nests: false,
+            ties: false,
+            has_checksums: false,
+            codec: None,
+        }
+    }
+}
+
 impl Format {
-    /// In the order in which they are tried. A safetensors file can begin like any other. Any zip
-    /// archive that is not numpy's counts as torch's, and any pickle that is not torch's as
-    /// Paddle's.
-    const ALL: [Self; 7] = [
-        Self::Safetensors,
-        Self::Gguf,
-        Self::Ggml,
-        Self::Npy,
-        Self::Npz,
-        Self::Torch,
-        Self::Paddle,
-    ];
-
-    fn names(self) -> Names {
-        let (format, in_folder, extensions): (_, _, &[_]) = match self {
-            Self::Safetensors => ("safetensors", "model.safetensors", &["safetensors", "sft"]),
-            Self::Torch => ("torch", "pytorch_model.bin", &["pt", "pth", "ckpt", "bin"]),
-            Self::Paddle => ("paddle", "model_state.pdparams", &["pdparams", "pdtensor", "pdopt"]),
-            Self::Ggml => ("ggml", "ggml-model.bin", &["ggml"]),
-            Self::Gguf => ("gguf", "model.gguf", &["gguf"]),
-            Self::Npz => ("npz", "weights.npz", &["npz"]),
-            Self::Npy => ("npy", "weights.npy", &["npy"]),
-        };
-        Names { format, in_folder, extensions }
+    /// The format that `model` was read from; `None` for one that was made in memory.
+    pub fn of(model: &Model) -> Option<Self> {
+        model.checkpoint().format.parse().ok()
     }
 
-    /// The name that `--to` takes.
+    /// Its name, in lower case.
     pub fn name(self) -> &'static str {
-        self.names().format
+        self.row().name
     }
 
-    pub(crate) fn name_in_folder(self) -> &'static str {
-        self.names().in_folder
+    pub(crate) fn row(self) -> &'static Row {
+        &TABLE[self as usize]
+    }
+
+    pub(crate) fn codec(self) -> Result<&'static Codec> {
+        self.row().codec.as_ref().ok_or_else(|| self.not_built())
+    }
+
+    pub(crate) fn not_built(self) -> Error {
+        Error::unsupported(format!("this build has no {self}"))
+            .with_help(format!("turn on the feature `{}`", self.row().feature))
     }
 
     pub(crate) fn from_extension(path: &Path) -> Option<Self> {
         let extension = path.extension()?.to_str()?.to_ascii_lowercase();
-        Self::ALL.into_iter().find(|format| format.names().extensions.contains(&extension.as_str()))
-    }
-
-    /// Whether its metadata has types, and llama.cpp's keys mean something in it.
-    pub(crate) fn is_ggml_family(self) -> bool {
-        matches!(self, Self::Gguf | Self::Ggml)
-    }
-
-    /// Whether its tensors can be under a key.
-    pub(crate) fn nests(self) -> bool {
-        matches!(self, Self::Torch | Self::Paddle)
+        Some(TABLE.iter().find(|row| row.extensions.contains(&extension.as_str()))?.format)
     }
 
     pub(crate) fn detect(source: &Arc<dyn Source>) -> Result<Option<Self>> {
-        for format in Self::ALL {
-            let sniffed: Result<bool> = dispatch!(format, sniff(source), Ok(false));
-            if sniffed? {
-                return Ok(Some(format));
+        for row in TABLE {
+            if let Some(codec) = &row.codec
+                && (codec.sniff)(source)?
+            {
+                return Ok(Some(row.format));
             }
         }
         Ok(None)
     }
 
-    /// Reads the file called `name` in `folder`, with the other parts of its set if it has any.
+    /// Reads a file, with the others of its set if it has any and they are `beside` it.
     pub(crate) fn read(
         self,
         source: Arc<dyn Source>,
-        beside: Option<(&dyn Folder, &str)>,
+        beside: Beside<'_>,
         options: &ReadOptions,
     ) -> Result<Checkpoint> {
-        match (self, beside) {
-            #[cfg(feature = "gguf")]
-            (Self::Gguf, Some((folder, name))) => {
-                tensorferry_gguf::read_in(source, folder, name, options)
-            }
-            _ => dispatch!(self, read(source, options), Err(self.not_built())),
-        }
+        (self.codec()?.read)(source, beside, options)
     }
 
-    /// Plans the file, with what the format can keep of `source` besides its tensors.
-    pub(crate) fn layout(
-        self,
-        store: &dyn TensorStore,
-        wrap: Option<&str>,
-        source: &Checkpoint,
-        keep_values: bool,
-    ) -> Result<Layout> {
-        if keep_values && (self != Self::Torch || source.format != self.name()) {
-            return Err(Error::invalid("values can be kept only from torch to torch")
-                .with_help("leave out `--keep-values`, or for a torch input, pass `--to torch`"));
-        }
-        match (self, wrap) {
-            #[cfg(feature = "torch")]
-            (Self::Torch, _) => tensorferry_torch::layout_like(store, wrap, source, keep_values),
-            #[cfg(feature = "paddle")]
-            (Self::Paddle, Some(key)) => tensorferry_paddle::layout_under(store, key),
-            _ => dispatch!(self, layout(store), Err(self.not_built())),
-        }
-    }
-
-    pub(crate) fn not_built(self) -> Error {
-        let feature = if self == Self::Npy { Self::Npz } else { self };
-        Error::unsupported(format!("this build has no {self}"))
-            .with_help(format!("turn on the feature `{feature}`"))
+    /// Whether the format has a way of its own to divide a model, and so no index.
+    pub(crate) fn splits_itself(self) -> bool {
+        matches!(self.row().codec, Some(Codec { sharding: Sharding::Own(_), .. }))
     }
 }
 
@@ -181,9 +290,21 @@ impl FromStr for Format {
     type Err = Error;
 
     fn from_str(name: &str) -> Result<Self> {
-        Self::ALL.into_iter().find(|format| format.name() == name).ok_or_else(|| {
-            Error::invalid(format!("`{name}` is not a format"))
-                .with_help(format!("choose from {}", Self::ALL.map(Self::name).join(", ")))
-        })
+        match TABLE.iter().find(|row| row.name == name) {
+            Some(row) => Ok(row.format),
+            None => {
+                let names: Vec<_> = TABLE.iter().map(|row| row.name).collect();
+                let error = Error::invalid(format!("`{name}` is not a format"));
+                Err(error.with_help(format!("choose from {}", names.join(", "))))
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn each_format_finds_its_own_row() {
+        assert!(super::TABLE.iter().all(|row| row.format.name() == row.name));
     }
 }

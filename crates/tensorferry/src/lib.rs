@@ -23,42 +23,38 @@
 //! Each format is a feature, on by default, and a crate that can be used alone. The feature `hub` adds
 //! `hf://` addresses, and `mmap` adds mapped files, which [`Opener::open_source`] opens.
 //!
-//! The reports serialise to the JSON that the command line prints. Where an error's help
-//! names a flag, the field of [`ConvertOptions`] or the method of [`Opener`] or [`Writer`] has the like name.
+//! The reports serialise to the JSON that the command line prints. An error or a notice names an
+//! option by its place in [`ConvertOptions`], as in `options.dtype = f16` or `options.writer.overwrite`.
 #![forbid(unsafe_code)]
 
-mod builtins;
-mod compare;
 mod convert;
 mod format;
-mod inspect;
-mod numbers;
 mod open;
-mod quantise;
-mod report;
+pub mod targets;
 
-pub use builtins::builtins;
-pub use compare::{
-    Diff, DiffOptions, Finding, InferOptions, Inference, KeyDiff, TensorDiff, diff, infer,
-    infer_with,
-};
 pub use convert::{
-    Conversion, ConvertOptions, Distance, MetadataEdit, PlannedFile, PlannedOutput, PlannedTensor,
-    RecipeChoice, Report, convert, save,
+    Conversion, ConvertOptions, Distance, PlannedFile, PlannedOutput, PlannedTensor, RecipeChoice,
+    Report, convert, save, transform,
 };
 pub use format::Format;
-pub use inspect::{DTypeTotal, InspectOptions, Inspection, Stats, TensorInfo, inspect};
-pub use open::{Model, Opener, open};
+pub use open::{Opener, open};
+pub use tensorferry_compare::{
+    DTypeTotal, Diff, DiffOptions, Finding, InferOptions, Inference, InspectOptions, Inspection,
+    KeyDiff, Stats, TensorDiff, TensorInfo, diff, infer, inspect,
+};
+pub use tensorferry_llama_cpp::builtins;
 pub use tensorferry_quant as quant;
 pub use tensorferry_remap as remap;
 pub use tensorferry_remap::{Builtins, Inputs, NameFilter, Recipe};
 #[cfg(feature = "safetensors")]
 pub use tensorferry_safetensors as safetensors;
+pub use tensorferry_steps as steps;
 pub use tensorferry_store as store;
 pub use tensorferry_store::{
-    Array, Checkpoint, DType, Error, ErrorKind, Limit, Limits, Metadata, Notice, NoticeKind,
-    Result, Source, Tensor, TensorMap, TensorStore, Value, Workers, Writer,
+    Array, Checkpoint, DType, Error, ErrorKind, Limit, Limits, Metadata, Model, Notice, NoticeKind,
+    Operation, Result, Source, Tensor, TensorMap, TensorStore, Tile, Value, Workers, Writer,
 };
+pub use tensorferry_target::MetadataEdit;
 
 /// Runs the README's Rust.
 #[cfg(doctest)]

@@ -13,12 +13,12 @@ type Ids = HashMap<String, usize>;
 #[derive(Deserialize)]
 #[serde(untagged, expecting = "it is neither a vocab.json nor a BPE's tokenizer.json")]
 enum Json {
-    Tokenizer { model: Model },
+    Tokenizer { model: TokenizerModel },
     Vocab(Ids),
 }
 
 #[derive(Deserialize)]
-struct Model {
+struct TokenizerModel {
     vocab: Ids,
 }
 
@@ -44,7 +44,8 @@ fn read(source: &dyn Source, limits: &Limits) -> Result<Vec<Vec<u8>>> {
 }
 
 fn from_json(text: &str) -> Result<Vec<(usize, Vec<u8>)>> {
-    let (Json::Vocab(ids) | Json::Tokenizer { model: Model { vocab: ids } }) = json::parse(text)?;
+    let (Json::Vocab(ids) | Json::Tokenizer { model: TokenizerModel { vocab: ids } }) =
+        json::parse(text)?;
     let mut tokens = Vec::new();
     for (spelling, id) in ids {
         let Some(bytes) = alphabet::bytes(&spelling) else {

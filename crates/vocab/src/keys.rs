@@ -35,12 +35,12 @@ pub(crate) const NFC: &str = "tokenizer.ggml.normalizer.nfc";
 pub(crate) const LOWERCASE: &str = "tokenizer.ggml.normalizer.lowercase";
 pub(crate) const STRIP_ACCENTS: &str = "tokenizer.ggml.normalizer.strip_accents";
 
-// Settings that llama.cpp cannot follow. They are ours, and are kept for the way back.
+// Settings that llama.cpp cannot follow. They are ours, and are kept for reverse conversion.
 pub(crate) const ORIGINAL_IGNORE_MERGES: &str = "tokenizer.original.ignore_merges";
 pub(crate) const ORIGINAL_PREFIX_SPACE: &str = "tokenizer.original.add_prefix_space";
 pub(crate) const ORIGINAL_SPLIT_CHINESE: &str = "tokenizer.original.tokenize_chinese_chars";
 
-/// The most tokens that the model takes. llama.cpp has no such key; the way back sets it from the
+/// The most tokens that the model takes. llama.cpp has no such key; reverse conversion sets it from the
 /// context.
 pub(crate) const MAX_LENGTH: &str = "tokenizer.model_max_length";
 

@@ -127,11 +127,6 @@ impl Vocab {
     pub fn export(&self) -> Result<Exported> {
         export::export(&self.metadata)
     }
-
-    /// The names and contents of the files of [`export`](Self::export), without its notices.
-    pub fn to_files(&self) -> Result<Vec<(String, Vec<u8>)>> {
-        Ok(self.export()?.files)
-    }
 }
 
 /// The ids of the tokens in [`Options::find`], in that order.

@@ -1,15 +1,15 @@
 """Opening a model."""
 
+import json
 import os
 from collections.abc import Iterator, Mapping
 from functools import cached_property
-from typing import Any
+from typing import Any, Unpack
 
 from . import _native
 from ._errors import Notice, warn_of
+from ._options import Path, TransformOptions, arguments
 from ._tensor import Tensor
-
-Path = str | os.PathLike[str]
 
 
 class Model(Mapping[str, Tensor]):
@@ -20,13 +20,30 @@ class Model(Mapping[str, Tensor]):
         self._names = native.names()
         #: The format that it was read from, such as `torch` or `gguf`.
         self.format = native.format
-        #: What the reader left out, such as an optimizer's state.
+        #: What the reader left out, such as an optimizer's state, and what the steps did.
         self.notices = [Notice(kind=kind, code=code, message=text) for kind, code, text in native.notices()]
 
     @cached_property
     def metadata(self) -> dict[str, Any]:
         """The file's own keys and values."""
         return self._native.metadata()
+
+    @cached_property
+    def config(self) -> dict[str, Any] | None:
+        """Its `config.json`, as the steps and recipes so far have left it. A lone file has none."""
+        text = self._native.config()
+        return None if text is None else dict(json.loads(text))
+
+    def transform(self, **options: Unpack[TransformOptions]) -> "Model":
+        """The model after the steps and recipes that `convert` would run with these keywords.
+
+        Nothing is written, and a tensor is computed only when it is read. What was dequantised or
+        merged is float32, unless `dtype` names another floating type.
+        """
+        args = arguments("convert", ["model", "nowhere"], options, TransformOptions)
+        model = Model(self._native.transform(args))
+        warn_of([notice for notice in model.notices if notice not in self.notices])
+        return model
 
     def __getitem__(self, name: str) -> Tensor:
         tensor = self._native.get(name) if isinstance(name, str) else None

@@ -28,7 +28,7 @@ pub(crate) fn inspection(inspection: &Inspection, with_stats: bool) -> String {
 fn heading(inspection: &Inspection) -> String {
     let mut file = format!("{}: ", inspection.path);
     if let Some(format) = inspection.format {
-        file += format.name();
+        file += format;
     }
     if !inspection.variant.is_empty() {
         file += &format!(" ({})", inspection.variant);

@@ -15,6 +15,7 @@ use tensorferry::store::text::{count, printable_json};
 use tensorferry::{Error, Inference, Notice, NoticeKind, Recipe, Result};
 
 use self::table::Table;
+use crate::Spelling;
 
 fn tell(line: std::fmt::Arguments<'_>) {
     // With standard error closed, there is nobody left to tell.
@@ -43,7 +44,8 @@ pub(crate) fn notices<'a>(notices: impl IntoIterator<Item = &'a Notice>) {
         } else {
             style("warning:").yellow()
         };
-        tell(format_args!("{} {notice}", label.for_stderr().bold()));
+        let message = Spelling::Flags.text(&notice.to_string());
+        tell(format_args!("{} {message}", label.for_stderr().bold()));
     }
 }
 

@@ -52,8 +52,8 @@ fn every_missing_key_is_listed_with_its_option() {
     let mut store = TensorMap::new();
     let error = layout(&store).unwrap_err();
     assert_eq!(error.message().matches(", ").count() + 1, 7, "{error}");
-    assert!(error.help().unwrap().contains("--meta llama.block_count:u32=VALUE"));
-    assert!(error.help().unwrap().contains("--meta llama.vocab_size:u32=0"));
+    assert!(error.help().unwrap().contains("options.metadata = llama.block_count:u32=VALUE"));
+    assert!(error.help().unwrap().contains("options.metadata = llama.vocab_size:u32=0"));
 
     store.metadata_mut().insert("general.architecture", "eva02-clip");
     assert!(
@@ -95,9 +95,9 @@ fn metadata_that_disagrees_or_does_not_fit_is_refused() {
 #[test]
 fn a_tensor_that_cannot_be_held_is_named_with_the_way_out() {
     let cases = [
-        (eva(), DType::F32, &[2][..], "--dtype f16"),
-        (llama(b"ggjt", 3), DType::BF16, &[2], "--dtype f16"),
-        (llama(b"ggjt", 3), DType::I32, &[2], "--exclude"),
+        (eva(), DType::F32, &[2][..], "options.dtype = f16"),
+        (llama(b"ggjt", 3), DType::BF16, &[2], "options.dtype = f16"),
+        (llama(b"ggjt", 3), DType::I32, &[2], "options.filter.exclude"),
         (llama(b"ggjt", 3), DType::F32, &[2; 5], "at most 4 axes"),
         (llama(b"ggjt", 3), DType::F32, &[1 << 31], "32-bit"),
     ];

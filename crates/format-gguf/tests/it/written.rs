@@ -29,9 +29,11 @@ fn what_ggml_would_not_load_is_a_warning() {
 
 #[test]
 fn a_dtype_that_gguf_lacks_suggests_the_way_out() {
-    for (dtype, help) in
-        [(DType::F8E5M2, "--dtype"), (DType::U8, "--exclude"), (DType::Bool, "--exclude")]
-    {
+    for (dtype, help) in [
+        (DType::F8E5M2, "options.dtype"),
+        (DType::U8, "options.filter.exclude"),
+        (DType::Bool, "options.filter.exclude"),
+    ] {
         let mut store = model(0);
         store.insert("odd", Tensor::zeros(dtype, &[1]).unwrap()).unwrap();
         let error = layout(&store).unwrap_err();

@@ -14,14 +14,16 @@ fn store_of(name: &str, tensor: Tensor) -> Result<TensorMap> {
 
 #[test]
 fn what_paddle_would_misread_is_refused() -> Result<()> {
-    for (dtype, help) in
-        [(DType::U16, "--exclude"), (DType::U64, "--exclude"), (DType::F8E4M3, "--dtype")]
-    {
+    for (dtype, help) in [
+        (DType::U16, "options.filter.exclude"),
+        (DType::U64, "options.filter.exclude"),
+        (DType::F8E4M3, "options.dtype"),
+    ] {
         let error = layout(&store_of("w", Tensor::zeros(dtype, &[1])?)?).unwrap_err();
         assert!(error.tensor() == Some("w") && error.help().unwrap().contains(help), "{error}");
     }
     let reserved = store_of("UnpackBigParamInfor@@", Tensor::zeros(DType::F32, &[1])?)?;
-    assert!(layout(&reserved).unwrap_err().help().unwrap().contains("--rename"));
+    assert!(layout(&reserved).unwrap_err().help().unwrap().contains("options.filter.rename"));
     Ok(())
 }
 

@@ -68,7 +68,7 @@ fn what_cannot_be_held_is_a_notice_or_an_error() -> Result<()> {
     assert!(matches!(layout(&store)?.notices(), [only] if only.message.ends_with(": a, b")));
     store.insert("w", Tensor::zeros(DType::Block(&BLOCKS), &[32])?)?;
     let error = layout(&store).unwrap_err();
-    assert!(error.tensor() == Some("w") && error.help().unwrap().contains("--dtype"));
+    assert!(error.tensor() == Some("w") && error.help().unwrap().contains("options.dtype"));
     Ok(())
 }
 

@@ -8,7 +8,7 @@ use rangemap::RangeSet;
 use tensorferry_store::{Error, Result};
 
 use super::checksum::{Checksum, corrupt, is_nearly_all};
-use super::shelves::Label;
+use super::eviction::Label;
 use super::spool::Spooled;
 use crate::http::HostedFile;
 

@@ -10,15 +10,15 @@
 //!    requests. They cover the next wanted bytes after that reader, and run on into the next file.
 //! 3. The thread that brings the piece at which a file's [`checksum`] waits feeds it that piece,
 //!    and all that have arrived behind it.
-//! 4. Pieces that have been read and hashed leave the spool, as the [`shelves`] decide.
+//! 4. Pieces that have been read and hashed leave the spool, as [`eviction`] decides.
 //!
 //! A plan is only advice. Reads in any other order give the same bytes, and the file is still
 //! checked, but pieces that were evicted too soon are downloaded again.
 
 mod checksum;
+mod eviction;
 mod file;
 mod schedule;
-mod shelves;
 mod source;
 mod spool;
 mod whole;
@@ -81,7 +81,7 @@ impl Fetcher {
     ) -> Result<usize> {
         let (mut schedule, mut awaited) = (lock(&self.schedule), Failure::default());
         let (piece, bytes) = loop {
-            self.client.patience.check_cancel()?;
+            self.client.retrier.check_cancel()?;
             schedule.check(id)?;
             let file = schedule.file(id)?;
             // Whoever reads a file to its end learns whether it was sound.
@@ -111,7 +111,7 @@ impl Fetcher {
         let (mut schedule, mut awaited) = (lock(&self.schedule), Failure::default());
         schedule.file(id)?.check_if_nearly_all();
         loop {
-            self.client.patience.check_cancel()?;
+            self.client.retrier.check_cancel()?;
             schedule.check(id)?;
             let file = schedule.file(id)?;
             if !file.awaits_hash() {

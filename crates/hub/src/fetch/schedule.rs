@@ -9,8 +9,8 @@ use std::sync::Arc;
 use tensorferry_store::{Error, Result};
 
 use super::checksum::Checksum;
+use super::eviction::{Key, Queue, Queues};
 use super::file::{Content, Failure, FileState, Hash, Piece, REQUEST};
-use super::shelves::{Key, Shelf, Shelves};
 use super::spool::Spooled;
 use super::{CONNECTIONS, FileId, READ_AHEAD, copy_of};
 use crate::http::HostedFile;
@@ -37,7 +37,7 @@ pub(super) struct HashJob {
 #[derive(Default)]
 pub(super) struct Schedule {
     pub(super) files: HashMap<FileId, FileState>,
-    pub(super) shelves: Shelves,
+    pub(super) queues: Queues,
     pub(super) keeps_all: bool,
     /// The planned files, in the order in which they will be read.
     order: Vec<FileId>,
@@ -71,7 +71,7 @@ impl Schedule {
         let Some(file) = self.files.remove(&id) else { return };
         for (start, piece) in file.pieces {
             if let Content::Held(_, label) = piece.content {
-                self.shelves.take((id, start), label);
+                self.queues.take((id, start), label);
             }
         }
     }
@@ -113,7 +113,7 @@ impl Schedule {
         }
         let (id, offset) = self.next_unasked()?;
         let is_near = id == self.focus.0 && offset < self.focus.1 + LEAST_AHEAD;
-        let promised = self.shelves.used(Shelf::Ahead) + (self.requests as u64 + 1) * REQUEST;
+        let promised = self.queues.used(Queue::Ahead) + (self.requests as u64 + 1) * REQUEST;
         if is_near || self.keeps_all || promised <= READ_AHEAD {
             return self.request(id, offset);
         }
@@ -145,10 +145,10 @@ impl Schedule {
     /// Takes in a piece that has arrived.
     pub(super) fn deliver(&mut self, id: FileId, range: Range<u64>, bytes: Spooled) {
         let Some(file) = self.files.get_mut(&id) else { return };
-        let label = self.shelves.put((id, range.start), Shelf::Ahead, &range);
+        let label = self.queues.put((id, range.start), Queue::Ahead, &range);
         let content = Content::Held(Arc::new(bytes), label);
         file.pieces.insert(range.start, Piece { range: range.clone(), content });
-        self.reshelve((id, range.start), None);
+        self.requeue((id, range.start), None);
         self.trim();
     }
 
@@ -156,10 +156,10 @@ impl Schedule {
     /// moved the focus.
     pub(super) fn note_read(&mut self, id: FileId, start: u64, range: Range<u64>) -> bool {
         let Some(file) = self.files.get_mut(&id) else { return false };
-        self.shelves.clock += range.end - range.start;
+        self.queues.clock += range.end - range.start;
         file.unread.remove(range.clone());
-        let was_on = self.reshelve((id, start), Some(Shelf::Started));
-        let enters = range.start == start || was_on == Some(Shelf::Ahead);
+        let was_on = self.requeue((id, start), Some(Queue::Started));
+        let enters = range.start == start || was_on == Some(Queue::Ahead);
         if enters {
             self.focus = (id, range.start);
         }
@@ -193,44 +193,44 @@ impl Schedule {
         {
             file.hash = if job.is_last { Hash::Settled } else { Hash::Idle(job.checksum) };
             file.hashed = job.range.end;
-            self.reshelve((id, job.range.start), None);
+            self.requeue((id, job.range.start), None);
         }
     }
 
-    /// Marks a piece as just used, and returns the shelf that it was on. If it is still needed it
+    /// Marks a piece as just used, and returns the queue that it was on. If it is still needed it
     /// moves to `if_needed`, or stays.
-    fn reshelve(&mut self, key: Key, if_needed: Option<Shelf>) -> Option<Shelf> {
+    fn requeue(&mut self, key: Key, if_needed: Option<Queue>) -> Option<Queue> {
         let file = self.files.get_mut(&key.0)?;
         let range = file.pieces.get(&key.1)?.range.clone();
         let is_needed = file.needs(&range);
         let Content::Held(_, label) = &mut file.pieces.get_mut(&key.1)?.content else {
             return None;
         };
-        let old = label.shelf;
-        let new = if is_needed { if_needed.unwrap_or(old) } else { Shelf::Spent };
-        self.shelves.take(key, *label);
-        *label = self.shelves.put(key, new, &range);
+        let old = label.queue;
+        let new = if is_needed { if_needed.unwrap_or(old) } else { Queue::Spent };
+        self.queues.take(key, *label);
+        *label = self.queues.put(key, new, &range);
         Some(old)
     }
 
-    /// Brings each shelf within its room.
+    /// Brings each queue within its room.
     fn trim(&mut self) {
         if self.keeps_all {
             return;
         }
-        while let Some(key) = self.shelves.surplus(Shelf::Ahead) {
-            self.reshelve(key, Some(Shelf::Started));
+        while let Some(key) = self.queues.surplus(Queue::Ahead) {
+            self.requeue(key, Some(Queue::Started));
         }
-        while let Some(key) = self.shelves.surplus(Shelf::Spent) {
+        while let Some(key) = self.queues.surplus(Queue::Spent) {
             // A later plan may have made it needed again.
             let file = &self.files[&key.0];
             if file.needs(&file.pieces[&key.1].range) {
-                self.reshelve(key, Some(Shelf::Started));
+                self.requeue(key, Some(Queue::Started));
             } else {
                 self.evict(key);
             }
         }
-        while let Some(key) = self.shelves.surplus(Shelf::Started) {
+        while let Some(key) = self.queues.surplus(Queue::Started) {
             self.evict(key);
         }
     }
@@ -240,7 +240,7 @@ impl Schedule {
             && let Some(Piece { range, content: Content::Held(_, label) }) =
                 file.pieces.remove(&key.1)
         {
-            self.shelves.take(key, label);
+            self.queues.take(key, label);
             file.unread.remove(range);
         }
     }

@@ -150,8 +150,8 @@ impl Source for RemoteSource {
         // A guess locks the hints while the schedule is locked.
         drop(hints);
         let len = range.end.min(self.file.size).saturating_sub(range.start);
-        let shelves = &mut lock(&self.fetcher.schedule).shelves;
-        shelves.largest_tensor = shelves.largest_tensor.max(len);
+        let queues = &mut lock(&self.fetcher.schedule).queues;
+        queues.largest_tensor = queues.largest_tensor.max(len);
     }
 
     fn plan_reads(&self, ranges: &[Range<u64>]) {

@@ -36,7 +36,7 @@ impl WholeFile {
     pub(super) fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
         let end = offset + buffer.len() as u64;
         loop {
-            self.file.client.patience.check_cancel()?;
+            self.file.client.retrier.check_cancel()?;
             let mut slot = lock(&self.progress);
             let progress = slot.get_or_insert_with(|| Progress {
                 download: None,
@@ -75,7 +75,7 @@ impl WholeFile {
         };
         let end = end.next_multiple_of(PAGE as u64).min(self.file.size);
         let mut bytes = vec![0; (end - progress.len) as usize];
-        let (download, bytes) = self.file.client.patience.cancellable(move || {
+        let (download, bytes) = self.file.client.retrier.cancellable(move || {
             download.fill(&mut bytes)?;
             Ok((download, bytes))
         })?;

@@ -14,7 +14,7 @@ use ureq::{Agent, Proxy};
 
 use super::resolver::CachingResolver;
 use super::url::{self, Origin};
-use super::{Fault, Patience, Response, header, proxy};
+use super::{Fault, Response, Retrier, header, proxy};
 use crate::fetch::CONNECTIONS;
 use crate::lock;
 use crate::settings::Settings;
@@ -23,7 +23,7 @@ const REDIRECTS: usize = 10;
 
 pub(crate) struct Client {
     pub(crate) settings: Arc<Settings>,
-    pub(crate) patience: Patience,
+    pub(crate) retrier: Retrier,
     /// A pool of connections for each proxy, and one for going direct.
     agents: Mutex<HashMap<Option<Proxy>, Agent>>,
     transferred: AtomicU64,
@@ -39,7 +39,7 @@ impl Client {
     pub(crate) fn new(settings: Settings) -> Self {
         let settings = Arc::new(settings);
         Self {
-            patience: Patience::new(settings.clone()),
+            retrier: Retrier::new(settings.clone()),
             settings,
             agents: Mutex::default(),
             transferred: AtomicU64::new(0),
@@ -62,7 +62,7 @@ impl Client {
     /// Fetches a page of text, with retries.
     pub(crate) fn page(&self, url: &Uri) -> Result<Page, Fault> {
         let limits = Limits::default();
-        self.patience.retry(|| {
+        self.retrier.retry(|| {
             let (response, url) = self.request(&Method::GET, url, None)?;
             let next = match header(&response, "link").and_then(url::next_link) {
                 Some(link) => Some(url::follow(&url, link)?),
@@ -80,7 +80,7 @@ impl Client {
 
     /// Reads at least one byte of a body.
     pub(super) fn receive(&self, body: &mut impl Read, buffer: &mut [u8]) -> Result<usize, Fault> {
-        self.patience.check_cancel()?;
+        self.retrier.check_cancel()?;
         match body.read(buffer) {
             Ok(0) => Err(Fault::BrokenOff("the answer ends early".to_owned())),
             Ok(len) => {
@@ -128,7 +128,7 @@ impl Client {
         url: &Uri,
         range: Option<&Range<u64>>,
     ) -> Result<Response, Fault> {
-        self.patience.await_turn()?;
+        self.retrier.await_turn()?;
         let origin = Origin::of(url).ok_or(Fault::Redirect("to something that is no URL"))?;
         let mut request =
             Request::builder().method(method).uri(url).header("accept-encoding", "identity");

@@ -58,8 +58,8 @@ impl HostedFile {
         let path = path.split('/').map(url::escape).collect::<Vec<_>>().join("/");
         let url = client.url(&format!("{repo}/resolve/{commit}/{path}"))?;
         let (own, commit) = (client.clone(), commit.to_owned());
-        client.patience.cancellable(move || {
-            let found = own.patience.retry(|| describe(&own, &url, &commit))?;
+        client.retrier.cancellable(move || {
+            let found = own.retrier.retry(|| describe(&own, &url, &commit))?;
             Ok(Self {
                 client: own,
                 name,
@@ -214,7 +214,7 @@ impl Download {
         let client = self.file.client.clone();
         while !buffer.is_empty() {
             // Each byte that arrives starts the count of failures anew.
-            let len = client.patience.retry(|| self.read(buffer))?;
+            let len = client.retrier.retry(|| self.read(buffer))?;
             buffer = &mut buffer[len..];
         }
         Ok(())

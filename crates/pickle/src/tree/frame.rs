@@ -35,8 +35,9 @@ impl Pickle {
             // Its tensors would come out with flat names, and its other values not at all.
             if !graph.is_tensor(child) {
                 let path = graph.path(root.path.as_deref(), edge);
-                return Err(cannot(&format!("the weights are nested, as in `{path}`"))
-                    .with_help(format!("name the dict that has them, as in `--root {path}`")));
+                return Err(cannot(&format!("the weights are nested, as in `{path}`")).with_help(
+                    format!("name the dict that has them, as in `options.opener.root = {path}`"),
+                ));
             }
             left_out.insert((node(root.vertex), self.node(edge.child)));
         }

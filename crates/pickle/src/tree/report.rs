@@ -24,7 +24,7 @@ impl Graph<'_> {
         {
             let outside = text::list(outside);
             let message = format!(
-                "read only `{path}`, and left out {outside}; `--root .` reads the whole file"
+                "read only `{path}`, and left out {outside}; `options.opener.root = .` reads the whole file"
             );
             notices.push(Notice::note(message).with_code("outside-root"));
         }
@@ -36,7 +36,7 @@ impl Graph<'_> {
             } else {
                 let message = format!(
                     "left out {count} inside Python objects that are not containers: {paths}; \
-                     `--root` can name such an object"
+                     `options.opener.root` can name such an object"
                 );
                 notices.push(Notice::warning(message).with_code("inside-objects"));
             }
@@ -103,9 +103,14 @@ impl Graph<'_> {
         let Some(first) = optimizers.first() else { return Ok(None) };
         let way_out = match others.first() {
             Some(edge) => {
-                format!("`--root {}` leaves it out", self.path(root.path.as_deref(), edge))
+                format!(
+                    "`options.opener.root = {}` leaves it out",
+                    self.path(root.path.as_deref(), edge)
+                )
             }
-            None if has_loose_tensors => format!("`--exclude '{first}.*'` leaves it out"),
+            None if has_loose_tensors => {
+                format!("`options.filter.exclude = '{first}.*'` leaves it out")
+            }
             None => return Ok(None),
         };
         let keys = text::list(&optimizers);

@@ -52,7 +52,7 @@ impl Graph<'_> {
                 text::list(paths)
             ))
             .with_help(format!(
-                "name the part to read with `--root`, such as `{}`",
+                "name the part to read with `options.opener.root`, such as `{}`",
                 paths.first().and_then(|path| path.split('.').next()).unwrap_or_default()
             )),
             None => {
@@ -129,12 +129,12 @@ impl Graph<'_> {
         }
         Error::not_found(format!("there is no key `{path}` that holds tensors")).with_help(
             if is_prefix {
-                format!("to take the tensors with that prefix, use `--include '{path}.*'`")
+                format!("to take the tensors with that prefix, use `options.filter.include = '{path}.*'`")
             } else if keys.is_empty() {
-                "the file is not nested, so leave out `--root`".into()
+                "the file is not nested, so leave out `options.opener.root`".into()
             } else {
                 format!(
-                    "the keys that do are {}; `--root .` takes the whole file",
+                    "the keys that do are {}; `options.opener.root = .` takes the whole file",
                     text::list(keys)
                 )
             },

@@ -81,8 +81,11 @@ fn optimizer_state_among_the_weights_is_a_warning() -> Result<()> {
         Ok(notices.find(|it| it.code() == "optimizer-among-weights").map(|it| it.message))
     };
     for (opcodes, words) in [
-        (format!("(Vnet\n(Vw\n@dVadam\n{STATE}d"), "under adam; `--root net`"),
-        (format!("(Vw\n@Vboth\n({STATE}{STATE}ld"), "under both; `--exclude 'both.*'`"),
+        (format!("(Vnet\n(Vw\n@dVadam\n{STATE}d"), "under adam; `options.opener.root = net`"),
+        (
+            format!("(Vw\n@Vboth\n({STATE}{STATE}ld"),
+            "under both; `options.filter.exclude = 'both.*'`",
+        ),
         ("(Vnet\n(Vw\n@dVopt\n(Vw_moment1\n@dd".into(), "under opt"),
     ] {
         assert!(warning(&opcodes)?.unwrap().contains(words), "{words}");

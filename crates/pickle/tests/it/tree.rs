@@ -55,7 +55,11 @@ fn a_root_is_a_path_whose_keys_may_have_dots() -> Result<()> {
         assert!(error.help().unwrap().contains("model, opt, state_dict"), "{error}");
     }
     assert!(
-        read_root("(Vnet.w\n@d", "net").unwrap_err().help().unwrap().contains("--include 'net.*'")
+        read_root("(Vnet.w\n@d", "net")
+            .unwrap_err()
+            .help()
+            .unwrap()
+            .contains("options.filter.include = 'net.*'")
     );
     Ok(())
 }
@@ -93,7 +97,7 @@ fn a_tensor_in_an_unknown_place_is_reported() -> Result<()> {
 #[test]
 fn an_unknown_object_is_opened_when_there_is_nothing_else() -> Result<()> {
     assert_eq!(names(&read("cm\nC\n)R(Va\n@Vb\ncm\nC\n)R(Vc\n@dbdb")?), ["a", "b.c"]);
-    assert!(read("cm\nf\n(@tR").unwrap_err().help().unwrap().contains("--root"));
+    assert!(read("cm\nf\n(@tR").unwrap_err().help().unwrap().contains("options.opener.root"));
     Ok(())
 }
 

@@ -107,5 +107,5 @@ fn damaged(name: &str, problem: &str) -> Error {
 
 fn not_a_matrix(reason: &str) -> Error {
     Error::malformed(format!("this is not an importance matrix: {reason}"))
-        .with_help("`--imatrix` takes the .gguf or .dat file that llama-imatrix writes")
+        .with_help("`options.imatrix` takes the .gguf or .dat file that llama-imatrix writes")
 }

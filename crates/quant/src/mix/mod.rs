@@ -1,5 +1,6 @@
 //! llama-quantize's file types.
 
+mod choice;
 mod names;
 mod plan;
 mod rules;
@@ -7,8 +8,9 @@ mod rules;
 use std::fmt;
 use std::str::FromStr;
 
-use tensorferry_store::{DType, DTypeChoice, Error, Result, TensorStore};
+use tensorferry_store::{DType, Error, Result, TensorStore};
 
+pub use self::choice::DTypeChoice;
 pub use self::plan::{fitting_type, is_quantisable, requantised};
 use crate::types::*;
 
@@ -101,32 +103,20 @@ impl Mix {
         needs_imatrix(self.base()) || matches!(self.0, Kind::Q2Small | Kind::Iq3Xs)
     }
 
-    /// Fails if the mix [needs an importance matrix](Self::needs_imatrix).
-    #[doc(hidden)]
-    pub fn check_without_imatrix(self) -> Result<()> {
-        if !self.needs_imatrix() {
-            return Ok(());
-        }
-        Err(Error::invalid(format!("{self} needs an importance matrix")).with_help(
-            "make one with llama-imatrix and pass it with `--imatrix FILE`, or choose q2_k, \
-             iq3_s or a larger type",
-        ))
-    }
-
-    /// The type that llama-quantize, without an importance matrix, would give each tensor of a
-    /// store with GGUF's names and metadata. Does no I/O.
+    /// The type that llama-quantize would give each tensor of a store with GGUF's names and
+    /// metadata. Does no I/O. Without an importance matrix, a mix that [needs
+    /// one](Self::needs_imatrix) is an error.
     ///
     /// A tensor whose rows are not whole blocks of its type gets one with smaller blocks, or else
     /// `f16`. The notices tell of that, and of tensors that would be quantised a second time.
-    pub fn choose(self, store: &dyn TensorStore) -> Result<DTypeChoice> {
-        self.check_without_imatrix()?;
-        plan::choose(self, store, false)
-    }
-
-    /// Like [`choose`](Self::choose), for when there is an importance matrix.
-    #[doc(hidden)]
-    pub fn choose_with_imatrix(self, store: &dyn TensorStore) -> Result<DTypeChoice> {
-        plan::choose(self, store, true)
+    pub fn choose(self, store: &dyn TensorStore, has_imatrix: bool) -> Result<DTypeChoice> {
+        if self.needs_imatrix() && !has_imatrix {
+            return Err(Error::invalid(format!("{self} needs an importance matrix")).with_help(
+                "make one with llama-imatrix and pass it with `options.imatrix = FILE`, or choose q2_k, \
+                 iq3_s or a larger type",
+            ));
+        }
+        plan::choose(self, store, has_imatrix)
     }
 }
 

@@ -1,17 +1,15 @@
 //! Applies a mix's rules to a store, in llama-quantize's order.
 
-use tensorferry_store::{
-    DType, DTypeChoice, Metadata, Notice, Result, Tensor, TensorStore, Value, text,
-};
+use tensorferry_store::{DType, Metadata, Notice, Result, Tensor, TensorStore, Value, text};
 
-use super::Mix;
 use super::names::{self, Role};
-use super::rules::{self, Model, Place};
+use super::rules::{self, Place, Traits};
+use super::{DTypeChoice, Mix};
 use crate::types::*;
 
 pub(super) fn choose(mix: Mix, store: &dyn TensorStore, has_imatrix: bool) -> Result<DTypeChoice> {
     let entries = store.entries()?;
-    let model = Model::new(store.metadata(), has_imatrix);
+    let model = Traits::new(store.metadata(), has_imatrix);
     let roles: Vec<_> = entries.iter().map(|(name, _)| Role::of(name)).collect();
     let is_tied = !roles.contains(&Role::Output);
     let values = roles.iter().filter(|&&role| role == Role::Value).count() as u64;

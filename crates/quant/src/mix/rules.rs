@@ -8,7 +8,7 @@ use super::names::Role;
 use crate::types::*;
 
 /// The hyperparameters that the rules ask about. One that is missing counts as zero.
-pub(super) struct Model {
+pub(super) struct Traits {
     pub(super) layers: u64,
     pub(super) experts: u64,
     /// Four or more query heads share each value head, so more bits for the values cost little.
@@ -19,7 +19,7 @@ pub(super) struct Model {
     has_imatrix: bool,
 }
 
-impl Model {
+impl Traits {
     pub(super) fn new(metadata: &Metadata, has_imatrix: bool) -> Self {
         let architecture =
             metadata.get("general.architecture").and_then(Value::as_str).unwrap_or_default();
@@ -77,7 +77,7 @@ pub(super) fn is_lowest(mix: Mix) -> bool {
 }
 
 /// The type for a tensor, before any fallback.
-pub(super) fn wanted(mix: Mix, model: &Model, role: Role, place: Place, shape: &[usize]) -> DType {
+pub(super) fn wanted(mix: Mix, model: &Traits, role: Role, place: Place, shape: &[usize]) -> DType {
     if mix.0 == Mxfp4Moe {
         let is_stack = matches!(shape, [.., matrices, _, _] if *matrices > 1);
         return if is_stack { MXFP4 } else { Q8_0 };
@@ -100,7 +100,7 @@ pub(super) fn wanted(mix: Mix, model: &Model, role: Role, place: Place, shape: &
     }
 }
 
-fn output(mix: Mix, model: &Model, shape: &[usize]) -> DType {
+fn output(mix: Mix, model: &Traits, shape: &[usize]) -> DType {
     let is_whole = shape.last().is_some_and(|row| row.is_multiple_of(mix.base().block_len()));
     if model.is_falcon || mix.0 == Q80 || !is_whole {
         Q8_0
@@ -120,7 +120,7 @@ fn embedding(mix: Mix) -> DType {
     }
 }
 
-fn lowest(mix: Mix, model: &Model, role: Role, place: Place) -> DType {
+fn lowest(mix: Mix, model: &Traits, role: Role, place: Place) -> DType {
     let raised = if matches!(mix.0, Iq2Small | Iq2Medium) { IQ3_S } else { Q2_K };
     match (role, mix.0) {
         (Role::Value, _) if model.small_values || model.experts >= 4 => Q4_K,
@@ -134,7 +134,7 @@ fn lowest(mix: Mix, model: &Model, role: Role, place: Place) -> DType {
     }
 }
 
-fn value(mix: Mix, model: &Model, place: Place) -> DType {
+fn value(mix: Mix, model: &Traits, place: Place) -> DType {
     match mix.0 {
         Q2 | Q2Small | Iq3Xxs | Iq3Xs | Iq3Small if model.small_values => Q4_K,
         Iq4Xs | Iq4Nl if model.small_values => Q5_K,
@@ -148,7 +148,7 @@ fn value(mix: Mix, model: &Model, place: Place) -> DType {
     }
 }
 
-fn attention_output(mix: Mix, model: &Model) -> DType {
+fn attention_output(mix: Mix, model: &Traits) -> DType {
     if model.is_falcon {
         return if mix.0 == Q3Large { Q4_K } else { mix.base() };
     }
@@ -168,7 +168,7 @@ fn attention_output(mix: Mix, model: &Model) -> DType {
     }
 }
 
-fn down(mix: Mix, model: &Model, place: Place) -> DType {
+fn down(mix: Mix, model: &Traits, place: Place) -> DType {
     let is_early = place.in_first(8);
     match mix.0 {
         Q2 => Q3_K,

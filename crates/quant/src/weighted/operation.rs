@@ -59,6 +59,21 @@ pub fn uses_importance(dtype: DType) -> bool {
 
 /// `tensor` as `dtype`, with the least error where it matters most. For a type in which importance
 /// makes no difference, such as `q8_0`, this is a plain cast.
+///
+/// ```
+/// use tensorferry_quant::store::Tensor;
+/// use tensorferry_quant::{Importance, Q2_K, encode_weighted};
+///
+/// let values: Vec<f32> = (0..256).map(|n| (n as f32).sin()).collect();
+/// let weight = Tensor::from_vec(values.clone(), &[1, 256])?;
+/// // The layer's input is far larger in column 7 than in any other.
+/// let mut energies = vec![1.0; 256];
+/// energies[7] = 1e4;
+///
+/// let encoded = encode_weighted(&weight, Q2_K, &Importance::new(energies, 256))?;
+/// assert!((encoded.to_vec::<f32>()?[7] - values[7]).abs() < 0.02);
+/// # Ok::<(), tensorferry_quant::store::Error>(())
+/// ```
 pub fn encode_weighted(tensor: &Tensor, dtype: DType, importance: &Importance) -> Result<Tensor> {
     let Some(method) = Method::of(dtype).filter(|_| dtype != tensor.dtype()) else {
         return tensor.cast(dtype);
@@ -83,7 +98,7 @@ impl Operation for Encoding {
         if !values.iter().fold(true, |finite, value| finite & value.is_finite()) {
             let message = format!("it holds NaN or Inf, which {} cannot store", self.dtype);
             return Err(Error::new(ErrorKind::OutOfRange, message).with_help(
-                "the checkpoint is probably damaged; `inspect --stats` counts such values",
+                "the checkpoint is probably damaged; inspecting its statistics counts such values",
             ));
         }
 

@@ -1,5 +1,5 @@
-use tensorferry_quant::store::{DType, DTypeChoice, NoticeKind, Tensor, TensorMap};
-use tensorferry_quant::{MXFP4, Mix, Q2_K, Q4_K, Q5_0, Q8_0};
+use tensorferry_quant::store::{DType, NoticeKind, Tensor, TensorMap};
+use tensorferry_quant::{DTypeChoice, MXFP4, Mix, Q2_K, Q4_K, Q5_0, Q8_0};
 
 use crate::{dtype, words};
 
@@ -65,8 +65,7 @@ fn chooses_as_llama_quantize_does() {
             }
         }
         for (column, &(mix, has_imatrix)) in columns.iter().enumerate() {
-            let choose = if has_imatrix { Mix::choose_with_imatrix } else { Mix::choose };
-            let chosen = choose(mix, &store).unwrap().dtypes;
+            let chosen = mix.choose(&store, has_imatrix).unwrap().dtypes;
             assert_eq!(chosen.len(), expected.len());
             for (chosen, (name, types)) in chosen.into_iter().zip(&expected) {
                 assert_eq!(chosen, types[column], "{name} under {mix} in {header}");
@@ -84,7 +83,7 @@ fn fallbacks_are_folded_into_one_note() {
         ("d.weight", DType::I32, &[2, 256]),
         ("e.weight", DType::F32, &[]),
     ]);
-    let DTypeChoice { dtypes: types, notices, .. } = mix("q4_k_m").choose(&store).unwrap();
+    let DTypeChoice { dtypes: types, notices, .. } = mix("q4_k_m").choose(&store, false).unwrap();
     assert_eq!(types, [Some(Q5_0), Some(Q5_0), Some(DType::F16), None, None]);
     let [note] = &notices[..] else { panic!("{notices:?}") };
     assert!(
@@ -96,7 +95,7 @@ fn fallbacks_are_folded_into_one_note() {
 #[test]
 fn quantising_twice_is_a_warning() {
     let store = store(&[("a.weight", Q8_0, &[2, 256]), ("b.weight", Q4_K, &[2, 256])]);
-    let DTypeChoice { dtypes: types, notices, .. } = mix("q4_k_s").choose(&store).unwrap();
+    let DTypeChoice { dtypes: types, notices, .. } = mix("q4_k_s").choose(&store, false).unwrap();
     assert_eq!(types, [Some(Q4_K); 2]);
     let [warning] = &notices[..] else { panic!("{notices:?}") };
     assert_eq!(warning.kind, NoticeKind::Warning);
@@ -106,10 +105,10 @@ fn quantising_twice_is_a_warning() {
 #[test]
 fn mxfp4_stays_unless_the_mix_is_narrower() {
     let store = store(&[("blk.0.ffn_up_exps.weight", MXFP4, &[2, 2, 256])]);
-    let choice = mix("q4_k_m").choose(&store).unwrap();
+    let choice = mix("q4_k_m").choose(&store, false).unwrap();
     assert_eq!(choice.dtypes, [Some(MXFP4)]);
     assert!(choice.notices[0].message.starts_with("kept 1 tensor in mxfp4"));
-    assert_eq!(mix("q2_k").choose(&store).unwrap().dtypes, [Some(Q2_K)]);
+    assert_eq!(mix("q2_k").choose(&store, false).unwrap().dtypes, [Some(Q2_K)]);
 }
 
 #[test]
@@ -124,14 +123,14 @@ fn a_projector_keeps_what_llama_cpp_cannot_run_quantised() {
         ("mm.downsample.weight", DType::F32, &[32, 32, 2, 2]),
     ]);
     store.metadata_mut().insert("general.architecture", "clip");
-    let dtypes = mix("q8_0").choose(&store).unwrap().dtypes;
+    let dtypes = mix("q8_0").choose(&store, false).unwrap().dtypes;
     assert_eq!(dtypes, [Some(Q8_0), None, None, None, None, None, None]);
 }
 
 #[test]
 fn a_mix_that_needs_a_matrix_is_refused_without() {
-    let error = mix("iq2_m").choose(&TensorMap::new()).unwrap_err();
-    assert!(error.help().unwrap().contains("--imatrix"), "{error}");
+    let error = mix("iq2_m").choose(&TensorMap::new(), false).unwrap_err();
+    assert!(error.help().unwrap().contains("options.imatrix"), "{error}");
 }
 
 #[test]
@@ -144,7 +143,10 @@ fn head_counts_may_be_by_layer_or_zero() {
     store.metadata_mut().insert("deci.attention.head_count", vec![8i32, 8]);
     for (first, expected) in [(2i32, "q4_k"), (8, "q3_k"), (0, "q3_k")] {
         store.metadata_mut().insert("deci.attention.head_count_kv", vec![first, 1]);
-        assert_eq!(mix("q2_k").choose(&store).unwrap().dtypes, [Some(dtype(expected)), Some(Q2_K)]);
+        assert_eq!(
+            mix("q2_k").choose(&store, false).unwrap().dtypes,
+            [Some(dtype(expected)), Some(Q2_K)]
+        );
     }
 }
 

@@ -2,18 +2,18 @@
 
 use indexmap::IndexMap;
 use tensorferry_store::text::{count, folded_list};
-use tensorferry_store::{DType, Error, Metadata, Notice, Result, TensorMap};
+use tensorferry_store::{DType, Error, Model, Notice, Result};
 
 use super::OutputTensor;
 use super::scope::Scope;
 use crate::recipe::rule::{DTypeName, FLOATS};
-use crate::{Origin, suggest};
+use crate::{Builtins, Inputs, suggest};
 
-/// The name of the dtype or mix for the tensors that the policy does not fix.
-pub(super) fn requested(scope: &Scope<'_>) -> Result<Option<String>> {
+/// The name of the dtype or quantisation that the recipe has, for when none is asked for.
+pub(super) fn default(scope: &Scope<'_>) -> Result<Option<String>> {
     match (&scope.inputs.dtype, &scope.section.dtype) {
         (None, Some(expr)) => scope.eval_nullable(expr, |name| name.as_text().map(str::to_owned)),
-        (given, _) => Ok(given.clone()),
+        _ => Ok(None),
     }
 }
 
@@ -29,51 +29,49 @@ pub(super) fn resolve(wanted: &DTypeName, scope: &Scope<'_>) -> Result<DType> {
     Err(place.error(format!("`{name}` is not a dtype"), suggest(name, known)))
 }
 
-pub(super) fn apply(
-    mut made: Vec<OutputTensor>,
-    metadata: Metadata,
-    requested: Option<&str>,
-    scope: &Scope<'_>,
-    notices: &mut Vec<Notice>,
-) -> Result<(TensorMap, Vec<Origin>)> {
-    fix_by_policy(&mut made, scope, notices)?;
-    let mut tensors = TensorMap::new();
-    *tensors.metadata_mut() = metadata;
-    for made in &mut made {
-        tensors.insert(std::mem::take(&mut made.name), made.tensor.clone())?;
+/// An output with the dtypes that it is to be written in.
+pub(super) fn round(output: Model, inputs: &Inputs<'_>, builtins: &Builtins) -> Result<Model> {
+    let name = inputs.dtype.clone().or(output.hints.dtype.clone());
+    let wanted = name.as_deref().and_then(float);
+    if let (Some(name), None) = (&name, wanted) {
+        let Some(quantise) = &builtins.quantiser else {
+            return Err(Error::invalid(format!(
+                "`{name}` is not a dtype that a recipe gives by itself"
+            ))
+            .with_help("the quantised ones come with `tensorferry::builtins()`"));
+        };
+        return quantise(output, name);
     }
-    let defaults = match requested {
-        None => vec![None; made.len()],
-        Some(name) => choose(name, &tensors, scope, notices)?,
-    };
-
-    let (mut integers, mut rounded) = (Vec::new(), IndexMap::<DType, Vec<String>>::new());
-    for (((name, tensor), made), default) in tensors.iter_mut().zip(&mut made).zip(defaults) {
-        let convertible = made.natural.is_float() || made.natural.is_quantised();
-        // Arithmetic widens a tensor, and it goes back if nothing else is asked of it.
-        let natural = Some(made.natural).filter(|dtype| FLOATS.contains(dtype));
-        let dtype =
-            made.fixed.or(default.filter(|_| convertible)).or(natural).unwrap_or(tensor.dtype());
-        let cast = if scope.inputs.allow_overflow {
+    let dtypes = output.dtypes(std::iter::repeat(wanted));
+    output.encoded(&dtypes, |_, tensor, dtype| {
+        if inputs.allow_overflow {
             tensor.cast_allowing_overflow(dtype)
         } else {
             tensor.cast(dtype)
-        };
-        *tensor = cast.map_err(|error| error.in_tensor(name))?;
-        made.origin.has_fixed_dtype = made.fixed.is_some();
-        if dtype != made.natural {
-            made.origin.steps.push(format!("{} to {dtype}", made.natural));
-            if made.natural.is_integer() {
-                integers.push(name.to_owned());
-            }
-            let was_asked_for = scope
-                .inputs
-                .dtype
-                .as_deref()
-                .is_some_and(|asked| made.fixed.is_none() || asked == dtype.name());
-            if !was_asked_for && loses_precision(made.natural, dtype) {
-                rounded.entry(dtype).or_default().push(name.to_owned());
-            }
+        }
+    })
+}
+
+fn float(name: &str) -> Option<DType> {
+    FLOATS.into_iter().find(|dtype| dtype.name() == name)
+}
+
+/// Tells of the precision that will be lost though the user did not ask for that.
+pub(super) fn tell_of_rounding(
+    made: &[OutputTensor],
+    default: Option<&str>,
+    inputs: &Inputs<'_>,
+    notices: &mut Vec<Notice>,
+) {
+    let (mut integers, mut rounded) = (Vec::new(), IndexMap::<DType, Vec<&str>>::new());
+    for OutputTensor { name, natural, fixed, .. } in made {
+        let by_default = default.and_then(float).filter(|_| natural.is_real());
+        let Some(dtype) = fixed.or(by_default).filter(|dtype| dtype != natural) else { continue };
+        if natural.is_integer() {
+            integers.push(name);
+        }
+        if inputs.dtype.as_deref() != Some(dtype.name()) && loses_precision(*natural, dtype) {
+            rounded.entry(dtype).or_default().push(name);
         }
     }
     for (dtype, names) in rounded {
@@ -87,14 +85,14 @@ pub(super) fn apply(
             format!("cast {number} to a floating type, which rounds large values: {names}");
         notices.push(Notice::warning(message).with_code("integers-cast"));
     }
-    Ok((tensors, made.into_iter().map(|made| made.origin).collect()))
 }
 
 fn loses_precision(from: DType, to: DType) -> bool {
     FLOATS.contains(&from) && (to.is_quantised() || to.block_bytes() <= from.block_bytes())
 }
 
-fn fix_by_policy(
+/// Fixes the dtype of each tensor that a `[[cast]]` fits.
+pub(super) fn fix_by_policy(
     made: &mut [OutputTensor],
     scope: &Scope<'_>,
     notices: &mut Vec<Notice>,
@@ -115,7 +113,7 @@ fn fix_by_policy(
             cast.names.iter().map(|text| scope.pattern(text)).collect::<Result<Vec<_>>>()?;
         for made in made.iter_mut().filter(|made| made.fixed.is_none()) {
             let dtype_fits = match &cast.from[..] {
-                [] => made.natural.is_float() || made.natural.is_quantised(),
+                [] => made.natural.is_real(),
                 listed => listed.iter().any(|from| from.name == made.natural.name()),
             };
             let row = made.tensor.shape().last().copied().unwrap_or(1);
@@ -129,36 +127,4 @@ fn fix_by_policy(
         }
     }
     Ok(())
-}
-
-fn choose(
-    name: &str,
-    tensors: &TensorMap,
-    scope: &Scope<'_>,
-    notices: &mut Vec<Notice>,
-) -> Result<Vec<Option<DType>>> {
-    let mixes = &scope.builtins.mixes;
-    if let Some(dtype) =
-        FLOATS.into_iter().find(|dtype| dtype.name() == name && !mixes.contains_key(name))
-    {
-        return Ok(vec![Some(dtype); tensors.len()]);
-    }
-    let mix = mixes.get(name).ok_or_else(|| {
-        let known = FLOATS.iter().map(|dtype| dtype.name()).chain(mixes.keys().map(String::as_str));
-        let hint = if mixes.is_empty() {
-            "; the quantised ones come with `tensorferry::builtins()`"
-        } else {
-            ""
-        };
-        Error::invalid(format!("`{name}` is not a dtype that can be written"))
-            .with_help(suggest(name, known) + hint)
-    })?;
-    let choice = mix(tensors)?;
-    if choice.dtypes.len() != tensors.len() {
-        let (chosen, wanted) =
-            (count(choice.dtypes.len(), "dtype"), count(tensors.len(), "tensor"));
-        return Err(Error::invalid(format!("the mix `{name}` chose {chosen} for {wanted}")));
-    }
-    notices.extend(choice.notices);
-    Ok(choice.dtypes)
 }

@@ -92,9 +92,9 @@ impl Gaps {
         }
         let helps = [
             (incomplete && !allow_incomplete)
-                .then_some("`--allow-incomplete` goes on without missing and mis-shaped tensors"),
+                .then_some("`options.allow_incomplete` goes on without missing and mis-shaped tensors"),
             (!unused.is_empty() || !unwanted.is_empty())
-                .then_some("`--rename` or `--exclude` a stray tensor, or give it a rule"),
+                .then_some("`options.filter.rename` or `options.filter.exclude` a stray tensor, or give it a rule"),
         ];
         Err(Error::invalid(message)
             .in_file(input)

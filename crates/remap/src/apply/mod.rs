@@ -2,19 +2,25 @@
 //!
 //! For each output, the checks run first, then `tensors` applies the rules and notes every gap. The
 //! gaps of all outputs are reported together. Only then come the metadata, which may have to read a
-//! tokenizer, and the dtypes, which a quantisation mix chooses from the finished output.
+//! tokenizer, and the files.
+//!
+//! Nothing is cast here. Each tensor stays as exact as the rules left it, and the model that comes
+//! out says which dtype it belongs in, and whether the recipe insists on one.
 
 mod captures;
+mod checks;
 mod dtypes;
 mod gaps;
 mod matcher;
+mod metadata;
 mod naming;
 mod operations;
+mod output;
 mod queries;
 mod renames;
 mod scope;
 mod steps;
-mod surroundings;
+
 mod template;
 mod tensors;
 
@@ -23,7 +29,7 @@ use std::collections::HashSet;
 
 use indexmap::{IndexMap, IndexSet};
 use tensorferry_store::text::{count, folded_list};
-use tensorferry_store::{DType, Error, Folder, Notice, Result, Tensor, TensorMap};
+use tensorferry_store::{DType, Error, Folder, Notice, Origin, Result, Tensor};
 
 use self::gaps::Gaps;
 use self::scope::Scope;
@@ -31,7 +37,7 @@ use crate::expr::Val;
 use crate::inputs::MAIN;
 use crate::pattern::Pattern;
 use crate::recipe::section::Section;
-use crate::{Builtins, Inputs, Origin, Output, Plan, Recipe, suggest};
+use crate::{Builtins, Inputs, Plan, Recipe, suggest};
 
 /// An output tensor before the dtype policy.
 struct OutputTensor {
@@ -87,10 +93,26 @@ impl Recipe {
         ask(&Scope::new(self, &self.base, inputs, &Builtins::new(), &Cell::new(0)))
     }
 
+    /// Like [`run`](Self::run), and rounds each tensor to the dtype that it is to be written in.
+    pub fn apply(&self, inputs: &Inputs<'_>, builtins: &Builtins) -> Result<Plan> {
+        let mut plan = self.run(inputs, builtins)?;
+        let rounded =
+            plan.outputs.into_iter().map(|output| dtypes::round(output, inputs, builtins));
+        plan.outputs = rounded.collect::<Result<_>>()?;
+        Ok(plan)
+    }
+
+    /// Whether [`Inputs::set`] may name this variable.
+    pub fn has_variable(&self, name: &str) -> bool {
+        [&self.base].into_iter().chain(&self.outputs).any(|section| section.vars.contains_key(name))
+    }
+
     /// Plans the conversion from headers alone, and checks that it is complete: every source tensor
     /// is used or dropped by a rule, and every wanted one is there with the right shape. Otherwise
     /// one error lists them all.
-    pub fn apply(&self, inputs: &Inputs<'_>, builtins: &Builtins) -> Result<Plan> {
+    ///
+    /// The outputs are at full precision, and can go into further steps and recipes.
+    pub fn run(&self, inputs: &Inputs<'_>, builtins: &Builtins) -> Result<Plan> {
         let sections = match &self.outputs[..] {
             [] => std::slice::from_ref(&self.base),
             outputs => outputs,
@@ -104,7 +126,7 @@ impl Recipe {
         for section in sections {
             let scope = Scope::new(self, section, inputs, builtins, &memory);
             if scope.holds(&section.when)? {
-                surroundings::run_checks(&scope, &mut run.notices)?;
+                checks::run(&scope, &mut run.notices)?;
                 drafts.push((tensors::make(&scope, &mut run)?, scope));
             }
         }
@@ -112,13 +134,18 @@ impl Recipe {
 
         let mut outputs = Vec::new();
         for (tensors, scope) in drafts {
-            outputs.extend(finish(tensors, &scope, &mut notices)?);
+            outputs.extend(output::assemble(tensors, &scope, &mut notices)?);
         }
         if outputs.is_empty() {
             let error = Error::invalid("no output's `when` holds for this input");
             return Err(error.in_file(self.name()));
         }
-        let notices = IndexSet::<Notice>::from_iter(notices).into_iter().collect();
+        let notices = Vec::from_iter(IndexSet::<Notice>::from_iter(notices));
+        for output in &mut outputs {
+            output.notices.extend_from_slice(&notices);
+            output.dropped.extend_from_slice(&dropped);
+            output.recipes.push(self.name().to_owned());
+        }
         Ok(Plan { outputs, dropped, notices })
     }
 
@@ -135,7 +162,7 @@ impl Recipe {
             return wrong(format!("the recipe takes no input `{name}`"), suggest(name, declared));
         }
         if let Some(spec) = self.inputs().find(|s| !s.optional && inputs.get(&s.name).is_none()) {
-            let help = format!("pass `--with {}=PATH`", spec.name);
+            let help = format!("pass `options.with = {}=PATH`", spec.name);
             return wrong(format!("the recipe needs `{}`: {}", spec.name, spec.about), help);
         }
         let variables = sections.iter().flat_map(|section| section.vars.keys());
@@ -197,82 +224,4 @@ fn sub_folders(scope: &Scope<'_>) -> Result<Vec<String>> {
         Ok(paths)
     };
     Ok(scope.eval_optional(scope.section.sub_folders.as_ref(), paths)?.unwrap_or_default())
-}
-
-/// The section's output, and after it one for each sub-folder that it has tensors for.
-fn finish(
-    made: Vec<OutputTensor>,
-    scope: &Scope<'_>,
-    notices: &mut Vec<Notice>,
-) -> Result<Vec<Output>> {
-    let section = scope.section;
-    let surroundings::Surroundings { metadata, files } = surroundings::gather(scope, notices)?;
-    let dtype = dtypes::requested(scope)?;
-    let (tensors, origins) = dtypes::apply(made, metadata, dtype.as_deref(), scope, notices)?;
-    let template = section.template.as_ref().filter(|t| scope.inputs.store(&t.input).is_some());
-    let wrap = match (&section.wrap, template) {
-        (Some(key), _) => Some(scope.text(key)?),
-        (None, Some(template)) => scope.inputs.get(&template.input).and_then(|t| t.root.clone()),
-        (None, None) => None,
-    };
-    let mut main = Output {
-        tensors,
-        origins,
-        file: file_name(scope)?,
-        folder: None,
-        format: section.to.map(str::to_owned),
-        dtype,
-        wrap,
-        files,
-        carry: section.carry.clone().unwrap_or(Some(MAIN.to_owned())),
-        compare_with: template.filter(|t| t.compare).map(|template| template.input.clone()),
-    };
-
-    let mut outputs = Vec::new();
-    for folder in sub_folders(scope)? {
-        outputs.extend(split_off(&mut main, folder)?);
-    }
-    outputs.insert(0, main);
-    Ok(outputs)
-}
-
-fn file_name(scope: &Scope<'_>) -> Result<Option<String>> {
-    let Some(text) = &scope.section.file else { return Ok(None) };
-    let name = scope.text(text)?;
-    if name.contains('/') || <dyn Folder>::check_path(&name).is_err() {
-        let message = format!("`{name}` is not a plain file name");
-        return Err(text.place.error(message, "leave the folder to the command line"));
-    }
-    Ok(Some(name))
-}
-
-/// Moves the tensors called `folder/name` into an output of their own, if there are any.
-fn split_off(main: &mut Output, folder: String) -> Result<Option<Output>> {
-    let prefix = format!("{folder}/");
-    let (mut tensors, mut origins, mut kept) = (TensorMap::new(), Vec::new(), Vec::new());
-    for ((name, tensor), origin) in main.tensors.iter().zip(std::mem::take(&mut main.origins)) {
-        let Some(name) = name.strip_prefix(&prefix) else {
-            kept.push(origin);
-            continue;
-        };
-        tensors.insert(name, tensor.clone())?;
-        origins.push(origin);
-    }
-    main.origins = kept;
-    main.tensors.retain(|name, _| !name.starts_with(&prefix));
-    if tensors.is_empty() {
-        return Ok(None);
-    }
-    Ok(Some(Output {
-        tensors,
-        origins,
-        file: None,
-        folder: Some(folder),
-        format: main.format.clone(),
-        dtype: main.dtype.clone(),
-        wrap: None,
-        files: Vec::new(),
-        carry: None,
-        compare_with: None,
-    }))
 }

@@ -3,6 +3,8 @@
 //! The sources of an instance are joined into one tensor, that goes through the rule's steps, and
 //! the result is parted into the targets. All of it makes lazy views.
 
+use std::collections::HashSet;
+
 use tensorferry_store::{DType, Error, Limit, Notice, Result, Tensor};
 
 use super::OutputTensor;
@@ -10,10 +12,10 @@ use super::matcher::Instance;
 use super::naming::Naming;
 use super::scope::Scope;
 use super::steps::{self, Change, apply_all, extent, filled, in_one_dtype};
-use crate::Origin;
 use crate::expr::Val;
 use crate::pattern::{Bindings, Pattern, size_of_bindings};
 use crate::recipe::rule::{Assembly, Side, Slot};
+use tensorferry_store::Origin;
 
 /// A rule with its expressions evaluated. What fails from here on is the fault of a tensor's shape.
 pub(super) struct Pipeline<'a> {
@@ -138,13 +140,17 @@ impl<'a> Pipeline<'a> {
         let given: Vec<Tensor> =
             instance.sources.values().map(|(_, tensor)| tensor.clone()).collect();
         let sources = in_one_dtype(given.clone())?;
-        let Some(natural) = sources.first().map(Tensor::dtype) else {
+        let Some(mut natural) = sources.first().map(Tensor::dtype) else {
             words.push("constant".to_owned());
             let constant =
                 self.constant.clone().ok_or_else(|| Error::invalid("the rule has no source"));
             return Ok((constant?, DType::F32));
         };
-        if given.iter().any(|source| source.dtype() != natural) {
+        let (inputs, input) = (self.scope.inputs, &self.naming.rule.input);
+        let dtypes = instance.sources.values().map(|(name, it)| inputs.dtype_of(input, name, it));
+        if let [dtype] = Vec::from_iter(HashSet::<DType>::from_iter(dtypes))[..] {
+            natural = dtype;
+        } else {
             words.push(format!("widen to {natural}"));
         }
         let joined = match &self.naming.rule.from.assembly {

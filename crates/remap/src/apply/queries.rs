@@ -31,7 +31,8 @@ impl Scope<'_> {
             }
             "shape" => |scope, name, input| scope.of_tensor(name, input, shape),
             "dtype" => |scope, name, input| {
-                scope.of_tensor(name, input, |tensor| Ok(Val::text(tensor.dtype().name())))
+                let dtype = |tensor: &Tensor| scope.inputs.dtype_of(input, name, tensor);
+                scope.of_tensor(name, input, |tensor| Ok(Val::text(dtype(tensor).name())))
             },
             "values" => |scope, name, input| scope.of_tensor(name, input, |t| scope.values(t)),
             _ => return Err(unknown(function)),

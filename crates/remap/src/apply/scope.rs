@@ -250,12 +250,12 @@ impl<'a> Scope<'a> {
         }
         match name {
             _ if spec.is_some() && name != "config" => {
-                Ok(Val::Missing(format!("--with {name}").into()))
+                Ok(Val::Missing(format!("options.with = {name}").into()))
             }
             "config" => self.json_file("config.json", MAIN),
             "metadata" => Ok(inputs.main.store.map_or(Val::Null, |store| store.metadata().into())),
-            "checkpoint" => match &inputs.main.plain_values {
-                Some(values) => Ok(values()?.into()),
+            "checkpoint" => match inputs.main.model() {
+                Some(model) => Ok(model.checkpoint().values.to_json(&inputs.limits)?.into()),
                 None => Ok(Val::Missing(name.into())),
             },
             "options" => Ok(Val::map([
@@ -290,8 +290,9 @@ impl<'a> Scope<'a> {
         if matches!(value, Val::Text(_))
             && let Some(default @ (Val::Bool(_) | Val::Int(_) | Val::Float(_))) = default()
         {
-            let message = format!("the variable takes a value like {default}, not text");
-            return Err(Error::invalid(message).in_file(format!("--set {name}={text}")));
+            return Err(Error::invalid(format!(
+                "`options.set = {name}={text}`: the variable takes a value like {default}, not text"
+            )));
         }
         Ok(value)
     }

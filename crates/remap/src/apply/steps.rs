@@ -32,7 +32,8 @@ impl Change {
         scope: &Scope<'_>,
         apply: impl Fn(&Tensor) -> Result<Tensor> + 'static,
     ) -> Self {
-        let may_decode = matches!(super::dtypes::requested(scope), Ok(Some(_)));
+        let may_decode =
+            scope.inputs.dtype.is_some() || matches!(super::dtypes::default(scope), Ok(Some(_)));
         Self { words, sets_dtype: false, apply: Box::new(apply), may_decode }
     }
 

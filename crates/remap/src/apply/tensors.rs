@@ -161,7 +161,7 @@ fn with_way_out(error: Error, instance: &Instance, scope: &Scope<'_>) -> Error {
     let is_quantised = instance.sources.values().any(|(_, tensor)| tensor.dtype().is_quantised());
     if is_quantised && error.kind() == ErrorKind::Unsupported && scope.inputs.dtype.is_none() {
         return error
-            .with_help("dequantise the model with `--dtype f16`, `--dtype bf16` or `--dtype f32`");
+            .with_help("dequantise the model with `options.dtype = f16`, `options.dtype = bf16` or `options.dtype = f32`");
     }
     error
 }

@@ -58,7 +58,7 @@ impl Val {
     pub(crate) fn is_not(&self, wanted: &str) -> Error {
         match self {
             Self::Missing(path) => Error::not_found(format!("`{path}` is missing, and the recipe needs it")).with_help(
-                "add it there, give a config with `--with config=FILE`, or override the variable with `--set`",
+                "add it there, give a config with `options.with = config=FILE`, or override the variable with `options.set`",
             ),
             _ => Error::invalid(format!("expected {wanted}, found {}", self.to_json())),
         }

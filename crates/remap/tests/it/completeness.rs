@@ -1,6 +1,6 @@
 //! Nothing is lost, missing or mis-shaped without a word.
 
-use tensorferry_remap::store::{DTypeChoice, NoticeKind};
+use tensorferry_remap::store::NoticeKind;
 use tensorferry_remap::{Builtins, Inputs};
 
 use crate::{model, names, plan, recipe, run, values};
@@ -141,12 +141,11 @@ fn every_spelling_that_a_rule_drops_is_reported() {
 }
 
 #[test]
-fn a_mix_must_choose_for_every_tensor() {
+fn a_recipe_alone_does_not_quantise() {
     let source = model(&[("a", &[1]), ("b", &[1])]);
-    let builtins = Builtins::new().with_mix("short", |_| Ok(DTypeChoice::new(vec![None])));
     let recipe = recipe("tensors.'*' = {}").unwrap();
-    let error = recipe.apply(&Inputs::new(&source).dtype("short"), &builtins).unwrap_err();
-    assert_eq!(error.message(), "the mix `short` chose 1 dtype for 2 tensors");
+    let error = recipe.apply(&Inputs::new(&source).dtype("q8_0"), &Builtins::new()).unwrap_err();
+    assert_eq!(error.message(), "`q8_0` is not a dtype that a recipe gives by itself");
 }
 
 #[test]

@@ -107,7 +107,7 @@ fn settings_builtins_and_files_reach_the_output() {
         .remove(0);
     assert_eq!(output.tensors.metadata().get("count.4"), Some(&vec![8u8].into()));
     assert_eq!(
-        String::from_utf8_lossy(&output.files[0].1).replace([' ', '\n'], ""),
+        output.json(output.files.replaced().next().unwrap()).unwrap().unwrap().to_string(),
         r#"{"kept":1,"a":{"b":8}}"#
     );
 }

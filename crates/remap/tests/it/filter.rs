@@ -1,13 +1,14 @@
 //! Include, exclude and rename.
 
 use tensorferry_remap::NameFilter;
-use tensorferry_remap::store::{Limits, Result};
+use tensorferry_remap::store::{Model, Result};
 
 use crate::{model, names};
 
 fn apply(filter: Result<NameFilter>) -> Result<(Vec<String>, Vec<String>)> {
     let source = model(&[("module.a.weight", &[1]), ("module.a.bias", &[1]), ("step", &[1])]);
-    let (kept, notices) = filter?.apply(&source, &Limits::default())?;
+    let Model { tensors: kept, notices, .. } =
+        filter?.apply(Model::from_store("model", &source)?)?;
     Ok((
         names(&kept).into_iter().map(str::to_owned).collect(),
         notices.into_iter().map(|notice| notice.message).collect(),

@@ -27,7 +27,7 @@ fn there(text: Json) -> Result<TensorMap> {
 
 fn back(stored: &TensorMap) -> Result<Json> {
     let plan = recipe(KEYS)?.reverse()?.apply(&Inputs::new(stored), &Builtins::new())?;
-    Ok(serde_json::from_slice(&plan.outputs[0].files[0].1).unwrap())
+    Ok(plan.outputs[0].config()?.unwrap().clone())
 }
 
 #[test]

@@ -47,7 +47,7 @@ fn the_format_must_be_stated_and_known() {
 fn inputs_and_settings_must_be_the_recipes_own() {
     let (body, empty) = ("vars.heads = 1\ninputs.base = { kind = 'model' }", model(&[]));
     let help = |inputs: Inputs<'_>| plan(body, &inputs).unwrap_err().help().unwrap().to_owned();
-    assert_eq!(help(Inputs::new(&empty)), "pass `--with base=PATH`");
+    assert_eq!(help(Inputs::new(&empty)), "pass `options.with = base=PATH`");
     let flag = |value| {
         plan(
             "vars.on = true\ncheck = { that = 'on', note = 'off' }",
@@ -55,7 +55,7 @@ fn inputs_and_settings_must_be_the_recipes_own() {
         )
     };
     assert_eq!(flag("False").unwrap().notices[0].message, "off");
-    assert_eq!(flag("no").unwrap_err().file(), Some("--set on=no"));
+    assert!(flag("no").unwrap_err().message().starts_with("`options.set = on=no`"));
     assert_eq!(help(Inputs::new(&empty).with("bass", &empty)), "did you mean `base`?");
     assert_eq!(
         help(Inputs::new(&empty).with("base", &empty).set("head", "2")),

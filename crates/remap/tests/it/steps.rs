@@ -81,7 +81,7 @@ fn a_rule_calls_a_programs_own_operation() {
 #[test]
 fn wrap_names_the_key_above_the_tensors() {
     let planned = plan("vars.n = 1\nwrap = 'model${n}'", &Inputs::new(&model(&[]))).unwrap();
-    assert_eq!(planned.outputs[0].wrap.as_deref(), Some("model1"));
+    assert_eq!(planned.outputs[0].hints.wrap.as_deref(), Some("model1"));
 }
 
 #[test]

@@ -7,7 +7,7 @@ use regex_lite::{Regex, RegexBuilder};
 use serde_json::Value as Json;
 use tensorferry_store::{Error, Limit, Result};
 
-use crate::Model;
+use tensorferry_store::Model;
 
 pub(super) const FILE: &str = "adapter_config.json";
 
@@ -90,7 +90,7 @@ impl Config {
         let patterns = |key: &str| {
             let entries = json[key].as_object().into_iter().flatten();
             // Each module is tried against each pattern.
-            let tries = entries.clone().count().saturating_mul(adapter.tensors().len());
+            let tries = entries.clone().count().saturating_mul(adapter.tensors.len());
             adapter.limits.check(Limit::References, tries as u64)?;
             entries.map(|(text, value)| Pattern::new(key, text, value)).collect::<Result<_>>()
         };

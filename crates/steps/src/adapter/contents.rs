@@ -4,7 +4,7 @@ use indexmap::IndexMap;
 use tensorferry_store::{Error, Result, Tensor};
 
 use super::config::Config;
-use crate::Model;
+use tensorferry_store::Model;
 
 /// The parts that peft's wrappers, and torch's, put in a name.
 const WRAPPERS: [&str; 6] = [
@@ -70,7 +70,7 @@ impl Contents {
         let mut partials: IndexMap<(String, usize), Partial> = IndexMap::new();
         let mut wholes = IndexMap::new();
         let mut token_rows = Vec::new();
-        for (source, tensor) in adapter.tensors() {
+        for (source, tensor) in &adapter.tensors {
             let (source, tensor) = (source.to_owned(), tensor.clone());
             let parts = parts_of(&source);
             if let Some(at) = parts.iter().position(|part| part.starts_with("lora_")) {

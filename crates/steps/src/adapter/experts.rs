@@ -10,8 +10,8 @@ use super::config::Config;
 use super::contents::Pair;
 use super::fit::Change;
 use super::names::{Names, misfit};
-use crate::Model;
 use crate::arithmetic::matrix_shape;
+use tensorferry_store::Model;
 
 /// The order in which experts declare their parameters, and so in which peft wraps them.
 const DECLARED: [&str; 4] = ["gate_up_proj", "gate_proj", "up_proj", "down_proj"];
@@ -108,7 +108,7 @@ enum Storage {
 
 impl Stack {
     fn find(base: &Model, names: &Names, parameter: &str) -> Result<Self> {
-        let tensor = |name: &str| -> Result<Tensor> { base.tensors().tensor(name) };
+        let tensor = |name: &str| -> Result<Tensor> { base.tensors.tensor(name) };
         if let Some(name) = names.find(parameter)? {
             let (shape, is_stacked) = match *tensor(name)?.shape() {
                 [experts, rows, columns] => ([experts, rows, columns], true),

@@ -6,8 +6,8 @@ use super::config::Config;
 use super::contents::{Contents, Pair};
 use super::experts;
 use super::names::{Names, misfit};
-use crate::Model;
 use crate::arithmetic::transposed;
+use tensorferry_store::Model;
 
 /// The names of transformers' `Conv1D` layers, which are linear layers with their inputs first.
 const CONV1D_MODULES: [&str; 4] = ["c_attn", "q_attn", "c_proj", "c_fc"];
@@ -89,7 +89,7 @@ fn change_of_layer(base: &Model, names: &Names, config: &Config, pair: &Pair) ->
         Some(name) => name,
         None => names.require(&format!("{module}.weight"))?,
     };
-    let weight = base.tensors().tensor(name)?;
+    let weight = base.tensors.tensor(name)?;
     let (a, b, shape) = (pair.a.shape(), pair.b.shape(), weight.shape());
     let unfit = || misfit(format!("{b:?} times {a:?} cannot be added to `{name}`, of {shape:?}"));
 

@@ -14,10 +14,11 @@ use super::contents::{Contents, TokenRows, Whole};
 use super::fit::{self, Change};
 use super::names::{Names, misfit};
 use super::vocabulary::{self, Tie, Vocabulary};
-use crate::arithmetic::{PanelCache, add_product, exact, is_plain_float, matrix_shape, normalise};
-use crate::{Model, dequantize, quantisation};
+use crate::arithmetic::{PanelCache, add_product, matrix_shape, normalise};
+use crate::{dequantize, quantisation};
+use tensorferry_store::Model;
 
-/// `model` with `adapter` merged into it. A quantised model is unpacked first.
+/// `model` with `adapter` merged into it. A quantised model is dequantised first.
 ///
 /// `scale` multiplies the adapter's products. Tensors that it has whole are taken as they are.
 pub fn merge_adapter(mut model: Model, adapter: &Model, scale: f64) -> Result<Model> {
@@ -27,14 +28,14 @@ pub fn merge_adapter(mut model: Model, adapter: &Model, scale: f64) -> Result<Mo
     if quantisation(&model)?.is_some() {
         model = dequantize(model)?;
     }
-    merge(&mut model, adapter, scale).map_err(|error| error.in_file(&adapter.path))?;
+    merge(&mut model, adapter, scale).map_err(|error| error.in_file(adapter.path()))?;
     Ok(model)
 }
 
 fn merge(model: &mut Model, adapter: &Model, scale: f64) -> Result<()> {
     let config = Config::read(adapter)?;
     let contents = Contents::read(adapter, &config)?;
-    model.adopt_notices(adapter);
+    model.adopt_notices(adapter.path(), adapter);
     let vocabulary = Vocabulary::split_tie(model, &contents)?;
     let names = Names::of(model)?;
     let mut merger =
@@ -52,7 +53,7 @@ fn merge(model: &mut Model, adapter: &Model, scale: f64) -> Result<()> {
     merger.settle_vocabulary(config.keeps_tie)?;
 
     let changed = count(merger.changed.len(), "tensor");
-    let text = format!("merged the adapter {} into {changed}", adapter.path);
+    let text = format!("merged the adapter {} into {changed}", adapter.path());
     model.notify(Notice::note(text).with_code("adapter-merged"));
     if scale != 1.0 && !(contents.wholes.is_empty() && contents.token_rows.is_empty()) {
         let text = "the scale does not weigh the tensors and rows that the adapter has whole";
@@ -78,7 +79,7 @@ impl Merger<'_> {
         let mut new_heads = Vec::new();
         for whole in originals.into_iter().chain(copies) {
             let old = match self.names.find(&whole.name)? {
-                Some(name) => Some((name.to_owned(), self.model.tensors().tensor(name)?)),
+                Some(name) => Some((name.to_owned(), self.model.tensors.tensor(name)?)),
                 None => None,
             };
             let shape = whole.tensor.shape();
@@ -147,7 +148,7 @@ impl Merger<'_> {
         if whole.tensor.dtype().is_float() {
             self.set(name, &whole.tensor)?;
         } else {
-            self.model.checkpoint.tensors.set(name, whole.tensor.clone());
+            self.model.tensors.set(name, whole.tensor.clone());
             self.changed.insert(name.to_owned());
         }
         self.model.record(name, sources, "from the adapter");
@@ -252,21 +253,20 @@ impl Merger<'_> {
 
     /// A tensor of the model, to compute with.
     fn values(&self, name: &str) -> Result<Tensor> {
-        let tensor = self.model.tensors().tensor(name)?;
+        let tensor = self.model.tensors.tensor(name)?;
         if !tensor.dtype().is_float() {
             let message = format!("the base's `{name}` is {}, and has no scales", tensor.dtype());
             return Err(Error::unsupported(message).with_help("give the base's whole folder"));
         }
-        exact(&tensor)
+        tensor.cast(DType::F32)
     }
 
-    /// Puts `values` in the model, in the dtype of the tensor that they replace.
+    /// Puts `values` in the model, to be written in the dtype of the tensor that they replace.
     fn set(&mut self, name: &str, values: &Tensor) -> Result<()> {
-        let dtype = match self.model.tensors().get(name) {
-            Some(old) if is_plain_float(old.dtype()) => old.dtype(),
-            _ => values.dtype(),
-        };
-        self.model.checkpoint.tensors.set(name, values.cast(dtype)?);
+        let old = self.model.dtype_of(name).filter(|dtype| dtype.is_plain_float());
+        let dtype = old.unwrap_or(values.dtype());
+        let values = if values.dtype() == dtype { values.clone() } else { values.widened()? };
+        self.model.set(name, values, dtype);
         self.changed.insert(name.to_owned());
         Ok(())
     }

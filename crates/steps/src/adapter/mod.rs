@@ -29,20 +29,20 @@ pub use self::follow::{Factors, follow};
 pub use self::merge::merge_adapter;
 use self::names::Names;
 use self::vocabulary::Vocabulary;
-use crate::Model;
+use tensorferry_store::Model;
 
 /// How many values are compared at a time.
 const COMPARED_AT_ONCE: usize = 1 << 18;
 
 /// Whether these are an adapter's tensors, and not a whole model's.
 pub fn is_adapter(model: &Model) -> Result<bool> {
-    let mut names = model.tensors().names().peekable();
+    let mut names = model.tensors.names().peekable();
     if names.peek().is_none() {
         return Ok(false);
     }
     // A merged model's folder often keeps the adapter's config, so that alone does not tell.
     let is_wrapped = names.all(|name| name.starts_with("base_model.") || name.contains(".lora_"));
-    Ok(is_wrapped && model.files().open(config::FILE)?.is_some())
+    Ok(is_wrapped && model.files.open(config::FILE)?.is_some())
 }
 
 /// The error for an adapter where a whole model is needed. It names the base, and the ways on.
@@ -59,10 +59,10 @@ pub fn adapter_alone(adapter: &Model) -> Error {
         Some(base) => base.to_owned(),
         None => "BASE".to_owned(),
     };
-    let path = &adapter.path;
+    let path = adapter.path();
     Error::invalid(message).in_file(path).with_help(format!(
-        "merge it with `convert {base} OUTPUT --lora {path}`, or make an adapter for llama.cpp \
-         with `convert {path} adapter.gguf --base {base}`"
+        "name its base with `options.base = {base}`, which merges it or makes an adapter for the runtime; \
+         or give the base as the input, with `options.lora = {path}`"
     ))
 }
 
@@ -83,13 +83,14 @@ pub struct LowRankChanges {
 
 /// What `adapter` adds to the tensors of `base`. It fails if the adapter does anything else.
 pub fn low_rank_changes(base: &Model, adapter: &Model) -> Result<LowRankChanges> {
-    only_low_rank(base, adapter).map_err(|error| error.in_file(&adapter.path))
+    only_low_rank(base, adapter).map_err(|error| error.in_file(adapter.path()))
 }
 
 fn only_low_rank(base: &Model, adapter: &Model) -> Result<LowRankChanges> {
     let refuse = |what: &str| {
-        Err(Error::unsupported(format!("an adapter for llama.cpp cannot hold {what}"))
-            .with_help(format!("merge it instead, with `convert {} OUTPUT --lora`", base.path)))
+        Err(Error::unsupported(format!("an adapter for llama.cpp cannot hold {what}")).with_help(
+            format!("merge it instead, with {} as the input and `options.lora`", base.path()),
+        ))
     };
     let config = Config::read(adapter)?;
     let contents = Contents::read(adapter, &config)?;
@@ -110,7 +111,7 @@ fn only_low_rank(base: &Model, adapter: &Model) -> Result<LowRankChanges> {
     let mut replaced = Vec::new();
     for whole in &contents.wholes {
         match names.find(&whole.name)? {
-            Some(name) if are_equal(&base.tensors().tensor(name)?, &whole.tensor)? => {}
+            Some(name) if are_equal(&base.tensors.tensor(name)?, &whole.tensor)? => {}
             _ => replaced.push(&whole.name),
         }
     }

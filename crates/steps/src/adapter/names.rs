@@ -9,7 +9,7 @@ use std::collections::HashMap;
 use tensorferry_store::text::list;
 use tensorferry_store::{Error, Result, TensorStore};
 
-use crate::Model;
+use tensorferry_store::Model;
 
 /// The modules that only hold other modules. So does one that is named after the model's type.
 const CONTAINERS: [&str; 6] =
@@ -38,7 +38,7 @@ impl Names {
         let model_type = base.config()?.and_then(|config| config["model_type"].as_str());
         let model_type = model_type.unwrap_or_default().to_owned();
         let mut names = Self { model_type, by_essence: HashMap::new() };
-        for name in base.tensors().names() {
+        for name in base.tensors.names() {
             names.by_essence.entry(names.essence(name)).or_default().push(name.to_owned());
         }
         Ok(names)

@@ -10,7 +10,7 @@ use tensorferry_store::{Error, Folder, Notice, Result, TensorStore};
 
 use super::contents::Contents;
 use super::names::misfit;
-use crate::Model;
+use tensorferry_store::Model;
 
 /// What the modules are called, the likeliest first.
 const EMBEDDINGS: [&str; 8] = [
@@ -72,7 +72,7 @@ impl Vocabulary {
             |name: &str, module: &str| name.rsplit('.').take(2).eq(["weight", module]);
         let find = |modules: &[&str], rows: Option<u64>| {
             modules.iter().find_map(|module| {
-                base.tensors().iter().find(|(name, tensor)| {
+                base.tensors.iter().find(|(name, tensor)| {
                     is_weight_of(name, module)
                         && matches!(tensor.shape(), [n, _] if rows.is_none_or(|r| r == *n as u64))
                 })
@@ -95,7 +95,8 @@ impl Vocabulary {
             None => return Ok(vocabulary),
         };
         if stored.is_none() {
-            base.checkpoint.tensors.insert(&head, table)?;
+            let dtype = base.dtype_of(&embedding).unwrap_or(table.dtype());
+            base.set(&head, table, dtype);
         }
         vocabulary.tensors.push(head.clone());
         if is_tied {
@@ -116,7 +117,7 @@ impl Vocabulary {
 
     /// Writes the merged model's number of tokens into its config.
     pub(super) fn settle_size(&self, model: &mut Model) -> Result<()> {
-        let rows = |name: &str| Ok::<_, Error>(model.tensors().tensor(name)?.shape()[0]);
+        let rows = |name: &str| Ok::<_, Error>(model.tensors.tensor(name)?.shape()[0]);
         let Some(embedding) = self.tensors.first() else { return Ok(()) };
         let size = rows(embedding)?;
         if let Some(head) = self.tensors.get(1)
@@ -137,16 +138,17 @@ impl Vocabulary {
 impl Tie {
     /// Makes the two one again, with the values of `changed`, which is one of them.
     pub(super) fn join(&self, model: &mut Model, changed: &str) -> Result<()> {
-        let tensor = model.tensors().tensor(changed)?;
-        model.checkpoint.tensors.set(&self.embedding, tensor.clone());
-        model.checkpoint.tensors.set(&self.head, tensor);
+        let tensor = model.tensors.tensor(changed)?;
+        let dtype = model.dtype_of(changed).unwrap_or(tensor.dtype());
+        model.set(&self.embedding, tensor.clone(), dtype);
+        model.set(&self.head, tensor, dtype);
         Ok(())
     }
 
     /// Leaves the head out again, if the base's file did.
     pub(super) fn restore(&self, model: &mut Model) {
         if !self.is_stored {
-            model.checkpoint.tensors.remove(&self.head);
+            model.tensors.remove(&self.head);
         }
     }
 
@@ -203,7 +205,7 @@ fn set(model: &mut Model, key: &str, value: Json) -> Result<()> {
 
 /// Gives the model the tokenizer that the adapter was trained with, if that was saved.
 pub(super) fn take_tokenizer(model: &mut Model, adapter: &Model) -> Result<()> {
-    let present = adapter.files().list("")?;
+    let present = adapter.files.list("")?;
     let has = |name: &str| present.iter().any(|other| other == name);
     let taken: Vec<_> =
         VOCABULARY_FILES.into_iter().chain(TOKENIZER_SETTINGS).filter(|name| has(name)).collect();
@@ -212,14 +214,14 @@ pub(super) fn take_tokenizer(model: &mut Model, adapter: &Model) -> Result<()> {
     }
     if VOCABULARY_FILES.iter().any(|name| has(name)) {
         // The base's `tokenizer.json` has added tokens too, and would be read first.
-        model.files_mut().remove("tokenizer.json");
+        model.files.remove("tokenizer.json");
         if has("tokenizer_config.json") {
-            TOKENIZER_SETTINGS.iter().for_each(|name| model.files_mut().remove(*name));
+            TOKENIZER_SETTINGS.iter().for_each(|name| model.files.remove(*name));
         }
     }
-    let folder: &dyn Folder = adapter.files();
+    let folder: &dyn Folder = &adapter.files;
     for name in &taken {
-        model.files_mut().replace(*name, folder.require(name)?);
+        model.files.replace(*name, folder.require(name)?);
     }
     let text = format!("the tokenizer is the adapter's: {}", list(taken));
     model.notify(Notice::note(text).with_code("adapter-tokenizer"));

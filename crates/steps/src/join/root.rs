@@ -47,9 +47,11 @@ impl Root {
         {
             let help = match text::list(root.containers.keys()) {
                 keys if keys.is_empty() => {
-                    "the checkpoint is not nested, so leave out `--root`".into()
+                    "the checkpoint is not nested, so leave out `options.opener.root`".into()
                 }
-                keys => format!("the keys that do are {keys}; `--root .` takes everything"),
+                keys => format!(
+                    "the keys that do are {keys}; `options.opener.root = .` takes everything"
+                ),
             };
             let message = format!("there is no key `{key}` that holds tensors");
             return Err(Error::not_found(message).with_help(help));
@@ -94,7 +96,9 @@ impl Root {
                 None => "the weights".into(),
             };
             let rest = text::list(self.left_out.keys());
-            let message = format!("read only {read}, and left out {rest}; `--root .` reads it all");
+            let message = format!(
+                "read only {read}, and left out {rest}; `options.opener.root = .` reads it all"
+            );
             checkpoint.notices.push(Notice::note(message).with_code("outside-root"));
         }
         if !self.values.is_empty() {

@@ -11,7 +11,7 @@ use super::{Named, Parts, Scheme, positive, require_one_of};
 use crate::arithmetic::{Packing, Scales, transposed};
 
 pub(super) const SCHEME: Scheme =
-    Scheme { methods: &["awq"], check, unpack, endings: &[".qweight", ".qzeros", ".scales"] };
+    Scheme { methods: &["awq"], check, decode, endings: &[".qweight", ".qzeros", ".scales"] };
 
 /// A word holds the codes 0, 2, 4, 6, 1, 3, 5 and 7, from its lowest bits up.
 const SHUFFLED: Packing = Packing::nibbles([0, 4, 1, 5, 2, 6, 3, 7]);
@@ -28,7 +28,7 @@ fn check(settings: &Json) -> Result<()> {
     require_one_of(settings, "zero_point", &["true"])
 }
 
-fn unpack(parts: &mut Parts<'_>, settings: &Json) -> Result<Option<Named>> {
+fn decode(parts: &mut Parts<'_>, settings: &Json) -> Result<Option<Named>> {
     let Some(module) = parts.module_of("qweight") else { return Ok(None) };
     let (scales, zeros) = (parts.required(module, "scales")?, parts.required(module, "qzeros")?);
     let [rows, words] = word_shape(parts.tensor)?;

@@ -14,7 +14,7 @@ use crate::arithmetic::{Packing, Scales};
 pub(super) const SCHEME: Scheme = Scheme {
     methods: &["bitsandbytes", "bitsandbytes_4bit", "bitsandbytes_8bit"],
     check: |_| Ok(()),
-    unpack,
+    decode,
     endings: &["absmax", "quant_map", ".SCB", STATES[0], STATES[1]],
 };
 
@@ -29,14 +29,14 @@ pub(super) fn is_state(name: &str) -> bool {
     name.ends_with(".SCB") || STATES.iter().any(|state| name.ends_with(state))
 }
 
-fn unpack(parts: &mut Parts<'_>, _: &Json) -> Result<Option<Named>> {
+fn decode(parts: &mut Parts<'_>, _: &Json) -> Result<Option<Named>> {
     let name = parts.name;
     let values = if let Some(state) = STATES.iter().find_map(|end| parts.optional(name, end)) {
-        unpack_4_bits(parts, &read_state(&state)?)?
+        decode_4_bits(parts, &read_state(&state)?)?
     } else if let Some(module) = parts.module_of("weight")
         && parts.tensor.dtype() == DType::I8
     {
-        unpack_8_bits(parts, module)?
+        decode_8_bits(parts, module)?
     } else {
         return Ok(None);
     };
@@ -52,7 +52,7 @@ fn read_state(state: &Tensor) -> Result<Json> {
         .map_err(|error| Error::malformed("its quant_state is not JSON").with_source(error))
 }
 
-fn unpack_4_bits(parts: &mut Parts<'_>, state: &Json) -> Result<Tensor> {
+fn decode_4_bits(parts: &mut Parts<'_>, state: &Json) -> Result<Tensor> {
     let name = parts.name;
     let lacks = |key: &str| Error::malformed(format!("its quant_state has no valid `{key}`"));
     let size = |key: &str| positive(&state[key]).ok_or_else(|| lacks(key));
@@ -80,7 +80,7 @@ fn unpack_4_bits(parts: &mut Parts<'_>, state: &Json) -> Result<Tensor> {
 }
 
 /// `SCB` has each row's largest magnitude, which the code 127 stands for.
-fn unpack_8_bits(parts: &mut Parts<'_>, module: &str) -> Result<Tensor> {
+fn decode_8_bits(parts: &mut Parts<'_>, module: &str) -> Result<Tensor> {
     if let Some(format) = parts.optional(module, "weight_format")
         && (format.element_count() != 1 || format.to_vec::<u8>()? != [0])
     {

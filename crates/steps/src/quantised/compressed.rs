@@ -10,12 +10,12 @@ use serde_json::Value as Json;
 use tensorferry_store::{DType, Error, Result, Tensor};
 
 use super::{Named, Parts, Scheme, fp8, mxfp4, positive, require_one_of};
-use crate::arithmetic::{Packing, Scales, is_plain_float};
+use crate::arithmetic::{Packing, Scales};
 
 pub(super) const SCHEME: Scheme = Scheme {
     methods: &["compressed-tensors", "compressed_tensors", "sparseml"],
     check,
-    unpack,
+    decode,
     endings: &[
         "weight_packed",
         "weight_scale",
@@ -58,11 +58,11 @@ fn entries(object: &Json) -> impl Iterator<Item = &Json> {
     object.as_object().into_iter().flat_map(|object| object.values())
 }
 
-fn unpack(parts: &mut Parts<'_>, settings: &Json) -> Result<Option<Named>> {
+fn decode(parts: &mut Parts<'_>, settings: &Json) -> Result<Option<Named>> {
     let Some(module) = parts.module_of("weight_packed").or(parts.module_of("weight")) else {
         return Ok(None);
     };
-    if is_plain_float(parts.tensor.dtype()) {
+    if parts.tensor.dtype().is_plain_float() {
         return Ok(None);
     }
     let stored = Stored::take(parts, module)?;

@@ -12,7 +12,7 @@ use crate::arithmetic::Scales;
 pub(super) const SCHEME: Scheme = Scheme {
     methods: &["fp8", "fbgemm_fp8", "mxfp8"],
     check: |_| Ok(()),
-    unpack,
+    decode,
     endings: &["_scale_inv", "weight_scale", ".scale_weight", ".qscale_weight"],
 };
 
@@ -34,7 +34,7 @@ pub(super) fn scale_names(name: &str) -> Vec<String> {
     names
 }
 
-fn unpack(parts: &mut Parts<'_>, settings: &Json) -> Result<Option<Named>> {
+fn decode(parts: &mut Parts<'_>, settings: &Json) -> Result<Option<Named>> {
     let (name, codes) = (parts.name, parts.tensor);
     // DeepSeek-V4 keeps its experts as pairs of 4-bit floats, and calls each pair an int8.
     let is_fp4 = matches!(codes.dtype(), DType::I8 | DType::F4);

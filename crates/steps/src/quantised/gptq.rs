@@ -16,7 +16,7 @@ use crate::arithmetic::{Packing, Scales, matrix_shape, transposed};
 pub(super) const SCHEME: Scheme = Scheme {
     methods: &["gptq"],
     check,
-    unpack,
+    decode,
     endings: &[".qweight", ".qzeros", ".scales", ".g_idx"],
 };
 
@@ -35,7 +35,7 @@ fn check(settings: &Json) -> Result<()> {
     require_one_of(settings, "adapter", &[])
 }
 
-fn unpack(parts: &mut Parts<'_>, settings: &Json) -> Result<Option<Named>> {
+fn decode(parts: &mut Parts<'_>, settings: &Json) -> Result<Option<Named>> {
     let Some(module) = parts.module_of("qweight") else { return Ok(None) };
     let (scales, zeros) = (parts.required(module, "scales")?, parts.required(module, "qzeros")?);
     let groups = if settings["desc_act"] == true && settings["group_size"] != -1 {

@@ -1,4 +1,4 @@
-//! Unpacking the weights of a model that was published quantised.
+//! Dequantising the weights of a model that was published quantised.
 //!
 //! Such a model keeps each weight as several tensors: codes, scales, and perhaps zero points and
 //! more. Its config names the *scheme*, which says how they combine. A scheme is a file here and a
@@ -22,11 +22,11 @@ use std::collections::{HashMap, HashSet};
 
 use serde_json::Value as Json;
 use tensorferry_store::text::{count, folded_list, list};
-use tensorferry_store::{DType, Error, Notice, Result, Tensor, TensorMap, TensorStore};
+use tensorferry_store::{DType, Error, Notice, Result, Tensor, TensorMap};
 
 use self::parts::Parts;
 use self::settings::Settings;
-use crate::Model;
+use tensorferry_store::Model;
 
 /// A weight's name, and its values as `f32`.
 type Named = (String, Tensor);
@@ -35,10 +35,10 @@ type Named = (String, Tensor);
 struct Scheme {
     /// Its `quant_method` in a config, and then others that are read alike.
     methods: &'static [&'static str],
-    /// Refuses the settings that `unpack` would get wrong.
+    /// Refuses the settings that `decode` would get wrong.
     check: fn(&Json) -> Result<()>,
     /// If the tensor at hand holds codes, gives their weight.
-    unpack: fn(&mut Parts<'_>, &Json) -> Result<Option<Named>>,
+    decode: fn(&mut Parts<'_>, &Json) -> Result<Option<Named>>,
     /// How the names of its codes and scales end.
     endings: &'static [&'static str],
 }
@@ -58,6 +58,21 @@ pub fn quantisation(model: &Model) -> Result<Option<String>> {
     Ok(Settings::of(model)?.map(|settings| settings.describe()))
 }
 
+/// Whether some tensor has a dtype that quantisers keep codes in. If none has, a config beside a
+/// lone file that names a scheme is another model's.
+pub fn may_have_codes(model: &Model) -> bool {
+    // bitsandbytes can type codes as floats, but not its state.
+    let may_be_codes =
+        |dtype: DType| !dtype.is_quantised() && (dtype == DType::I32 || dtype.block_bytes() == 1);
+    model.tensors.iter().any(|(_, tensor)| may_be_codes(tensor.dtype()))
+}
+
+/// Like [`quantisation`], for a description: the model [must have codes](may_have_codes), and files
+/// that cannot be read say nothing.
+pub fn scheme_of_codes(model: &Model) -> Option<String> {
+    quantisation(model).ok().flatten().filter(|_| may_have_codes(model))
+}
+
 /// The model with plain weights, and with a config and files that say so.
 pub fn dequantize(mut model: Model) -> Result<Model> {
     let Some(settings) = Settings::of(&model)? else {
@@ -65,8 +80,8 @@ pub fn dequantize(mut model: Model) -> Result<Model> {
         model.notify(Notice::note(text).with_code("not-quantised"));
         return Ok(model);
     };
-    let unpacked = unpack(model.tensors(), &settings).map_err(|e| e.in_file(&model.path))?;
-    unpacked.put_in(&mut model, &settings.describe())?;
+    let decoded = decode(&model.tensors, &settings).map_err(|e| e.in_file(model.path()))?;
+    decoded.put_in(&mut model, &settings.describe())?;
     settings::remove(&mut model)?;
     Ok(model)
 }
@@ -76,7 +91,7 @@ pub fn dequantize_except_mxfp4(mut model: Model) -> Result<Model> {
     match Settings::of(&model)? {
         Some(settings) if mxfp4::SCHEME.methods.contains(&&*settings.method) => {
             // This reads nothing, and finds a scale that is lost or does not fit.
-            unpack(model.tensors(), &settings).map_err(|error| error.in_file(&model.path))?;
+            decode(&model.tensors, &settings).map_err(|error| error.in_file(model.path()))?;
             settings::remove(&mut model)?;
             Ok(model)
         }
@@ -86,7 +101,7 @@ pub fn dequantize_except_mxfp4(mut model: Model) -> Result<Model> {
 
 /// What a scheme made of a model's tensors.
 #[derive(Default)]
-struct Unpacked {
+struct Decoded {
     /// By the name of their codes.
     weights: HashMap<String, Weight>,
     /// Every tensor that went into a weight.
@@ -101,7 +116,7 @@ struct Weight {
     sources: Vec<String>,
 }
 
-fn unpack(tensors: &TensorMap, settings: &Settings) -> Result<Unpacked> {
+fn decode(tensors: &TensorMap, settings: &Settings) -> Result<Decoded> {
     let Some(scheme) = SCHEMES.iter().find(|scheme| scheme.methods.contains(&&*settings.method))
     else {
         let known: Vec<_> = SCHEMES.iter().map(|scheme| scheme.methods[0]).collect();
@@ -113,21 +128,21 @@ fn unpack(tensors: &TensorMap, settings: &Settings) -> Result<Unpacked> {
     };
     (scheme.check)(&settings.json)?;
 
-    let mut unpacked = Unpacked::default();
+    let mut decoded = Decoded::default();
     for (name, tensor) in tensors {
         let mut parts = Parts::new(tensors, name, tensor);
-        let weight = (scheme.unpack)(&mut parts, &settings.json).map_err(|e| e.in_tensor(name))?;
+        let weight = (scheme.decode)(&mut parts, &settings.json).map_err(|e| e.in_tensor(name))?;
         if let Some((new_name, values)) = weight {
             let sources = parts.into_taken();
-            unpacked.used.extend(sources.iter().cloned());
-            unpacked.weights.insert(name.to_owned(), Weight { name: new_name, values, sources });
+            decoded.used.extend(sources.iter().cloned());
+            decoded.weights.insert(name.to_owned(), Weight { name: new_name, values, sources });
         }
     }
 
     let mut stray = Vec::new();
-    for (name, tensor) in tensors.iter().filter(|(name, _)| !unpacked.used.contains(*name)) {
+    for (name, tensor) in tensors.iter().filter(|(name, _)| !decoded.used.contains(*name)) {
         if is_for_activations(name) {
-            unpacked.unneeded.push(name.to_owned());
+            decoded.unneeded.push(name.to_owned());
         } else if holds_codes(name, tensor) || scheme.endings.iter().any(|e| name.ends_with(e)) {
             stray.push(name);
         }
@@ -137,21 +152,22 @@ fn unpack(tensors: &TensorMap, settings: &Settings) -> Result<Unpacked> {
         let message = format!("these codes or scales make no whole {method} weight: {stray}");
         return Err(Error::malformed(message).with_help(parts::INCOMPLETE));
     }
-    Ok(unpacked)
+    Ok(decoded)
 }
 
-impl Unpacked {
+impl Decoded {
     /// Puts each weight in the place of its codes.
     fn put_in(self, model: &mut Model, scheme: &str) -> Result<()> {
-        let old = std::mem::take(&mut model.checkpoint.tensors);
-        *model.checkpoint.tensors.metadata_mut() = old.metadata().clone();
-        let dtype = self.plain_dtype(&old);
-        for (name, tensor) in &old {
-            if let Some(weight) = self.weights.get(name) {
-                model.checkpoint.tensors.insert(&weight.name, weight.values.cast(dtype)?)?;
-                model.record(&weight.name, &weight.sources, format!("dequantise {scheme}"));
+        let old = model.take_tensors();
+        let dtype = self.plain_dtype(&old.tensors);
+        let step = format!("dequantise {scheme}");
+        for (name, tensor) in &old.tensors {
+            if let Some(Weight { name, values, sources }) = self.weights.get(name) {
+                model.tensors.insert(name, values.clone())?;
+                model.set(name, values.clone(), dtype);
+                model.record(name, sources, &step);
             } else if !self.used.contains(name) && !is_for_activations(name) {
-                model.checkpoint.tensors.insert(name, tensor.clone())?;
+                model.insert_from(name, tensor, &old, name)?;
             }
         }
 

@@ -12,7 +12,7 @@ use crate::arithmetic::{Packing, Scales, matrix_shape, transposed};
 pub(super) const SCHEME: Scheme = Scheme {
     methods: &["modelopt", "modelopt_fp4", "modelopt_fp8"],
     check,
-    unpack,
+    decode,
     endings: &["weight_scale", "weight_scale_2", "pre_quant_scale", "svdquant_lora_a"],
 };
 
@@ -42,7 +42,7 @@ fn check(settings: &Json) -> Result<()> {
     require_one_of(settings, "quant_algo", &ALGORITHMS)
 }
 
-fn unpack(parts: &mut Parts<'_>, settings: &Json) -> Result<Option<Named>> {
+fn decode(parts: &mut Parts<'_>, settings: &Json) -> Result<Option<Named>> {
     let (name, codes) = (parts.name, parts.tensor);
     let Some(module) = parts.module_of("weight") else {
         // Stacked experts have no `.weight`.
@@ -73,7 +73,7 @@ fn unpack(parts: &mut Parts<'_>, settings: &Json) -> Result<Option<Named>> {
         (DType::U8, ..) => {
             // With 8-bit activations, this scales the way from int4 to FP8 and back, and cancels.
             parts.optional(module, "weight_scale_2");
-            unpack_int4(codes, scales)?
+            decode_int4(codes, scales)?
         }
         (_, _, &[rows, 1, columns, 1]) => {
             fp8::scaled(codes, &scales.reshape(&[rows, columns])?, &[])?
@@ -89,7 +89,7 @@ fn unpack(parts: &mut Parts<'_>, settings: &Json) -> Result<Option<Named>> {
 }
 
 /// A byte has the codes of two neighbouring rows, in two's complement. Groups divide a row evenly.
-fn unpack_int4(packed: &Tensor, scales: Tensor) -> Result<Tensor> {
+fn decode_int4(packed: &Tensor, scales: Tensor) -> Result<Tensor> {
     let ([_, columns], [rows, groups]) = (matrix_shape(packed)?, matrix_shape(&scales)?);
     let table = Tensor::from_vec((0..8i8).chain(-8..0).map(f32::from).collect(), &[16])?;
     let codes = transposed(&Packing::dense(4)?.look_up(&transposed(packed)?, rows, &table)?)?;

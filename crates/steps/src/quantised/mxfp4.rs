@@ -10,13 +10,13 @@ use super::{Named, Parts, Scheme, fp8};
 use crate::arithmetic::{Packing, Scales};
 
 pub(super) const SCHEME: Scheme =
-    Scheme { methods: &["mxfp4"], check: |_| Ok(()), unpack, endings: &["_blocks", "_scales"] };
+    Scheme { methods: &["mxfp4"], check: |_| Ok(()), decode, endings: &["_blocks", "_scales"] };
 
 /// The values of E2M1, the 4-bit float.
 const FP4: [f32; 16] =
     [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0];
 
-fn unpack(parts: &mut Parts<'_>, _: &Json) -> Result<Option<Named>> {
+fn decode(parts: &mut Parts<'_>, _: &Json) -> Result<Option<Named>> {
     let Some(name) = parts.name.strip_suffix("_blocks") else { return Ok(None) };
     let (dtype, shape) = (parts.tensor.dtype(), parts.tensor.shape());
     let (DType::U8, &[experts, outputs, blocks, 16]) = (dtype, shape) else {

@@ -4,7 +4,7 @@ use serde_json::Value as Json;
 use tensorferry_store::{Result, TensorMap, TensorStore};
 
 use super::{bitsandbytes, fp8};
-use crate::Model;
+use tensorferry_store::Model;
 
 /// The keys of `config.json`, and of its `text_config`, that hold the settings.
 const KEYS: [&str; 2] = ["quantization_config", "compression_config"];
@@ -41,7 +41,7 @@ impl Settings {
                 return Ok(Some(Self::new(&json, method)));
             }
         }
-        Ok(method_by_names(model.tensors()).map(|method| Self::new(&Json::Null, method)))
+        Ok(method_by_names(&model.tensors).map(|method| Self::new(&Json::Null, method)))
     }
 
     fn new(json: &Json, implied_method: &str) -> Self {
@@ -108,9 +108,9 @@ pub(super) fn remove(model: &mut Model) -> Result<()> {
             }
         }
     })?;
-    if !model.files().is_none() {
+    if !model.files.is_none() {
         for (file, _) in FILES {
-            model.files_mut().remove(file);
+            model.files.remove(file);
         }
     }
     Ok(())

@@ -1,7 +1,7 @@
 use serde_json::{Value as Json, json};
-use tensorferry_steps::{Model, adapter_alone, is_adapter, low_rank_changes, merge_adapter};
+use tensorferry_steps::{adapter_alone, is_adapter, low_rank_changes, merge_adapter};
 use tensorferry_store::DType::{BF16, F32};
-use tensorferry_store::{Tensor, TensorStore};
+use tensorferry_store::{Model, Tensor, TensorStore};
 
 use crate::{assert_refused, floats, model, model_with, names, noise, values};
 
@@ -96,9 +96,9 @@ fn two_adapters_are_rounded_once() {
         ],
     );
     let once = merge_adapter(model(json!({}), &[("fc.weight", one)]), &small, 1.0).unwrap();
-    assert_eq!(values(&once, "fc.weight"), [1.0]);
-    let twice = merge_adapter(once, &small, 1.0).unwrap();
-    assert_eq!(twice.tensors().tensor("fc.weight").unwrap().dtype(), BF16);
+    assert_eq!(values(&once.clone().rounded(None).unwrap(), "fc.weight"), [1.0]);
+    let twice = merge_adapter(once, &small, 1.0).unwrap().rounded(None).unwrap();
+    assert_eq!(twice.tensors.tensor("fc.weight").unwrap().dtype(), BF16);
     assert_eq!(values(&twice, "fc.weight"), [1.0 + 1.0 / 128.0]);
 }
 
@@ -173,7 +173,7 @@ fn only_products_are_handed_on() {
 fn an_adapter_alone_names_its_base() {
     let alone = adapter(json!({"base_model_name_or_path": "owner/name"}), &pair());
     assert!(is_adapter(&alone).unwrap());
-    assert!(adapter_alone(&alone).help().unwrap().contains("convert hf://owner/name"));
+    assert!(adapter_alone(&alone).help().unwrap().contains("base = hf://owner/name"));
     let merged = model_with("adapter_config.json", &json!({}), &[("fc.weight", noise(F32, &[2]))]);
     assert!(!is_adapter(&merged).unwrap());
 }

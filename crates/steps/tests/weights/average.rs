@@ -1,7 +1,7 @@
 use serde_json::json;
-use tensorferry_steps::{Model, average};
+use tensorferry_steps::average;
 use tensorferry_store::DType::{BF16, F32};
-use tensorferry_store::{Tensor, TensorStore};
+use tensorferry_store::{Model, Tensor, TensorStore};
 
 use crate::{assert_refused, floats, model, noise, values};
 
@@ -15,7 +15,7 @@ fn checkpoint(weight: f32, steps: i64) -> Model {
 fn the_mean_keeps_what_is_frozen_and_what_is_tied() {
     let mean = average([1.0, 2.0, 6.0].map(|weight| checkpoint(weight, 7)).into()).unwrap();
     assert_eq!(values(&mean, "w"), [3.0, 0.1, f32::MAX]);
-    let tensor = |name| mean.tensors().tensor(name).unwrap();
+    let tensor = |name| mean.tensors.tensor(name).unwrap();
     assert_eq!(tensor("w").identity(), tensor("tied").identity());
     assert_eq!(tensor("steps").to_vec::<i64>().unwrap(), [7]);
 }
@@ -23,14 +23,14 @@ fn the_mean_keeps_what_is_frozen_and_what_is_tied() {
 #[test]
 fn integers_that_differ_cannot_be_read() {
     let mean = average(vec![checkpoint(1.0, 7), checkpoint(1.0, 8)]).unwrap();
-    assert_refused(mean.tensors().tensor("steps").unwrap().to_bytes(), "differs");
+    assert_refused(mean.tensors.tensor("steps").unwrap().to_bytes(), "differs");
 }
 
 #[test]
 fn names_and_shapes_must_agree_and_the_first_gives_the_dtype() {
     let one = |name, dtype, len| model(json!({}), &[(name, noise(dtype, &[len]))]);
     let mean = average(vec![one("w", BF16, 3), one("w", F32, 3)]).unwrap();
-    assert_eq!(mean.tensors().tensor("w").unwrap().dtype(), BF16);
+    assert_eq!(mean.dtype_of("w"), Some(BF16));
     assert_refused(average(vec![one("w", F32, 3), one("v", F32, 3)]), "lacks w");
     assert_refused(average(vec![one("w", F32, 3), checkpoint(1.0, 7)]), "tied");
     assert_refused(average(vec![one("w", F32, 3), one("w", F32, 4)]), "f32 [4]");

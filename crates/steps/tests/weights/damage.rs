@@ -3,9 +3,9 @@
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
 use proptest::test_runner::RngSeed;
-use tensorferry_steps::{Model, dequantize, low_rank_changes, merge_adapter};
+use tensorferry_steps::{dequantize, low_rank_changes, merge_adapter};
 use tensorferry_store::DType::*;
-use tensorferry_store::{DType, Tensor};
+use tensorferry_store::{DType, Model, Tensor};
 
 use crate::{adapters, names, noise, quantised};
 
@@ -16,7 +16,7 @@ fn the_bytes_do_not_depend_on_the_tiles() {
         results.push(merge_adapter(base, &adapter, 1.0));
     }
     for result in results {
-        for (name, tensor) in result.unwrap().tensors() {
+        for (name, tensor) in &result.unwrap().tensors {
             let whole = tensor.to_bytes().unwrap();
             let whole = Tensor::from_bytes(whole, tensor.dtype(), tensor.shape()).unwrap();
             for region in [1, 7, 23, 100].into_iter().flat_map(|size| tensor.regions(size)) {
@@ -30,13 +30,13 @@ fn the_bytes_do_not_depend_on_the_tiles() {
 /// Gives one tensor another dtype, and another shape unless there is none.
 fn damage(model: &mut Model, which: Index, dtype: DType, shape: Option<&[usize]>) {
     let name = which.get(&names(model)).to_string();
-    let (_, old) = model.tensors().iter().find(|(other, _)| *other == name).unwrap();
+    let (_, old) = model.tensors.iter().find(|(other, _)| *other == name).unwrap();
     let new = noise(dtype, shape.unwrap_or(old.shape()));
-    model.checkpoint.tensors.set(&name, new);
+    model.tensors.set(&name, new);
 }
 
 fn read_all(result: tensorferry_store::Result<Model>) {
-    for (_, tensor) in result.iter().flat_map(|model| model.tensors().iter()) {
+    for (_, tensor) in result.iter().flat_map(|model| model.tensors.iter()) {
         let _ = tensor.to_bytes();
     }
 }

@@ -1,7 +1,7 @@
 use serde_json::json;
-use tensorferry_steps::{Factors, Model, follow, low_rank_changes, merge_adapter};
+use tensorferry_steps::{Factors, follow, low_rank_changes, merge_adapter};
 use tensorferry_store::DType::F32;
-use tensorferry_store::{Result, Tensor, TensorMap, TensorStore};
+use tensorferry_store::{Model, Result, Tensor, TensorMap, TensorStore};
 
 use crate::adapters::adapter;
 use crate::{assert_refused, model, noise};
@@ -33,7 +33,7 @@ fn followed(conversion: Conversion) -> Result<Vec<Factors>> {
         Ok(converted)
     };
     let changes = low_rank_changes(&base, &adapter)?.changes;
-    follow(base.tensors(), &changes, convert, |rank| 1.0 / rank as f64)
+    follow(&base.tensors, &changes, convert, |rank| 1.0 / rank as f64)
 }
 
 fn rope(matrix: Tensor) -> Result<Tensor> {
@@ -53,7 +53,7 @@ fn the_factors_add_what_converting_the_merged_model_does() {
     let merged = merge_adapter(base.clone(), &adapter, 1.0).unwrap();
     for (case, conversion) in conversions.into_iter().enumerate() {
         let [before, after] = [&base, &merged]
-            .map(|model| run(conversion, model.tensors()).unwrap().to_vec::<f32>().unwrap());
+            .map(|model| run(conversion, &model.tensors).unwrap().to_vec::<f32>().unwrap());
         let Factors { left, right, .. } = &followed(conversion).unwrap()[0];
         let (&[.., rows, rank], &[.., columns]) = (left.shape(), right.shape()) else { panic!() };
         let [left, right] = [left, right].map(|factor| factor.to_vec::<f32>().unwrap());

@@ -7,13 +7,8 @@ mod damage;
 mod follow;
 mod quantised;
 
-use std::sync::Arc;
-
 use serde_json::Value as Json;
-use tensorferry_steps::{Files, Model};
-use tensorferry_store::{
-    Checkpoint, DType, Limits, MemorySource, Result, Tensor, TensorMap, TensorStore,
-};
+use tensorferry_store::{Checkpoint, DType, Files, Model, Result, Tensor, TensorMap, TensorStore};
 
 /// A model whose one file is `file`.
 fn model_with(file: &str, json: &Json, tensors: &[(&str, Tensor)]) -> Model {
@@ -22,8 +17,8 @@ fn model_with(file: &str, json: &Json, tensors: &[(&str, Tensor)]) -> Model {
         map.insert(*name, tensor.clone()).unwrap();
     }
     let mut files = Files::none("folder");
-    files.replace(file, Arc::new(MemorySource::new(file, json.to_string())));
-    Model::new("model".into(), Checkpoint::new("test", "", map), files, Limits::default())
+    files.write(file, json.to_string());
+    Model::new("model", Checkpoint::new("test", "", map), files)
 }
 
 fn model(config: Json, tensors: &[(&str, Tensor)]) -> Model {
@@ -48,11 +43,11 @@ fn noise(dtype: DType, shape: &[usize]) -> Tensor {
 }
 
 fn values(model: &Model, name: &str) -> Vec<f32> {
-    model.tensors().tensor(name).unwrap().to_vec().unwrap()
+    model.tensors.tensor(name).unwrap().to_vec().unwrap()
 }
 
 fn names(model: &Model) -> Vec<&str> {
-    model.tensors().names().collect()
+    model.tensors.names().collect()
 }
 
 #[track_caller]

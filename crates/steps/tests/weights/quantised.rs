@@ -1,7 +1,7 @@
 use serde_json::json;
-use tensorferry_steps::{Model, dequantize, dequantize_except_mxfp4, quantisation};
+use tensorferry_steps::{dequantize, dequantize_except_mxfp4, quantisation};
 use tensorferry_store::DType::*;
-use tensorferry_store::{DType, Folder, Tensor, TensorStore};
+use tensorferry_store::{DType, Folder, Model, Tensor, TensorStore};
 
 use crate::{assert_refused, floats, model, model_with, names, noise, values};
 
@@ -100,7 +100,7 @@ fn a_block_has_the_configs_size_and_the_last_is_short() {
     assert_eq!(names(&plain), ["a.weight", "norm.weight"]);
     assert_eq!(plain.config().unwrap().unwrap(), &json!({}));
     assert_eq!(plain.trace(&["a.weight"]).sources, ["a.weight", "a.weight_scale_inv"]);
-    assert!(plain.checkpoint.notices.iter().any(|notice| notice.message.contains("a.input_scale")));
+    assert!(plain.notices.iter().any(|notice| notice.message.contains("a.input_scale")));
 }
 
 #[test]
@@ -127,7 +127,7 @@ fn a_zero_point_of_nought_gives_back_what_it_borrowed_in_gptqs_first_format() {
         let plain = dequantize(packed).unwrap();
         let first_column: Vec<_> = values(&plain, "a.weight").into_iter().step_by(8).collect();
         assert_eq!(first_column, [0.0, 1.0, 2.0, 3.0, 4.0, 5.0, 6.0, 7.0]);
-        assert!(plain.files().list("").unwrap().is_empty());
+        assert!(plain.files.list("").unwrap().is_empty());
     }
 }
 
@@ -151,7 +151,7 @@ fn any_lost_tensor_is_an_error() {
         for lost in names(&sample) {
             if lost != "norm.weight" && lost != "a.pre_quant_scale" {
                 let mut damaged = sample.clone();
-                damaged.checkpoint.tensors.remove(lost);
+                damaged.tensors.remove(lost);
                 assert!(dequantize(damaged.clone()).is_err(), "{lost}");
                 assert!(dequantize_except_mxfp4(damaged).is_err(), "{lost}");
             }
@@ -181,5 +181,5 @@ fn mxfp4_can_stay_packed() {
     let kept = dequantize_except_mxfp4(packed.clone()).unwrap();
     assert_eq!(names(&kept), names(&packed));
     assert_eq!(quantisation(&kept).unwrap(), None);
-    assert_eq!(dequantize(packed).unwrap().tensors().tensor("a").unwrap().shape(), [2, 64, 3]);
+    assert_eq!(dequantize(packed).unwrap().tensors.tensor("a").unwrap().shape(), [2, 64, 3]);
 }

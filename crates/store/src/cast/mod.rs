@@ -107,7 +107,7 @@ impl Cast {
                         ErrorKind::OutOfRange,
                         format!("it holds NaN or Inf, which {} cannot store", self.to),
                     )
-                    .with_help("the checkpoint is probably damaged; `inspect --stats` counts such values")),
+                    .with_help("the checkpoint is probably damaged; inspecting its statistics counts such values")),
                     Some(encode) if encode(values, output) => Ok(()),
                     _ => Err(Error::new(
                         ErrorKind::OutOfRange,
@@ -145,7 +145,7 @@ impl Cast {
             ErrorKind::OutOfRange,
             format!("the value {value:e} overflows {} to infinity", self.to),
         )
-        .with_help(format!("use {wider}, or pass `--allow-overflow`")))
+        .with_help(format!("use {wider}, or pass `options.allow_overflow`")))
     }
 }
 

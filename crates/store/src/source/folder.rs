@@ -59,6 +59,45 @@ impl fmt::Debug for dyn Folder + '_ {
     }
 }
 
+/// A folder within another.
+#[derive(Clone, Debug)]
+pub struct SubFolder {
+    parent: Arc<dyn Folder>,
+    path: String,
+    name: String,
+}
+
+impl SubFolder {
+    /// The folder at `path` in `parent`.
+    pub fn new(parent: Arc<dyn Folder>, path: &str) -> Self {
+        let name = format!("{}/{path}", parent.name().trim_end_matches('/'));
+        Self { parent, path: path.to_owned(), name }
+    }
+
+    fn in_parent(&self, path: &str) -> String {
+        format!("{}/{path}", self.path).trim_end_matches('/').to_owned()
+    }
+}
+
+impl Folder for SubFolder {
+    fn name(&self) -> &str {
+        &self.name
+    }
+
+    fn list(&self, under: &str) -> Result<Vec<String>> {
+        self.parent.list(&self.in_parent(under))
+    }
+
+    fn will_open(&self, paths: &[&str]) {
+        let paths: Vec<String> = paths.iter().map(|path| self.in_parent(path)).collect();
+        self.parent.will_open(&paths.iter().map(String::as_str).collect::<Vec<_>>());
+    }
+
+    fn open(&self, path: &str) -> Result<Option<Arc<dyn Source>>> {
+        self.parent.open(&self.in_parent(path))
+    }
+}
+
 /// A [`Folder`] on disk. Symbolic links in it are followed, because a Hugging Face cache is made of them.
 #[derive(Clone, Debug)]
 pub struct LocalFolder {

@@ -13,7 +13,7 @@ use std::ops::Range;
 
 pub use file::FileSource;
 pub(crate) use folder::is_absence;
-pub use folder::{Folder, LocalFolder};
+pub use folder::{Folder, LocalFolder, SubFolder};
 #[cfg(feature = "mmap")]
 pub use mapped::MappedSource;
 pub use reader::SourceReader;

@@ -20,7 +20,7 @@ const KEPT_BYTES: u64 = 1 << 30;
 /// The streams unpacked last, in the whole process. Dropping one deletes its file.
 static RECENT: Mutex<VecDeque<Arc<dyn Source>>> = Mutex::new(VecDeque::new());
 /// The file of the streams that stay unpacked. They share one, since there may be thousands.
-static SHELF: Mutex<Weak<Mutex<File>>> = Mutex::new(Weak::new());
+static SPILL_FILE: Mutex<Weak<Mutex<File>>> = Mutex::new(Weak::new());
 
 type Open = dyn Fn() -> Result<Box<dyn Read>> + Send + Sync;
 
@@ -96,15 +96,15 @@ impl StreamSource {
     }
 
     fn shelve(&self) -> Result<Arc<dyn Source>> {
-        // Unpacked apart first, because the stream may itself be read from the shelf.
+        // Unpacked apart first, because the stream may itself be read from the spill file.
         let mut unpacked = self.unpack(temporary_file()?)?;
         unpacked.rewind()?;
-        let mut shelf = lock(&SHELF);
-        let file = match shelf.upgrade() {
+        let mut shared = lock(&SPILL_FILE);
+        let file = match shared.upgrade() {
             Some(file) => file,
             None => Arc::new(Mutex::new(temporary_file()?)),
         };
-        *shelf = Arc::downgrade(&file);
+        *shared = Arc::downgrade(&file);
         let mut end = lock(&file);
         let start = end.seek(SeekFrom::End(0))?;
         io::copy(&mut unpacked, &mut *end)?;
@@ -187,7 +187,7 @@ impl Drop for StreamSource {
     }
 }
 
-/// One stream's part of the shelf.
+/// One stream's part of the spill file.
 struct Shelved {
     name: String,
     file: Arc<Mutex<File>>,

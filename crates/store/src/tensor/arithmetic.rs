@@ -28,7 +28,7 @@ impl Tensor {
             return Ok(self.clone());
         }
         let cast = Cast::new(self.dtype(), dtype, allow_overflow)?;
-        if let Some(narrow) = self.before_cast()
+        if let Some(narrow) = self.cast_input()
             && self.dtype() == DType::F32
             && matches!(narrow.dtype(), DType::F16 | DType::BF16)
         {
@@ -43,8 +43,7 @@ impl Tensor {
     }
 
     /// The tensor that this one is a cast of, if it is one.
-    #[doc(hidden)]
-    pub fn before_cast(&self) -> Option<&Self> {
+    fn cast_input(&self) -> Option<&Self> {
         let Node::Computed(computed) = &self.0.node else { return None };
         let operation: &dyn Any = &*computed.operation;
         computed.inputs.first().filter(|_| operation.is::<Casting>())

@@ -12,8 +12,32 @@ use std::sync::Arc;
 use super::{Node, Tensor};
 use crate::{DType, Element, Result, scratch};
 
-/// How the values of a [computed](Tensor::computed) tensor come about.
-#[doc(hidden)]
+/// How the values of a [computed](Tensor::computed) tensor come about. With one of your own, any
+/// arithmetic is as lazy as a cast, and is written on all cores in fixed memory.
+///
+/// ```
+/// use tensorferry_store::{DType, Operation, Result, Tensor, Tile};
+///
+/// /// Sets the small weights to zero.
+/// struct Prune(f32);
+///
+/// impl Operation for Prune {
+///     fn fill(&self, inputs: &[Tensor], tile: Tile<'_>) -> Result<()> {
+///         let weights = inputs[0].read_region::<f32>(tile.region)?;
+///         tile.fill_as(|pruned: &mut [f32]| {
+///             for (pruned, &weight) in pruned.iter_mut().zip(weights.iter()) {
+///                 *pruned = if weight.abs() < self.0 { 0.0 } else { weight };
+///             }
+///             Ok(())
+///         })
+///     }
+/// }
+///
+/// let weight = Tensor::from_vec(vec![0.5f32, -0.01, 2.0], &[3])?;
+/// let pruned = Tensor::computed(DType::F32, &[3], vec![weight], Prune(0.1))?;
+/// assert_eq!(pruned.to_vec::<f32>()?, [0.5, 0.0, 2.0]);
+/// # Ok::<(), tensorferry_store::Error>(())
+/// ```
 pub trait Operation: Any + Send + Sync {
     /// Fills all of `tile`, which is never empty. It is called from many threads at once.
     fn fill(&self, inputs: &[Tensor], tile: Tile<'_>) -> Result<()>;
@@ -37,7 +61,6 @@ pub trait Operation: Any + Send + Sync {
 }
 
 /// The part of a computed tensor that an [`Operation`] is to fill.
-#[doc(hidden)]
 #[derive(Debug)]
 pub struct Tile<'a> {
     /// Counted in elements, also for a quantised dtype, of which it holds whole blocks.
@@ -72,7 +95,6 @@ impl Tensor {
     ///
     /// Put the largest input first, as a view with this tensor's axes in this tensor's order.
     /// Tiles are then shaped, and work is ordered, so as to read that one well.
-    #[doc(hidden)]
     pub fn computed(
         dtype: DType,
         shape: &[usize],

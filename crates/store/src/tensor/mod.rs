@@ -28,7 +28,7 @@ pub use computed::{Operation, Tile};
 pub use identity::Identity;
 pub use regions::Region;
 pub(crate) use regions::{runs, volume, whole};
-pub use sources::{Reads, announce_reads, confirm_reads};
+pub use sources::{Reads, confirm_reads};
 
 use self::computed::Computed;
 use self::stored::Stored;
@@ -170,10 +170,8 @@ impl Tensor {
     /// Fails if the tensor is [`unreadable`](Self::unreadable), or a view of one that is. Does no I/O.
     pub fn check_readable(&self) -> Result<()> {
         match &self.0.node {
-            Node::Unreadable(reason) => {
-                Err(Error::unsupported(&**reason)
-                    .with_help("leave the tensor out with `--exclude`"))
-            }
+            Node::Unreadable(reason) => Err(Error::unsupported(&**reason)
+                .with_help("leave the tensor out with `options.filter.exclude`")),
             _ => self.inputs().iter().try_for_each(Self::check_readable),
         }
     }

@@ -33,7 +33,6 @@ impl Tensor {
     }
 
     /// Like [`to_vec`](Self::to_vec) for one region, in memory that the thread reuses.
-    #[doc(hidden)]
     pub fn read_region<T: Element>(&self, region: &[Range<usize>]) -> Result<Buffer<T>> {
         let tensor = self.readable_as(T::DTYPE)?;
         tensor.check_region(region)?;
@@ -44,7 +43,6 @@ impl Tensor {
     }
 
     /// The bytes of one region, which is counted in elements and holds whole blocks.
-    #[doc(hidden)]
     pub fn read_region_bytes(&self, region: &[Range<usize>]) -> Result<Buffer<u8>> {
         self.check_region(region)?;
         let units = self.in_units(region);

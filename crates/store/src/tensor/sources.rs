@@ -63,12 +63,6 @@ impl Reads {
     }
 }
 
-/// Tells the tensors' sources what is about to be read.
-#[doc(hidden)]
-pub fn announce_reads<'a>(tensors: impl IntoIterator<Item = &'a Tensor>) {
-    Reads::of(tensors).announce();
-}
-
 /// Fails unless the tensors' sources stand by the bytes that they gave.
 #[doc(hidden)]
 pub fn confirm_reads<'a>(tensors: impl IntoIterator<Item = &'a Tensor>) -> Result<()> {

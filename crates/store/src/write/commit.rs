@@ -32,7 +32,7 @@ pub(super) fn old_files(set: &FileSet, overwrite: bool) -> Result<Vec<PathBuf>> 
     for whole in &set.versioned {
         candidates.extend(versions_of(whole)?);
     }
-    candidates.extend(set.stale.iter().cloned());
+
     candidates.extend(members.iter().map(|member| member.path.clone()));
 
     let mut old = Vec::new();
@@ -182,5 +182,5 @@ pub(super) fn folder_of(path: &Path) -> &Path {
 fn exists(path: &Path) -> Error {
     Error::new(ErrorKind::Exists, "the output already exists")
         .in_file(path.display())
-        .with_help("pass `--force` to replace it")
+        .with_help("pass `options.writer.overwrite` to replace it")
 }

@@ -24,7 +24,7 @@ use crate::{Error, Result, Workers};
 #[derive(Clone, Debug, Default)]
 pub struct FileSet {
     files: Vec<Member>,
-    stale: Vec<PathBuf>,
+
     /// Checkpoints whose every old file is stale, however it was sharded.
     versioned: Vec<PathBuf>,
 }
@@ -53,14 +53,8 @@ impl FileSet {
         self.files.push(Member { path: path.into(), layout, is_index: true });
     }
 
-    /// Names an existing file that this set supersedes. Such files are moved aside, in the order
-    /// given, before the new ones appear, and are removed after. That counts as overwriting.
-    pub fn supersede(&mut self, path: impl Into<PathBuf>) {
-        self.stale.push(path.into());
-    }
-
-    /// Supersedes the checkpoint `whole` in any form: that file, its shards and their index.
-    #[doc(hidden)]
+    /// Supersedes the checkpoint `whole` in any form: that file, its shards and their index. They are
+    /// moved aside before the new files appear, and are removed after. That counts as overwriting.
     pub fn supersede_versions_of(&mut self, whole: impl Into<PathBuf>) {
         self.versioned.push(whole.into());
     }

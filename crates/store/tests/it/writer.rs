@@ -71,7 +71,7 @@ fn a_failure_in_any_file_leaves_every_old_one() {
     fs::write(&stale, "old").unwrap();
     let mut files =
         set([(first, Layout::from_bytes("new")), (second.join("in/folders"), failing())]);
-    files.supersede(stale);
+    files.supersede_versions_of(stale);
     let error = Writer::new().overwrite(true).write(&files).unwrap_err();
     assert_eq!(error.tensor(), Some("huge"));
     assert_eq!(
@@ -88,7 +88,7 @@ fn an_obstacle_that_appears_while_writing_leaves_the_old_files() {
     let mut layout = Layout::new();
     layout.push_tensor("new", Tensor::from_vec(b"new".to_vec(), &[3]).unwrap()).unwrap();
     let mut files = set([(whole.clone(), layout)]);
-    files.supersede(shard);
+    files.supersede_versions_of(shard);
     let obstacle = whole.join("in the way");
     let writer = Writer::new().overwrite(true).on_progress(move |done, _| {
         if done > 0 {
@@ -118,7 +118,7 @@ fn nothing_is_replaced_or_removed_without_permission() {
     let [old, new] = ["old", "new"].map(|name| folder.path().join(name));
     fs::write(&old, "old").unwrap();
     let mut superseding = set([(new, Layout::from_bytes("new"))]);
-    superseding.supersede(&old);
+    superseding.supersede_versions_of(&old);
     for files in [&set([(old, Layout::from_bytes("new"))]), &superseding] {
         assert_eq!(Writer::new().write(files).unwrap_err().kind(), ErrorKind::Exists);
     }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use indexmap::{IndexMap, IndexSet};
 use serde_json::Value as Json;
 use tensorferry_store::text::list;
-use tensorferry_store::{Folder, Layout, LocalFolder, MemorySource, Source, json};
+use tensorferry_store::{Files, Folder, Layout, LocalFolder, MemorySource, Source, json};
 
 use crate::open::folder::{WEIGHTS_KEY, is_training_state, is_weights};
 use crate::{DType, ErrorKind, Limits, Notice, Result};
@@ -45,9 +45,12 @@ impl<'a> Companions<'a> {
     }
 
     /// Takes what a model's folder has beside its weights.
-    pub(super) fn carry(&mut self, folder: &dyn Folder, notices: &mut Vec<Notice>) -> Result<()> {
-        let sub_folders = sub_folders_to_carry(folder, self.limits)?;
-        self.carry_with(folder, &sub_folders, &[], notices)
+    pub(super) fn carry(&mut self, files: &Files, notices: &mut Vec<Notice>) -> Result<()> {
+        for path in files.replaced() {
+            self.carry_file(files, path)?;
+        }
+        let sub_folders = sub_folders_to_carry(files, self.limits)?;
+        self.carry_with(files, &sub_folders, &[], notices)
     }
 
     /// Takes the companions at the top of `folder`, and all that is in `sub_folders`. The user is
@@ -64,7 +67,7 @@ impl<'a> Companions<'a> {
             // Other weights are spoken of when the folder is opened.
             let is_spoken_of =
                 is_weights(&name) && !is_training_state(&name) && converted.is_empty();
-            if name.starts_with('.') || is_spoken_of {
+            if name.starts_with('.') || is_spoken_of || self.files.contains_key(&name) {
                 continue;
             }
             if is_companion(&name) {
@@ -91,16 +94,9 @@ impl<'a> Companions<'a> {
         Ok(())
     }
 
-    pub(super) fn carry_file(&mut self, folder: &dyn Folder, path: &str) -> Result<()> {
+    fn carry_file(&mut self, folder: &dyn Folder, path: &str) -> Result<()> {
         self.files.insert(path.to_owned(), folder.require(path)?);
         Ok(())
-    }
-
-    /// Takes the files that a recipe made.
-    pub(super) fn insert(&mut self, made: Vec<(String, Vec<u8>)>) {
-        for (name, bytes) in made {
-            self.files.insert(name.clone(), Arc::new(MemorySource::new(name, bytes)));
-        }
     }
 
     /// Keeps the config true to the new weights: their `dtype`, and the name of their file. One
@@ -200,7 +196,9 @@ mod tests {
         }
         let limits = Limits::default();
         let mut companions = Companions::new(&limits);
-        companions.carry(&LocalFolder::new(root.path()), &mut Vec::new()).unwrap();
+        companions
+            .carry(&Files::new(Arc::new(LocalFolder::new(root.path()))), &mut Vec::new())
+            .unwrap();
         assert!(companions.files.keys().eq(["modules.json", "pool/config.json"]));
     }
 }

@@ -6,8 +6,11 @@ use tensorferry_store::shards::{self, whole_name};
 use tensorferry_store::text::list;
 use tensorferry_store::{FileSet, Folder, Layout, LocalFolder};
 
-use super::ConvertOptions;
-use crate::{Checkpoint, Error, Format, Notice, Result, TensorMap};
+use tensorferry_target::Target;
+
+use super::job::Job;
+use crate::format::{Extras, Sharding};
+use crate::{Checkpoint, Error, Format, Model, Notice, Result, TensorMap, targets};
 
 /// Where the output goes, and how it is divided.
 #[derive(Clone)]
@@ -42,15 +45,23 @@ pub(super) struct Weights<'a> {
     pub(super) source: &'a Checkpoint,
 }
 
+impl<'a> Weights<'a> {
+    pub(super) fn of(model: &'a Model, format: Format) -> Self {
+        let wrap = model.hints.wrap.as_deref().filter(|_| format.row().nests);
+        Self { tensors: &model.tensors, format, wrap, source: model.checkpoint() }
+    }
+}
+
 /// A checkpoint's files.
 struct Shards {
     parts: Vec<Layout>,
-    /// A split GGUF has none: its first part serves.
+    /// There is none where the first part serves as one.
     index: Option<Layout>,
 }
 
 impl Destination {
-    pub(super) fn new(path: &Path, options: &ConvertOptions) -> Result<Self> {
+    pub(super) fn new(path: &Path, job: &Job<'_>) -> Result<Self> {
+        let options = job.options;
         let text = path.to_string_lossy();
         if text.is_empty() || text.contains("://") {
             return Err(Error::invalid(format!("the output `{text}` is not a local path")));
@@ -63,21 +74,61 @@ impl Destination {
             None => None,
             Some((part, count)) if part == 0 || part > count => {
                 let error = Error::invalid(format!("there is no part {part} of {count}"));
-                return Err(error.with_help("count from 1, as in `--part 1/4`"));
+                return Err(error.with_help("count from 1, as in `options.part = 1/4`"));
             }
             Some(_) if options.max_shard_size.is_none() => {
-                let error = Error::invalid("`--part` shares out shards, and this output has none");
-                return Err(error.with_help("pass `--max-shard-size`, the same for every part"));
+                let error =
+                    Error::invalid("`options.part` shares out shards, and this output has none");
+                return Err(
+                    error.with_help("pass `options.max_shard_size`, the same for every part")
+                );
             }
             Some((part, count)) => Some(Share { index: part - 1, count }),
         };
         let is_folder = text.ends_with(is_separator) || path.is_dir();
+        if job.request().has_several_dtypes && !is_folder {
+            let error = Error::invalid("several dtypes make several files");
+            return Err(error.with_help("give a folder, ending in /"));
+        }
         Ok(Self {
             path: path.to_owned(),
             is_folder,
             max_shard_size: options.max_shard_size,
             share,
             keep_values: options.keep_values,
+        })
+    }
+
+    /// The format to write and the runtime to write it for, where a recipe is for `of_recipe`.
+    pub(super) fn target(
+        &self,
+        job: &Job<'_>,
+        of_recipe: Option<&str>,
+    ) -> Result<(Format, &'static dyn Target)> {
+        let format = self.format(job, of_recipe)?;
+        let target = job.options.target.unwrap_or(format.row().target);
+        target.check(job.request())?;
+        Ok((format, target))
+    }
+
+    fn format(&self, job: &Job<'_>, of_recipe: Option<&str>) -> Result<Format> {
+        if let Some(format) = job.options.format {
+            return Ok(format);
+        }
+        if let Some(name) = job.options.target.map(Target::format).or(of_recipe) {
+            return name.parse();
+        }
+        if self.is_folder {
+            return match targets::ALL.iter().find(|it| it.is_implied_by(job.request())) {
+                Some(target) => target.format().parse(),
+                None => Ok(Format::Safetensors),
+            };
+        }
+        Format::from_extension(&self.path).ok_or_else(|| {
+            let help = "end it in .safetensors, .pt, .pdparams, .gguf or .ggml, or in / for a \
+                        folder, or pass `options.format = FORMAT`";
+            let error = Error::invalid("the name does not say which format to write");
+            error.in_file(self.path.display()).with_help(help)
         })
     }
 
@@ -172,7 +223,7 @@ impl Destination {
             return Err(error.in_file(whole.with_file_name(old).display()).with_help(help));
         }
 
-        let rivals = [Format::Safetensors, Format::Torch].map(Format::name_in_folder);
+        let rivals = [Format::Safetensors, Format::Torch].map(|format| format.row().name_in_folder);
         existing.retain(|old| whole_name(old) != name && rivals.contains(&&*whole_name(old)));
         if rivals.contains(&&*name) && !existing.is_empty() {
             let message = format!(
@@ -186,21 +237,21 @@ impl Destination {
 
     fn lay_out(&self, weights: &Weights<'_>, name: &str) -> Result<Shards> {
         let Weights { tensors, format, wrap, source } = *weights;
-        let layout = |store: &TensorMap| format.layout(store, wrap, source, self.keep_values);
+        let (codec, extras) =
+            (format.codec()?, Extras { wrap, source, keep_values: self.keep_values });
+        let layout = |store: &TensorMap| (codec.layout)(store, &extras);
         let Some(max_bytes) = self.max_shard_size else {
             return Ok(Shards { parts: vec![layout(tensors)?], index: None });
         };
-        match format {
-            #[cfg(feature = "gguf")]
-            Format::Gguf => {
-                let parts = tensorferry_gguf::layout_split(tensors, max_bytes)?;
-                return Ok(Shards { parts, index: None });
+        match codec.sharding {
+            Sharding::Own(split) => {
+                return Ok(Shards { parts: split(tensors, max_bytes)?, index: None });
             }
-            Format::Ggml => {
-                let error = Error::unsupported("a GGML file cannot be split");
-                return Err(error.with_help("leave out `--max-shard-size`"));
+            Sharding::None => {
+                let error = Error::unsupported(format!("a {format} file cannot be split"));
+                return Err(error.with_help("leave out `options.max_shard_size`"));
             }
-            _ => {}
+            Sharding::Indexed => {}
         }
 
         let stores = shards::split(tensors, max_bytes)?;
@@ -208,7 +259,7 @@ impl Destination {
         if stores.len() > 1 {
             if wrap.is_some() {
                 let error = Error::unsupported("shards cannot be under a wrapper key");
-                return Err(error.with_help("leave out `--max-shard-size` or `--wrap`"));
+                return Err(error.with_help("leave out `options.max_shard_size` or `options.wrap`"));
             }
             let places = 0..stores.len();
             let names: Vec<_> = places.map(|i| shards::part_name(name, i, stores.len())).collect();

@@ -3,21 +3,16 @@
 use std::collections::HashSet;
 use std::path::Path;
 
-use tensorferry_remap::{Output, Plan};
 use tensorferry_store::text::{count, list};
-use tensorferry_store::{Checksum, FileSet, Layout};
+use tensorferry_store::{Checksum, FileSet, Folder, Layout};
+use tensorferry_target::Request;
 
-use super::companions::Companions;
+use super::companions::{self, Companions};
 use super::destination::{Destination, Weights};
-use super::finish::finish;
-use super::recipe::Job;
-use super::request::{Precision, Request};
-use super::{PlannedFile, PlannedOutput, PlannedTensor, Report, audit, companions};
+use super::job::Job;
+use super::{ConvertOptions, PlannedFile, PlannedOutput, PlannedTensor, Report, audit};
 use crate::open::folder::{is_weights, library_stem, without_variant};
-use crate::{Error, Format, Model, Notice, Result, TensorMap};
-
-/// The codes with which a reader speaks of what `--keep-values` keeps after all.
-const VALUES_LEFT_OUT: [&str; 3] = ["outside-root", "plain-values-left-out", "inside-objects"];
+use crate::{Error, Format, Model, Notice, Result, TensorMap, targets};
 
 /// What a conversion will write, and what it will say.
 #[derive(Debug)]
@@ -53,28 +48,30 @@ impl Draft {
         Self { files: FileSet::new(), report, comparison: None, checksums: Vec::new() }
     }
 
-    /// Adds what one run of the job's recipe gave.
-    pub(super) fn add(&mut self, plan: Plan, job: &Job<'_>) -> Result<()> {
-        let destination = &job.request.destination;
-        if plan.outputs.len() > 1 && !destination.is_folder {
-            let error = Error::invalid(format!("the recipe writes {} files", plan.outputs.len()));
+    /// Has their targets finish the models that the recipes gave for one `request`, and adds them.
+    pub(super) fn add(
+        &mut self,
+        models: Vec<Model>,
+        request: &Request,
+        job: &Job<'_>,
+        destination: &Destination,
+    ) -> Result<()> {
+        if models.len() > 1 && !destination.is_folder {
+            let error = Error::invalid(format!("the recipe writes {} files", models.len()));
             let help = "give a folder as the output, ending in /";
             return Err(error.in_file(destination.path.display()).with_help(help));
         }
-        self.report.recipe = job.recipe.as_ref().map(|recipe| recipe.name().to_owned());
-        self.report.dropped = plan.dropped;
-        self.report.notices.extend_from_slice(&job.model.checkpoint().notices);
-        self.report.notices.extend(plan.notices);
-
-        for mut output in plan.outputs {
-            let format = job.request.format_for(output.format.as_deref())?;
-            finish(&mut output, format, job, &mut self.report.notices)?;
-            let destination = match &output.folder {
+        for model in models {
+            let destination = match &model.hints.folder {
                 Some(name) => &destination.join(name),
                 None => destination,
             };
-            self.add_weights(&output, format, destination, job)?;
-            self.add_companions(&mut output, destination, job)?;
+            let (format, model) = finish(model, request, job, destination)?;
+            self.report.recipe = model.recipes.last().cloned();
+            self.report.dropped.clone_from(&model.dropped);
+            self.report.notices.extend_from_slice(&model.notices);
+            self.add_weights(&model, format, destination)?;
+            self.add_companions(model, destination)?;
         }
         Ok(())
     }
@@ -91,13 +88,13 @@ impl Draft {
     }
 
     /// Lists the files in the report, and says each notice once.
-    pub(super) fn conclude(&mut self, request: &Request<'_>) {
+    pub(super) fn conclude(&mut self, options: &ConvertOptions) {
         let report = &mut self.report;
         for (path, layout) in self.files.iter() {
             let (bytes, replaces) = (layout.size(), path.exists());
             report.files.push(PlannedFile { path: path.display().to_string(), bytes, replaces });
         }
-        if let Some((part, parts)) = request.options.part {
+        if let Some((part, parts)) = options.part {
             let files = count(report.files.len(), "file");
             let message = format!("part {part} of {parts} has {files}; the model needs every part");
             report.notices.push(Notice::note(message).with_code("part"));
@@ -107,59 +104,46 @@ impl Draft {
                 report.notices.push(Notice::warning(message).with_code("part-replaces"));
             }
         }
-        if request.options.keep_values {
-            report.notices.retain(|notice| !VALUES_LEFT_OUT.contains(&notice.code()));
-        }
+
         let mut said = HashSet::new();
         report.notices.retain(|notice| said.insert(notice.clone()));
     }
 
     fn add_weights(
         &mut self,
-        output: &Output,
+        model: &Model,
         format: Format,
         destination: &Destination,
-        job: &Job<'_>,
     ) -> Result<()> {
         // A vocabulary alone becomes a tokenizer's files.
-        if output.tensors.is_empty() && destination.is_folder && !output.files.is_empty() {
+        if model.tensors.is_empty()
+            && destination.is_folder
+            && model.files.replaced().next().is_some()
+        {
             return Ok(());
         }
         let notices = &mut self.report.notices;
-        let name = name_in_folder(output, format, job, notices)?;
-        let wrap = job.request.options.wrap.as_deref().or(output.wrap.as_deref());
-        let weights = Weights {
-            tensors: &output.tensors,
-            format,
-            wrap: wrap.filter(|_| format.nests()),
-            source: job.model.checkpoint(),
-        };
+        let name = name_in_folder(model, format, destination, notices)?;
+        let weights = Weights::of(model, format);
         let path = destination.add(&weights, &name, &mut self.files, notices)?;
-        self.report.outputs.push(planned(output, &path, format, &job.model));
+        self.report.outputs.push(planned(model, &path, format));
 
-        if format == Format::Torch {
-            self.checksums.extend_from_slice(&job.model.checkpoint().checksums);
+        if format.row().has_checksums {
+            self.checksums.extend_from_slice(&model.checkpoint().checksums);
         }
-        if let Some(name) = &output.compare_with
-            && let Some(reference) = job.checkpoint(name)
+        if let Some((name, reference)) = model.hints.reference.clone()
             && destination.is_first_share()
         {
-            let (output, reference) = (output.tensors.clone(), reference.tensors.clone());
-            self.comparison = Some(Comparison { name: name.clone(), output, reference });
+            self.comparison = Some(Comparison { name, output: model.tensors.clone(), reference });
         }
         Ok(())
     }
 
-    fn add_companions(
-        &mut self,
-        output: &mut Output,
-        destination: &Destination,
-        job: &Job<'_>,
-    ) -> Result<()> {
-        let (model, notices) = (&job.model, &mut self.report.notices);
+    fn add_companions(&mut self, model: Model, destination: &Destination) -> Result<()> {
+        let notices = &mut self.report.notices;
         if !destination.is_folder {
-            if !output.files.is_empty() {
-                let names = list(output.files.iter().map(|(name, _)| name));
+            if !model.recipes.is_empty() && model.files.replaced().next().is_some() {
+                let names = list(model.files.replaced());
                 let message = format!(
                     "only the weights are written; an output ending in / also gets {names}"
                 );
@@ -167,18 +151,10 @@ impl Draft {
             }
             return Ok(());
         }
-
-        let mut files = Companions::new(model.limits());
-        if let Some(input) = &output.carry {
-            if let Some(folder) = job.folder(input) {
-                files.carry(folder, notices)?;
-            } else if job.request.config().is_some() {
-                files.carry_file(model.contents.files(), "config.json")?;
-            }
-        }
-        files.insert(std::mem::take(&mut output.files));
-        let may_have_cast = output.dtype.is_some() || job.recipe.is_some();
-        files.update_config(audit::main_dtype(&output.tensors).filter(|_| may_have_cast))?;
+        let mut files = Companions::new(&model.limits);
+        files.carry(&model.files.own(), notices)?;
+        let may_have_cast = model.hints.dtype.is_some() || !model.recipes.is_empty();
+        files.update_config(model.main_dtype().filter(|_| may_have_cast))?;
         let files = files.into_layouts()?;
         notices.extend(companions::leftovers(&destination.path, &files)?);
         self.add_files(destination, files);
@@ -186,41 +162,86 @@ impl Draft {
     }
 }
 
+/// The format that `model` is written in, and the model as its target wants it there.
+fn finish(
+    mut model: Model,
+    request: &Request,
+    job: &Job<'_>,
+    destination: &Destination,
+) -> Result<(Format, Model)> {
+    let (format, target) = destination.target(job, model.hints.format.as_deref())?;
+    check(&model, format, job.options)?;
+    if job.options.wrap.is_some() {
+        model.hints.wrap.clone_from(&job.options.wrap);
+    }
+    let mut request = request.clone();
+    // Where the size decides, the recipe's default would only mislead.
+    let default = model.hints.dtype.take().filter(|_| request.target_size.is_none());
+    if let Some(name) = request.dtype.take().or(default) {
+        request.dtype = Some(targets::dtype(target, &name)?.to_owned());
+    }
+    model.hints.dtype.clone_from(&request.dtype);
+
+    let unfinished = model.successor();
+    let size_of = |tensors: &TensorMap| {
+        destination.size_of(&Weights { tensors, ..Weights::of(&unfinished, format) })
+    };
+    let mut model = target.finish(model, &request, &size_of)?;
+    model.notices.extend(audit::untied(&model, format));
+    if let Some(path) = destination.file() {
+        if job.options.format.is_none() {
+            model.notices.extend(audit::misleading_extension(path, format));
+        }
+        let dtype = request.dtype.as_deref();
+        model.notices.extend(audit::misleading_dtype(path, &model, dtype, target));
+    }
+    Ok((format, model))
+}
+
+fn check(model: &Model, format: Format, options: &ConvertOptions) -> Result<()> {
+    for (name, tensor) in &model.tensors {
+        tensor.check_readable().map_err(|error| error.in_tensor(name).in_file(model.path()))?;
+    }
+    if model.tensors.is_empty()
+        && !model.checkpoint().tensors.is_empty()
+        && options.allow_incomplete
+    {
+        let error = Error::invalid("no tensor fits the recipe").in_file(model.path());
+        return Err(error.with_help("leave out `options.allow_incomplete` to see why"));
+    }
+    if options.wrap.is_some() && !format.row().nests {
+        let message =
+            format!("{format} has no nesting, so `options.wrap` is for torch and paddle only");
+        return Err(Error::invalid(message));
+    }
+    if options.keep_values && (format != Format::Torch || Format::of(model) != Some(format)) {
+        return Err(Error::invalid("values can be kept only from torch to torch").with_help(
+            "leave out `options.keep_values`, or for a torch input, pass `options.format = torch`",
+        ));
+    }
+    Ok(())
+}
+
 /// What the weights are called, should the output be a folder.
 fn name_in_folder(
-    output: &Output,
+    model: &Model,
     format: Format,
-    job: &Job<'_>,
+    destination: &Destination,
     notices: &mut Vec<Notice>,
 ) -> Result<String> {
-    let prefix = if job.request.options.mmproj { "mmproj-" } else { "" };
-    let usual = format.name_in_folder();
-    if job.request.has_several_precisions()
-        && let Some(precision) = &output.dtype
-    {
-        let name = match &output.file {
-            Some(file) => file.rsplit_once('.').map_or(file.as_str(), |(stem, _)| stem),
-            None => &job.model.name,
-        };
-        let stem = Precision::split_off(name).map_or(name, |(stem, _)| stem);
-        let extension = if format == Format::Gguf { "gguf" } else { "bin" };
-        return Ok(format!("{prefix}{stem}-{}.{extension}", precision.to_uppercase()));
-    }
-    if let Some(file) = &output.file {
+    if let Some(file) = &model.hints.file {
         return Ok(file.clone());
     }
-    let (Some(folder), None, true) =
-        (job.folder("input"), &job.recipe, job.request.destination.is_folder)
-    else {
-        return Ok(format!("{prefix}{usual}"));
-    };
-
-    let name = match (library_stem(folder)?, format) {
+    let usual = format.row().name_in_folder;
+    if !model.files.is_own_folder() || !model.recipes.is_empty() || !destination.is_folder {
+        return Ok(usual.to_owned());
+    }
+    let name = match (library_stem(&model.files)?, format) {
         (Some(stem), Format::Safetensors) => format!("{stem}.safetensors"),
         (Some(stem), Format::Torch) => format!("{stem}.bin"),
         _ => usual.to_owned(),
     };
-    let mut weights = folder.list("")?;
+    let mut weights = model.files.list("")?;
     weights.retain(|name| is_weights(name));
     if let Some(variant) = weights.iter().find(|name| without_variant(name).is_some()) {
         let message = format!(
@@ -231,11 +252,10 @@ fn name_in_folder(
     Ok(name)
 }
 
-fn planned(output: &Output, path: &Path, format: Format, model: &Model) -> PlannedOutput {
-    let mut tensors = Vec::with_capacity(output.tensors.len());
-    for ((name, tensor), by_recipe) in output.tensors.iter().zip(&output.origins) {
-        let mut origin = model.contents.trace(&by_recipe.sources);
-        origin.steps.extend_from_slice(&by_recipe.steps);
+fn planned(model: &Model, path: &Path, format: Format) -> PlannedOutput {
+    let mut tensors = Vec::with_capacity(model.tensors.len());
+    for (name, tensor) in &model.tensors {
+        let origin = model.trace(&[name]);
         tensors.push(PlannedTensor {
             name: name.to_owned(),
             dtype: tensor.dtype(),
@@ -245,7 +265,7 @@ fn planned(output: &Output, path: &Path, format: Format, model: &Model) -> Plann
             steps: origin.steps,
         });
     }
-    let main_dtype = || Some(audit::main_dtype(&output.tensors)?.name().to_owned());
-    let dtype = output.dtype.clone().or_else(main_dtype);
+    let main_dtype = || Some(model.main_dtype()?.name().to_owned());
+    let dtype = model.hints.dtype.clone().or_else(main_dtype);
     PlannedOutput { path: path.display().to_string(), format, dtype, tensors }
 }

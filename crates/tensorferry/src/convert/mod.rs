@@ -1,43 +1,38 @@
 //! Converting: from an opened model to a set of files.
 //!
-//! All of a conversion is planned from headers before any of it is written. The stages, in order:
+//! All of a conversion is planned before any of it is written. The stages, in order:
 //!
-//! 1. [`request`] resolves the options.
-//! 2. [`prepare`] runs the steps: it averages, unpacks and merges.
-//! 3. [`recipe`] runs the recipe that the user named or that [`choose`] finds, once for each dtype.
-//! 4. [`finish`] completes each output's metadata and dtypes.
-//! 5. [`draft`] gathers the files: the weights by [`destination`], and the [`companions`].
+//! 1. [`job`] resolves the options, and [`destination`] the output's path.
+//! 2. [`steps`] averages, dequantises, merges and filters.
+//! 3. [`chain`] runs the recipes, once for each dtype.
+//! 4. The [`Target`] gives each output its types, and the metadata that goes with them.
+//! 5. [`draft`] gathers the files: the weights, and their [`companions`].
 //!
-//! Then the [`Writer`] carries the plan out, and only that reads the tensors.
+//! Then the [`Writer`] carries the plan out.
 
-mod adapter;
-pub(crate) mod audit;
-mod choose;
+mod audit;
+mod chain;
 mod companions;
-mod describe;
 mod destination;
 mod draft;
-mod finish;
-mod key_types;
-mod metadata;
+mod job;
 mod options;
 mod pipeline;
-mod prepare;
-mod recipe;
 mod report;
-mod request;
+mod steps;
 
 use std::path::Path;
 
-pub use metadata::MetadataEdit;
 pub use options::{ConvertOptions, RecipeChoice};
 pub use report::{Distance, PlannedFile, PlannedOutput, PlannedTensor, Report};
 use tensorferry_store::Checksum;
+use tensorferry_target::{Target, Transformers};
 
+use self::chain::Chain;
+use self::destination::Destination;
 use self::draft::{Comparison, Draft};
-use self::recipe::Job;
-use self::request::Request;
-use crate::{ErrorKind, Format, Model, Result, TensorStore, Writer, compare};
+use self::job::Job;
+use crate::{Error, ErrorKind, Model, Recipe, Result, TensorStore, Writer};
 
 /// Converts a file, a folder or an address. An `output` that ends in `/` is a folder. Like the command, and
 /// unlike [`save`], it replaces nothing unless the options' [`Writer`] may overwrite.
@@ -46,10 +41,11 @@ pub fn convert(
     output: impl AsRef<Path>,
     options: &ConvertOptions,
 ) -> Result<Report> {
-    Conversion::plan(&crate::open(input)?, output, options)?.write()
+    Conversion::plan(&options.opener.open(input)?, output, options)?.write()
 }
 
-/// Writes any store in the format that the path's extension names, replacing a file that exists.
+/// Writes any store in the format that the path's extension names, replacing a file that exists. A
+/// [`Model`] that goes into a folder takes its config and tokenizer along.
 pub fn save(store: &dyn TensorStore, path: impl AsRef<Path>) -> Result<Report> {
     let options = ConvertOptions {
         recipe: RecipeChoice::None,
@@ -59,7 +55,29 @@ pub fn save(store: &dyn TensorStore, path: impl AsRef<Path>) -> Result<Report> {
     Conversion::plan(&Model::from_store("store", store)?, path, &options)?.write()
 }
 
-/// A conversion that has been planned from headers and found complete, and is yet to be written.
+/// The model after the steps and recipes that `options` name, with nothing written and no tensor
+/// read. It is at full precision, unless the options have a floating `dtype`.
+///
+/// A built-in recipe is chosen only for the options' `target`, or to `reverse` one.
+pub fn transform(model: &Model, options: &ConvertOptions) -> Result<Model> {
+    let job = Job::resolve(options, &model.limits)?;
+    let target = options.target.unwrap_or(&Transformers);
+    let [request] = &job.requests(&Transformers)?[..] else {
+        return Err(Error::invalid("a model in memory has one dtype"));
+    };
+    let mut chain = Chain::new(&job, target, request.clone());
+    let model = prepare(model, &mut chain)?;
+    let Ok([model]) = <[Model; 1]>::try_from(chain.run(model)?) else {
+        let error = Error::invalid("the recipe makes several models");
+        return Err(error.with_help("write them to a folder"));
+    };
+    match &request.dtype {
+        Some(name) => model.rounded(Some(name.parse()?)),
+        None => Ok(model),
+    }
+}
+
+/// A conversion that has been planned and found complete, and is yet to be written.
 #[derive(Debug)]
 pub struct Conversion {
     draft: Draft,
@@ -69,14 +87,15 @@ pub struct Conversion {
 impl Conversion {
     /// Works out every output tensor and file. Nothing is written.
     pub fn plan(model: &Model, output: impl AsRef<Path>, options: &ConvertOptions) -> Result<Self> {
-        let request = Request::resolve(options, output.as_ref(), &model.opener)?;
+        let job = Job::resolve(options, &model.limits)?;
+        let destination = Destination::new(output.as_ref(), &job)?;
         let mut draft = Draft::new(model);
         if model.components.is_empty() {
-            plan_model(model, &request, &mut draft)?;
+            plan_model(model, &job, &destination, &mut draft)?;
         } else {
-            pipeline::plan(model, &request, &mut draft)?;
+            pipeline::plan(model, &job, &destination, &mut draft)?;
         }
-        draft.conclude(&request);
+        draft.conclude(options);
         Ok(Self { draft, writer: options.writer.clone() })
     }
 
@@ -85,13 +104,19 @@ impl Conversion {
         &self.draft.report
     }
 
+    /// The plan, which is not going to be written.
+    pub fn into_report(self) -> Report {
+        self.draft.report
+    }
+
     /// Writes the files, all of them or none.
     pub fn write(self) -> Result<Report> {
         let Draft { files, mut report, comparison, checksums } = self.draft;
         let workers = self.writer.workers();
         workers.map(&checksums, Checksum::verify)?;
         if let Some(Comparison { name, output, reference }) = comparison {
-            let (total_l2, average_l2) = compare::distance(&output, &reference, workers)?;
+            let (total_l2, average_l2) =
+                tensorferry_compare::distance(&output, &reference, workers)?;
             report.distance = Some(Distance { reference: name, total_l2, average_l2 });
         }
         self.writer.write(&files).map_err(|error| match error.kind() {
@@ -103,18 +128,64 @@ impl Conversion {
     }
 }
 
-fn plan_model(model: &Model, request: &Request<'_>, draft: &mut Draft) -> Result<()> {
-    if let Some(base) = &request.options.base
-        && request.format()? == Format::Gguf
-    {
-        let (job, plan) = adapter::plan(model, base, request)?;
-        return draft.add(plan, &job);
+fn plan_model(
+    model: &Model,
+    job: &Job<'_>,
+    destination: &Destination,
+    draft: &mut Draft,
+) -> Result<()> {
+    // A recipe's outputs may each have a format of their own, so none need be known yet.
+    let of_recipe = job.recipes.last().and_then(Recipe::format).or(model.hints.format.as_deref());
+    let target: &dyn Target = match destination.target(job, of_recipe) {
+        Ok((_, target)) => target,
+        Err(_) if !job.request().chooses_recipe => &Transformers,
+        Err(error) => return Err(error),
+    };
+    let requests = job.requests(target)?;
+    let mut chain = Chain::new(job, target, requests[0].clone());
+    chain.wants_whole_model = destination.is_folder;
+    if let Some(adapter) = as_adapter(model, &chain)? {
+        return draft.add(vec![adapter], &chain.request, job, destination);
     }
-    let mut request = request.clone();
-    let model = prepare::prepare(model, &mut request)?;
-    let job = Job::new(model, &request)?;
-    for precision in &request.precisions {
-        draft.add(job.run(precision.as_ref())?, &job)?;
+
+    let prepared = prepare(model, &mut chain)?;
+    for request in requests {
+        let mut chain = chain.clone();
+        chain.request = request;
+        draft.add(chain.run(prepared.clone())?, &chain.request, job, destination)?;
     }
     Ok(())
+}
+
+/// Runs the steps on the input or, where that is an adapter with a base, on the base.
+fn prepare<'a>(input: &'a Model, chain: &mut Chain<'a>) -> Result<Model> {
+    let Some(base) = &chain.job.options.base else { return steps::run(input.clone(), chain) };
+    chain.adapter = Some(input);
+    steps::run(chain.job.opener.open(base)?, chain)
+}
+
+/// The input as an adapter of the target's own, if it is an adapter with a base and there are such.
+fn as_adapter(input: &Model, chain: &Chain<'_>) -> Result<Option<Model>> {
+    let options = chain.job.options;
+    let Some(path) = options.base.as_ref().filter(|_| chain.target.has_adapters()) else {
+        return Ok(None);
+    };
+    if !options.average.is_empty() || options.max_shard_size.is_some() {
+        let error =
+            Error::invalid("`options.average` and `options.max_shard_size` are not for an adapter");
+        return Err(
+            error.with_help("merge it instead, with its base as the input and `options.lora`")
+        );
+    }
+    let mut exact = chain.clone();
+    exact.request.dtype = Some("f32".to_owned());
+    let base = steps::prepare_base(chain.job.opener.open(path)?, &mut exact)?;
+    let remap =
+        |base| match <[Model; 1]>::try_from(exact.clone().run(base)?) {
+            Ok([model]) => Ok(model),
+            Err(_) => Err(Error::invalid("the recipe makes several models of the base")
+                .in_file(path.display())),
+        };
+    let adapter = options.filter.apply(input.clone())?;
+    chain.target.adapter(&adapter, &base, &remap, &chain.request).map(Some)
 }

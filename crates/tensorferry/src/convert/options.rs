@@ -4,8 +4,9 @@ use std::path::{Path, PathBuf};
 
 use tensorferry_remap::Builtins;
 
-use super::MetadataEdit;
-use crate::{Format, NameFilter, Recipe, Result, Writer};
+use tensorferry_target::{MetadataEdit, Target};
+
+use crate::{Error, Format, NameFilter, Opener, Recipe, Result, Writer};
 
 /// The options of [`convert`](crate::convert) and [`Conversion::plan`](crate::Conversion::plan).
 #[derive(Clone, Debug)]
@@ -13,6 +14,9 @@ use crate::{Format, NameFilter, Recipe, Result, Writer};
 pub struct ConvertOptions {
     /// The output's format. By default the recipe's, else the extension's; safetensors for a folder.
     pub format: Option<Format>,
+    /// The runtime to write for: one of [`targets`](crate::targets), or your own. By default, the
+    /// format's usual one.
+    pub target: Option<&'static dyn Target>,
     /// `f32`, `f16`, `bf16`, `f64`, or a quantisation such as `q8_0` or `q4_k_m`. It applies to floating and
     /// quantised tensors, within the recipe's policy. Several, with commas between, give a GGUF
     /// each in the output folder, from one read of the input.
@@ -27,7 +31,7 @@ pub struct ConvertOptions {
     pub target_size: Option<u64>,
     /// Further checkpoints, of which and the input the mean is taken.
     pub average: Vec<PathBuf>,
-    /// Unpacks FP8, GPTQ, AWQ and the like. A `dtype`, an adapter and GGUF output all imply it.
+    /// Dequantises FP8, GPTQ, AWQ and the like. A `dtype`, an adapter and GGUF output all imply it.
     pub dequantize: bool,
     /// Adapters to merge into the input, in order.
     pub lora: Vec<PathBuf>,
@@ -64,6 +68,8 @@ pub struct ConvertOptions {
     /// `(k, n)` writes only the `k`th of `n` shares of the shards, counting from 1. All the shares
     /// together are the bytes of a single run.
     pub part: Option<(usize, usize)>,
+    /// Opens the input, and whatever else these options name.
+    pub opener: Opener,
     /// Threads, overwriting, syncing, progress and cancellation.
     pub writer: Writer,
 }
@@ -72,6 +78,7 @@ impl Default for ConvertOptions {
     fn default() -> Self {
         Self {
             format: None,
+            target: None,
             dtype: None,
             allow_overflow: false,
             imatrix: None,
@@ -95,6 +102,7 @@ impl Default for ConvertOptions {
             keep_values: false,
             max_shard_size: None,
             part: None,
+            opener: Opener::new(),
             writer: Writer::new(),
         }
     }
@@ -104,21 +112,47 @@ impl Default for ConvertOptions {
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub enum RecipeChoice {
-    /// A folder with a `config.json` going to GGUF picks its own, and so does the way back. Others have none.
+    /// The built-in ones that take the model to the target's layout, where it needs any.
     #[default]
     Automatic,
     /// None: every tensor keeps its name.
     None,
     /// This one.
     Given(Box<Recipe>),
+    /// Each of these in turn. Only the last can be [`Automatic`](Self::Automatic).
+    Chain(Vec<RecipeChoice>),
 }
 
 impl RecipeChoice {
-    /// `none`, a built-in recipe's name, or the path of a recipe's file.
+    /// The recipes that it names, and whether built-in ones are to be chosen after those.
+    pub(super) fn flatten(&self) -> Result<(Vec<Recipe>, bool)> {
+        let (mut recipes, mut chooses) = (Vec::new(), false);
+        match self {
+            Self::Automatic => chooses = true,
+            Self::None => {}
+            Self::Given(recipe) => recipes.push((**recipe).clone()),
+            Self::Chain(choices) => {
+                for choice in choices {
+                    if chooses {
+                        return Err(Error::invalid(
+                            "only the last recipe of a chain can be `auto`",
+                        ));
+                    }
+                    let (more, then_chooses) = choice.flatten()?;
+                    recipes.extend(more);
+                    chooses = then_chooses;
+                }
+            }
+        }
+        Ok((recipes, chooses))
+    }
+
+    /// `auto`, `none`, a built-in recipe's name, or the path of a recipe's file.
     pub fn from_name(name: impl AsRef<Path>) -> Result<Self> {
         let path = name.as_ref();
         let bare = path.to_str().filter(|name| !name.contains(['/', '\\', '.']));
         match bare {
+            Some("auto") => Ok(Self::Automatic),
             Some("none") => Ok(Self::None),
             Some(name)
                 if Recipe::built_in_names().any(|known| known == name) || !path.is_file() =>

@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use crate::{DType, Format, Notice, report};
+use crate::{DType, Format, Notice};
 
 /// The plan of a conversion, and once it is written, its result.
 #[derive(Clone, Debug, Serialize)]
@@ -23,7 +23,6 @@ pub struct Report {
     /// The distance from the recipe's reference, once written.
     pub distance: Option<Distance>,
     /// Everything that was left out, changed or could not be held.
-    #[serde(serialize_with = "report::notices")]
     pub notices: Vec<Notice>,
 }
 
@@ -72,7 +71,6 @@ pub struct PlannedTensor {
     /// Its name.
     pub name: String,
     /// Its dtype.
-    #[serde(serialize_with = "report::dtype")]
     pub dtype: DType,
     /// Its row-major shape.
     pub shape: Vec<usize>,

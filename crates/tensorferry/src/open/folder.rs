@@ -165,7 +165,10 @@ impl<'a> Search<'a> {
         }
         match shards::parse_part_name(found[0]) {
             // Shards without an index: their names say how many there are.
-            Some((_, _, count)) if !whole.ends_with(".gguf") => {
+            Some((_, _, count))
+                if !Format::from_extension(Path::new(&whole))
+                    .is_some_and(Format::splits_itself) =>
+            {
                 self.folder.will_open(found);
                 let parts = (0..count).map(|index| read(&shards::part_name(&whole, index, count)));
                 let joined = shards::join(parts, &self.options.limits);

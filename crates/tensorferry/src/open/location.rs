@@ -12,6 +12,7 @@ use tensorferry_store::{FileSource, Folder, LocalFolder, Source};
 use super::Opener;
 use crate::{Notice, Result};
 
+#[derive(Clone)]
 pub(super) struct Location {
     /// As it was given.
     pub(super) shown: String,

@@ -3,7 +3,7 @@
 mod diagnose;
 pub(crate) mod folder;
 mod location;
-mod model;
+
 pub(crate) mod pipeline;
 mod training;
 
@@ -11,12 +11,10 @@ use std::path::Path;
 use std::sync::Arc;
 
 use tensorferry_remap::{Input, InputKind};
-use tensorferry_steps::Files;
-use tensorferry_store::{Folder, ReadOptions, Source, shards};
+use tensorferry_store::{Files, Folder, ReadOptions, Source, shards};
 
 use self::location::{Location, Remote};
-pub use self::model::Model;
-use crate::{Checkpoint, Error, Format, Limits, Notice, Result};
+use crate::{Checkpoint, Error, Format, Limits, Model, Notice, Result};
 
 /// Opens a checkpoint in any format, a model's folder, or an index. Only headers are read.
 pub fn open(path: impl AsRef<Path>) -> Result<Model> {
@@ -26,7 +24,7 @@ pub fn open(path: impl AsRef<Path>) -> Result<Model> {
 /// [`open`] with options. Everything that one opener reads from a Hub repository is of one commit.
 #[derive(Clone, Debug, Default)]
 pub struct Opener {
-    pub(crate) options: ReadOptions,
+    options: ReadOptions,
     remote: Remote,
 }
 
@@ -76,26 +74,31 @@ impl Opener {
             return Err(diagnose::explain(&*source));
         };
         let checkpoint = format.read(source, None, &self.options)?;
-        Ok(Model::without_files(name, checkpoint, self.clone()))
+        let mut model = Model::new(&name, checkpoint, Files::none(&name));
+        model.limits = self.limits().clone();
+        Ok(model)
+    }
+
+    pub(crate) fn limits(&self) -> &Limits {
+        &self.options.limits
+    }
+
+    /// An opener for what goes along with a model that has these limits. The root was that model's.
+    pub(crate) fn for_further_inputs(&self, limits: &Limits) -> Self {
+        let options = ReadOptions::default().with_limits(limits.clone());
+        Self { options, remote: self.remote.clone() }
     }
 
     fn model(&self, place: Location, mut checkpoint: Checkpoint, is_folder: bool) -> Result<Model> {
         checkpoint.notices.extend(place.notices);
-        let mut folder = place.folder;
-        if is_folder {
-            folder = training::with_model_files(folder)?;
-        }
-        let (files, limits) = (Files::new(folder), self.options.limits.clone());
-        // The root was for this model, and not for those that are opened along with it.
-        let mut opener = self.clone();
-        opener.options.root = None;
-        Ok(Model {
-            contents: tensorferry_steps::Model::new(place.shown, checkpoint, files, limits),
-            name: place.name,
-            is_folder,
-            components: Vec::new(),
-            opener,
-        })
+        let files = if is_folder {
+            Files::new(training::with_model_files(place.folder)?)
+        } else {
+            Files::beside(place.folder)
+        };
+        let mut model = Model::new(place.shown, checkpoint, files);
+        (model.name, model.limits) = (place.name, self.limits().clone());
+        Ok(model)
     }
 
     /// The checkpoint, and whether it stands for its whole folder; `None` for a folder without weights.
@@ -111,9 +114,8 @@ impl Opener {
             return Ok(Some((joined, true)));
         }
         let (mut checkpoint, is_index) = read_file(source.clone(), folder, name, &self.options)?;
-        if let Some((_, index, count @ 2..)) =
-            shards::parse_part_name(name).filter(|_| checkpoint.format != Format::Gguf.name())
-        {
+        let is_whole = checkpoint.format.parse().is_ok_and(Format::splits_itself);
+        if !is_whole && let Some((_, index, count @ 2..)) = shards::parse_part_name(name) {
             let message = format!(
                 "{name} is only part {} of {count}; give its folder for the whole model",
                 index + 1
@@ -133,22 +135,21 @@ impl Opener {
         }
     }
 
-    /// Opens one of a recipe's further inputs. Its checkpoint is apart, because the input will borrow it.
+    /// Opens one of a recipe's further inputs. Its model is apart, because the input will borrow it.
     pub(crate) fn open_input(
         &self,
         path: &Path,
         kind: InputKind,
-    ) -> Result<(Input<'static>, Option<Checkpoint>)> {
+    ) -> Result<(Input<'static>, Option<Model>)> {
         let location = self.remote.locate(path)?;
         let input = Input::new(&location.name).with_folder(location.folder.clone());
         match (kind, &location.file) {
-            (InputKind::Model, _) => {
-                let Some((mut checkpoint, _)) = self.read(&location)? else {
-                    return Ok((input, None));
-                };
-                checkpoint.notices.extend(location.notices);
-                Ok((input, Some(checkpoint)))
-            }
+            (InputKind::Model, _) => match self.read(&location)? {
+                Some((checkpoint, is_folder)) => {
+                    Ok((input, Some(self.model(location, checkpoint, is_folder)?)))
+                }
+                None => Ok((input, None)),
+            },
             (_, Some((_, file))) => Ok((input.with_file(file.clone()), None)),
             (InputKind::Json, None) => {
                 Ok((input.with_file(location.folder.require("config.json")?), None))

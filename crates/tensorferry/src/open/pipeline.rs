@@ -4,11 +4,11 @@
 use std::sync::Arc;
 
 use tensorferry_store::text::count;
-use tensorferry_store::{Folder, Source};
+use tensorferry_store::{Folder, SubFolder};
 
 use super::location::Location;
-use super::{Model, Opener, diagnose};
-use crate::{Checkpoint, Notice, Result, TensorMap};
+use super::{Opener, diagnose};
+use crate::{Checkpoint, Model, Result, TensorMap};
 
 /// The file in which diffusers lists a pipeline's components.
 pub(crate) const INDEX: &str = "model_index.json";
@@ -25,99 +25,48 @@ pub(super) fn is_in(location: &Location) -> Result<bool> {
 
 /// Opens every component that has weights.
 pub(super) fn open(opener: &Opener, location: Location) -> Result<Model> {
-    let nothing = Checkpoint::new("memory", "", TensorMap::new());
-    let mut pipeline = opener.model(location, nothing, true)?;
-    for name in pipeline.component_folders()? {
-        if let Some(component) = pipeline.open_sub_folder(&name)? {
-            pipeline.adopt(&component)?;
-            pipeline.components.push(component);
-        }
+    let opener = opener.for_further_inputs(opener.limits());
+    let nothing = |format, variant: &str| Checkpoint::new(format, variant, TensorMap::new());
+    let folder = opener.model(location.clone(), nothing("memory", ""), true)?;
+    let mut components = Vec::new();
+    for name in component_folders(&folder)? {
+        components.extend(opener.open_sub_folder(&folder, &name)?);
     }
-    let Some(first) = pipeline.components.first() else {
-        return Err(diagnose::no_weights(pipeline.contents.files()).in_file(pipeline.path()));
+    let Some(first) = components.first() else {
+        return Err(diagnose::no_weights(&folder.files).in_file(folder.path()));
     };
-    let checkpoint = &mut pipeline.contents.checkpoint;
-    checkpoint.format = first.checkpoint().format;
-    checkpoint.variant = format!("a pipeline of {}", count(pipeline.components.len(), "model"));
+    let variant = format!("a pipeline of {}", count(components.len(), "model"));
+    let mut pipeline =
+        opener.model(location, nothing(first.checkpoint().format, &variant), true)?;
+    for component in &components {
+        pipeline.adopt(component)?;
+    }
+    pipeline.components = components;
     Ok(pipeline)
 }
 
-impl Model {
-    /// The sub-folders that a pipeline's index names, with weights or without.
-    pub(crate) fn component_folders(&self) -> Result<Vec<String>> {
-        let index = self.contents.json(INDEX)?.unwrap_or_default();
-        let mut folders = self.contents.files().sub_folders()?;
-        folders.retain(|name| index[name].is_array());
-        Ok(folders)
-    }
+/// The sub-folders that a pipeline's index names, with weights or without.
+pub(crate) fn component_folders(pipeline: &Model) -> Result<Vec<String>> {
+    let index = pipeline.json(INDEX)?.unwrap_or_default();
+    let mut folders = pipeline.files.sub_folders()?;
+    folders.retain(|name| index[name].is_array());
+    Ok(folders)
+}
 
-    /// The model in the sub-folder `name`, if that has weights.
-    pub(crate) fn open_sub_folder(&self, name: &str) -> Result<Option<Self>> {
-        let shown = format!("{}/{name}", self.contents.files().name().trim_end_matches('/'));
-        let parent = Arc::new(self.contents.files().clone());
+impl Opener {
+    /// The model in the sub-folder `name` of another, if that has weights.
+    pub(crate) fn open_sub_folder(&self, outer: &Model, name: &str) -> Result<Option<Model>> {
+        let folder = SubFolder::new(Arc::new(outer.files.clone()), name);
         let location = Location {
-            folder: Arc::new(SubFolder { parent, path: name.to_owned(), shown: shown.clone() }),
-            shown,
+            shown: folder.name().to_owned(),
+            folder: Arc::new(folder),
             name: name.to_owned(),
             file: None,
             notices: Vec::new(),
         };
-        match self.opener.read(&location)? {
-            Some((checkpoint, _)) => self.opener.model(location, checkpoint, true).map(Some),
+        match self.read(&location)? {
+            Some((checkpoint, _)) => self.model(location, checkpoint, true).map(Some),
             None => Ok(None),
         }
-    }
-
-    /// Adds the tensors of the model in a sub-folder, as `folder/name`.
-    pub(crate) fn adopt(&mut self, inner: &Self) -> Result<()> {
-        let checkpoint = &mut self.contents.checkpoint;
-        for (name, tensor) in inner.contents.tensors() {
-            checkpoint.tensors.insert(format!("{}/{name}", inner.name), tensor.clone())?;
-        }
-        checkpoint.checksums.extend_from_slice(&inner.checkpoint().checksums);
-        checkpoint.callables.extend_from_slice(&inner.checkpoint().callables);
-        checkpoint.notices.extend(within(&inner.name, &inner.checkpoint().notices));
-        Ok(())
-    }
-}
-
-/// `notices`, saying that they are about what is called `name`.
-pub(crate) fn within(name: &str, notices: &[Notice]) -> Vec<Notice> {
-    let mut notices = notices.to_vec();
-    for notice in &mut notices {
-        notice.message = format!("in `{name}`: {}", notice.message);
-    }
-    notices
-}
-
-#[derive(Debug)]
-struct SubFolder {
-    parent: Arc<dyn Folder>,
-    path: String,
-    shown: String,
-}
-
-impl SubFolder {
-    fn in_parent(&self, path: &str) -> String {
-        format!("{}/{path}", self.path).trim_end_matches('/').to_owned()
-    }
-}
-
-impl Folder for SubFolder {
-    fn name(&self) -> &str {
-        &self.shown
-    }
-
-    fn list(&self, under: &str) -> Result<Vec<String>> {
-        self.parent.list(&self.in_parent(under))
-    }
-
-    fn will_open(&self, paths: &[&str]) {
-        let paths: Vec<String> = paths.iter().map(|path| self.in_parent(path)).collect();
-        self.parent.will_open(&paths.iter().map(String::as_str).collect::<Vec<_>>());
-    }
-
-    fn open(&self, path: &str) -> Result<Option<Arc<dyn Source>>> {
-        self.parent.open(&self.in_parent(path))
     }
 }

@@ -6,8 +6,8 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use tensorferry_steps::{Files, join};
-use tensorferry_store::{Folder, PlainFile, ReadOptions, Source};
+use tensorferry_steps::join;
+use tensorferry_store::{Files, Folder, PlainFile, ReadOptions, Source};
 
 use super::diagnose;
 use super::folder::{is_training_state, is_weights};
@@ -90,7 +90,10 @@ fn read_plain(source: Arc<dyn Source>, range: Range<u64>, limits: &Limits) -> Re
     #[cfg(feature = "torch")]
     let read = tensorferry_torch::read_plain(source.clone(), range, limits);
     #[cfg(not(feature = "torch"))]
-    let read = Err::<PlainFile, _>((Format::Torch.not_built(), range, limits).0);
+    let read: Result<PlainFile> = {
+        let _ = (range, limits);
+        Err(Format::Torch.not_built())
+    };
 
     // One rank's file may be a Git LFS pointer or an error page, like any other download.
     match read {

@@ -9,7 +9,7 @@ use tensorferry::{
 use crate::{Scratch, model, values};
 
 /// The sample as `base`, and an `adapter` on its q and k, whose rows the recipe permutes.
-fn base_and_adapter() -> Scratch {
+pub(crate) fn base_and_adapter() -> Scratch {
     let scratch = Scratch::new();
     scratch.copy("samples/tiny-llama", "base");
     let config = json!({"peft_type": "LORA", "r": 2, "lora_alpha": 3, "use_rslora": true});
@@ -78,7 +78,9 @@ fn what_means_nothing_for_a_gguf_adapter_is_refused() {
         write_adapter(&scratch, edit).unwrap_err().message().to_owned()
     };
     assert!(refusal(&|options| options.dtype = Some("q4_0".into())).contains("f32, f16 or bf16"));
-    assert!(refusal(&|options| options.max_shard_size = Some(99)).contains("--max-shard-size"));
+    assert!(
+        refusal(&|options| options.max_shard_size = Some(99)).contains("options.max_shard_size")
+    );
     scratch.convert("base", "base.gguf", |_| ()).unwrap();
     let gguf = scratch.path("base.gguf");
     assert!(refusal(&|options| options.base = Some(gguf.clone())).contains("no recipe"));

@@ -169,7 +169,7 @@ fn each_way_out_of_an_unnamed_pre_tokenizer_works() {
     let scratch = gguf_with(&["tokenizer.ggml.pre=default"]);
     let error = scratch.convert("m.gguf", "back/", |_| {}).unwrap_err();
     for (name, value, files) in [("writes_tokenizer", "false", 2), ("pre", "gpt-2", 5)] {
-        assert!(error.help().unwrap().contains(&format!("--set {name}=")));
+        assert!(error.help().unwrap().contains(&format!("options.set = {name}=")));
         scratch
             .convert("m.gguf", "back/", |options| options.set = vec![(name.into(), value.into())])
             .unwrap();

@@ -1,6 +1,7 @@
 //! Across the crates, through the front door.
 
 mod adapters;
+mod chains;
 mod compare;
 mod every_recipe;
 mod folders;

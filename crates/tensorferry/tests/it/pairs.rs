@@ -109,7 +109,7 @@ fn without_a_recipe_quantisation_applies_to_the_matrices_whose_rows_divide() {
     assert!(says(&report, "multiple of 32: odd"));
 
     let error = scratch.convert("q.gguf", "out.safetensors", |_| {}).unwrap_err();
-    assert!(error.tensor() == Some("even") && error.help().unwrap().contains("--dtype"));
+    assert!(error.tensor() == Some("even") && error.help().unwrap().contains("options.dtype"));
     scratch
         .convert("q.gguf", "out.safetensors", |options| options.dtype = Some("f32".into()))
         .unwrap();

@@ -193,7 +193,7 @@ fn metas_layout_goes_to_gguf_with_the_options_of_both_recipes() -> Result<()> {
     );
 
     let report = scratch.convert("m", "out/", scratch.recipe("meta", &[]))?;
-    assert!(says(&report, "--with tokenizer=") && says(&report, "--set context="));
+    assert!(says(&report, "options.with = tokenizer=") && says(&report, "options.set = context="));
     assert_eq!(scratch.json("out/config.json")["intermediate_size"], 16);
     Ok(())
 }

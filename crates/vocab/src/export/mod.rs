@@ -14,7 +14,7 @@ mod table;
 use serde::Serialize;
 use serde_json::{Value as Json, json};
 
-use self::model::Model;
+use self::model::TokenizerModel;
 use self::special::Special;
 use self::table::Table;
 use crate::pre::Pre;
@@ -43,7 +43,7 @@ struct File<'a> {
     pre_tokenizer: Json,
     post_processor: Json,
     decoder: Json,
-    model: Model<'a>,
+    model: TokenizerModel<'a>,
 }
 
 #[derive(Clone, Copy)]

@@ -34,7 +34,7 @@ impl Serialize for Merges<'_> {
 /// Added tokens are in its `vocab` too, since `tokenizers` renumbers those that follow a gap.
 #[derive(Serialize)]
 #[serde(tag = "type")]
-pub(super) enum Model<'a> {
+pub(super) enum TokenizerModel<'a> {
     #[serde(rename = "BPE")]
     Bpe {
         unk_token: Option<&'a str>,
@@ -64,10 +64,10 @@ fn with_ids<S: Serializer>(texts: &&[String], serializer: S) -> Result<S::Ok, S:
 }
 
 impl Export<'_> {
-    pub(super) fn model(&self, notices: &mut Vec<Notice>) -> Result<Model<'_>> {
+    pub(super) fn model(&self, notices: &mut Vec<Notice>) -> Result<TokenizerModel<'_>> {
         let unknown = self.token(keys::UNKNOWN);
         let vocab = &self.table.texts;
-        let with_byte_fallback = |merges| Model::Bpe {
+        let with_byte_fallback = |merges| TokenizerModel::Bpe {
             unk_token: unknown.map(|(_, text)| text),
             fuse_unk: true,
             byte_fallback: true,
@@ -76,7 +76,7 @@ impl Export<'_> {
             merges,
         };
         Ok(match self.algorithm {
-            Algorithm::ByteLevel(pre) => Model::Bpe {
+            Algorithm::ByteLevel(pre) => TokenizerModel::Bpe {
                 unk_token: None,
                 fuse_unk: false,
                 byte_fallback: false,
@@ -86,12 +86,12 @@ impl Export<'_> {
             },
             Algorithm::SentencePiece => with_byte_fallback(self.sentencepiece_merges(notices)?),
             Algorithm::Gemma4 => with_byte_fallback(self.listed_merges(notices)?),
-            Algorithm::Unigram => Model::Unigram {
+            Algorithm::Unigram => TokenizerModel::Unigram {
                 unk_id: unknown.map(|(id, _)| id),
                 byte_fallback: self.table.types.contains(&Type::Byte),
                 vocab: self.scored_tokens()?,
             },
-            Algorithm::WordPiece => Model::WordPiece {
+            Algorithm::WordPiece => TokenizerModel::WordPiece {
                 unk_token: unknown.ok_or_else(|| keys::missing(keys::UNKNOWN))?.1,
                 continuing_subword_prefix: CONTINUES,
                 max_input_chars_per_word: 100,

@@ -192,7 +192,7 @@ impl Reader<'_> {
 
 fn unknown_pre_tokenizer(cause: String) -> Error {
     Error::unsupported(cause).with_help(
-        "if llama.cpp has a pre-tokenizer that does the same, name it with `--set pre=NAME`; \
+        "if llama.cpp has a pre-tokenizer that does the same, name it with `options.set = pre=NAME`; \
          the names, such as gpt-2, llama-bpe and qwen2, are in its src/llama-vocab.cpp",
     )
 }

@@ -1,7 +1,7 @@
 //! The tokens at which generation stops.
 //!
 //! A model's configs can list any number. llama.cpp stops at the EOS, at the tokens of two more
-//! keys, and at some that it knows by their text. The whole list is kept too, for the way back.
+//! keys, and at some that it knows by their text. The whole list is kept too, for reverse conversion.
 
 use std::collections::HashSet;
 
@@ -50,7 +50,7 @@ impl Reader<'_> {
             self.warn("stop-tokens-lost", cause);
         }
 
-        // Without the list, the way back takes every token at which llama.cpp stops.
+        // Without the list, reverse conversion takes every token at which llama.cpp stops.
         let stops_elsewhere = known.iter().chain(&turn).any(|&id| Some(id) != eos);
         if all.len() > 1 || all.len() == 1 && stops_elsewhere {
             let ids: Vec<i32> = all.into_iter().map(|id| id as i32).collect();

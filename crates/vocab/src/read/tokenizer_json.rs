@@ -24,7 +24,7 @@ pub(crate) struct TokenizerJson {
     post_processor: Value,
     #[serde(default)]
     decoder: Value,
-    pub(crate) model: Model,
+    pub(crate) model: TokenizerModel,
 }
 
 /// A token that is matched in the text before the model sees it.
@@ -41,7 +41,7 @@ pub(crate) struct Added {
 }
 
 #[derive(Debug, Deserialize)]
-pub(crate) struct Model {
+pub(crate) struct TokenizerModel {
     /// Old files leave it out.
     r#type: Option<String>,
     pub(crate) vocab: Entries,
@@ -84,9 +84,9 @@ impl TokenizerJson {
     pub(crate) fn kind(&self, vocab: &Entries) -> Result<Kind> {
         let model = &self.model;
         let implied = match model {
-            Model { merges: Some(_), .. } => "BPE",
+            TokenizerModel { merges: Some(_), .. } => "BPE",
             _ if !vocab.scores.is_empty() => "Unigram",
-            Model { continuing_subword_prefix: Some(_), .. } => "WordPiece",
+            TokenizerModel { continuing_subword_prefix: Some(_), .. } => "WordPiece",
             _ => "WordLevel",
         };
         match model.r#type.as_deref().unwrap_or(implied) {

@@ -62,7 +62,7 @@ fn an_unknown_structure_must_be_named() {
             .without("tokenizer.json")
             .config(json!({"tokenizer_class": "CLIPTokenizer"})),
     ] {
-        assert_has(&files.error(), "--set pre=NAME");
+        assert_has(&files.error(), "options.set = pre=NAME");
         assert_eq!(
             files.try_read(|options| options.pre = Some("qwen2".into())).unwrap().show("pre"),
             "qwen2"

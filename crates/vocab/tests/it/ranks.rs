@@ -76,7 +76,7 @@ fn damaged_ranks_are_refused() {
     for (pointer, value, cause) in [
         ("/config/default_vocab_size", json!(30), "the counts"),
         ("/config/default_num_special_tokens", json!(3), "the counts"),
-        ("/config/pattern", json!(r"\w+"), "--set pre=NAME"),
+        ("/config/pattern", json!(r"\w+"), "options.set = pre=NAME"),
         ("/vocab/2/rank", json!(3), "no token with the rank 2"),
         ("/vocab/2/token_bytes", json!("?"), "no token with the rank 2"),
     ] {

@@ -107,7 +107,7 @@ impl Outcome {
     }
 
     pub(crate) fn export(&self) -> Result<Files> {
-        Vocab::from_metadata(&self.metadata)?.to_files().map(Files::new)
+        Vocab::from_metadata(&self.metadata)?.export().map(|exported| Files::new(exported.files))
     }
 }
 

@@ -66,8 +66,8 @@ impl Simulation {
                     self.schedule.finish_hashing(id, job);
                 }
             }
-            let shelves = [Shelf::Ahead, Shelf::Started, Shelf::Spent];
-            let held = shelves.map(|shelf| self.schedule.shelves.used(shelf)).iter().sum();
+            let queues = [Queue::Ahead, Queue::Started, Queue::Spent];
+            let held = queues.map(|queue| self.schedule.queues.used(queue)).iter().sum();
             self.most_held = self.most_held.max(held);
             self.schedule.requests -= 1;
             self.requests += 1;
@@ -106,7 +106,7 @@ fn several_models_read_in_step_share_the_room() {
 #[test]
 fn a_large_tensor_read_across_its_rows_is_fetched_once() {
     let mut simulation = Simulation::new(&[2 * GIB]);
-    simulation.schedule.shelves.largest_tensor = GIB;
+    simulation.schedule.queues.largest_tensor = GIB;
     for tensor in [0, GIB] {
         for column in (0..MIB).step_by(MIB as usize / 4) {
             for start in (tensor + column..tensor + GIB).step_by(MIB as usize) {

@@ -68,7 +68,7 @@ pub(super) fn join(files: &mut RankFiles<'_>) -> Result<Option<Checkpoint>> {
     if let Some(root) = files.options.root.as_deref().filter(|root| ![".", "module"].contains(root))
     {
         return Err(Error::invalid(format!("a joined ZeRO checkpoint has no key `{root}`"))
-            .with_help("leave out `--root`, or name one rank's file"));
+            .with_help("leave out `options.opener.root`, or name one rank's file"));
     }
     let (ranks, stage) = (optimizers.len(), optimizers[0].stage);
     let model_file = if stage == 3 { rank_model_file(0) } else { WHOLE_MODEL.to_owned() };

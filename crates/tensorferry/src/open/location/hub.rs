@@ -5,7 +5,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, OnceLock};
 
 use tensorferry_hub::{Hub, Repo};
-use tensorferry_store::{Folder, Source};
+use tensorferry_store::{Folder, SubFolder};
 
 use super::{Location, model_name};
 use crate::{Error, Notice, Result};
@@ -76,37 +76,5 @@ fn sub_folder(top: Repo, prefix: &str) -> Arc<dyn Folder> {
     if prefix.is_empty() {
         return Arc::new(top);
     }
-    let name = format!("{}/{prefix}", top.name());
-    Arc::new(SubFolder { name, top, prefix: prefix.to_owned() })
-}
-
-struct SubFolder {
-    name: String,
-    top: Repo,
-    prefix: String,
-}
-
-impl SubFolder {
-    fn path(&self, path: &str) -> String {
-        format!("{}/{path}", self.prefix)
-    }
-}
-
-impl Folder for SubFolder {
-    fn name(&self) -> &str {
-        &self.name
-    }
-
-    fn list(&self, under: &str) -> Result<Vec<String>> {
-        self.top.list(self.path(under).trim_end_matches('/'))
-    }
-
-    fn will_open(&self, paths: &[&str]) {
-        let paths: Vec<String> = paths.iter().map(|path| self.path(path)).collect();
-        self.top.will_open(&Vec::from_iter(paths.iter().map(String::as_str)));
-    }
-
-    fn open(&self, path: &str) -> Result<Option<Arc<dyn Source>>> {
-        self.top.open(&self.path(path))
-    }
+    Arc::new(SubFolder::new(Arc::new(top), prefix))
 }

@@ -10,7 +10,9 @@ use crate::{model, random, says};
 
 /// Infers a recipe from `base` and its port, and checks it on a deeper model with other values.
 fn recovers(recipe: &Recipe, base: &TensorMap, fine_tune: &TensorMap) {
-    let inferred = tensorferry::infer(&in_memory(base), &in_memory(&apply(recipe, base))).unwrap();
+    let inferred =
+        tensorferry::infer(&in_memory(base), &in_memory(&apply(recipe, base)), &Default::default())
+            .unwrap();
     let text = inferred.recipe.text();
     assert!(inferred.inexact.is_empty() && inferred.unexplained.is_empty(), "{text}");
     assert!(
@@ -121,6 +123,7 @@ fn what_cannot_be_explained_is_said_and_not_guessed() {
     let inferred = tensorferry::infer(
         &in_memory(&model(1, "kept 8 8, old 8 8")),
         &in_memory(&model(1, "kept 8 8, new 8 8")),
+        &Default::default(),
     )
     .unwrap();
     assert_eq!(inferred.unexplained, ["new"]);
@@ -138,7 +141,9 @@ fn an_inferred_recipe_warns_of_a_config_that_its_metadata_may_not_fit() {
     let scratch = two_contexts();
     scratch.convert("base", "port.gguf", |_| {}).unwrap();
     let recipe =
-        tensorferry::infer(&scratch.open("base"), &scratch.open("port.gguf")).unwrap().recipe;
+        tensorferry::infer(&scratch.open("base"), &scratch.open("port.gguf"), &Default::default())
+            .unwrap()
+            .recipe;
     for (folder, warns) in [("base", false), ("longer", true)] {
         let report =
             scratch.convert(folder, "out.gguf", |options| options.recipe = recipe.clone().into());
@@ -157,15 +162,21 @@ fn three_heads_of_q_k_and_v_are_regrouped() {
 fn an_inferred_slice_refuses_a_tensor_of_another_size() {
     let source = model(1, "w 12 8");
     let port = store([("w", source.tensor("w").unwrap().slice(0, 0..10).unwrap())]);
-    let recipe = tensorferry::infer(&in_memory(&source), &in_memory(&port)).unwrap().recipe;
+    let recipe = tensorferry::infer(&in_memory(&source), &in_memory(&port), &Default::default())
+        .unwrap()
+        .recipe;
     assert!(diff(&apply(&recipe, &source), &port, None).same);
     assert!(recipe.apply(&Inputs::new(&model(1, "w 14 8")), &tensorferry::builtins()).is_err());
 }
 
 /// Checks that the recipe inferred from `base` renames `tuned` rightly, and gives its text.
 fn infers_renaming(base: &TensorMap, tuned: &TensorMap, rename: fn(&str) -> String) -> String {
-    let inferred =
-        tensorferry::infer(&in_memory(base), &in_memory(&renamed(base, rename))).unwrap();
+    let inferred = tensorferry::infer(
+        &in_memory(base),
+        &in_memory(&renamed(base, rename)),
+        &Default::default(),
+    )
+    .unwrap();
     let text = inferred.recipe.text();
     assert!(diff(&renamed(tuned, rename), &apply(&inferred.recipe, tuned), None).same, "{text}");
     text.to_owned()

@@ -55,7 +55,7 @@ fn reads_are_announced_and_confirmed_and_stop_within_a_tensor() {
         |model, workers| {
             let mut options = InferOptions::default();
             options.workers = workers;
-            tensorferry::infer_with(model, model, &options).err()
+            tensorferry::infer(model, model, &options).err()
         },
         |model, workers| {
             let mut options = InspectOptions::default();

@@ -1,0 +1,171 @@
+//! The targets for llama.cpp and whisper.cpp, the runtimes of the ggml project.
+//!
+//! Their recipes give a model ggml's names and layouts. This crate has what recipes cannot say:
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `recipes` | Which built-in recipe a model needs, in either direction |
+//! | `builtins` | What those recipes call: tokenizers, rope factors, model cards, mel filters |
+//! | `quantise` | Each tensor's type: llama-quantize's mixes, importance matrices and target sizes |
+//! | `describe` | The metadata and the file name that depend on those types |
+//! | `adapter` | LoRAs that llama.cpp applies as it runs |
+
+#![forbid(unsafe_code)]
+
+mod adapter;
+mod builtins;
+mod describe;
+mod key_types;
+mod quantise;
+mod recipes;
+
+use tensorferry_quant::Mix;
+use tensorferry_remap::Recipe;
+use tensorferry_steps as steps;
+use tensorferry_store::{Model, Result, TensorStore};
+use tensorferry_target::{KeyTypes, Remap, Request, SizeOf, Target};
+
+pub use self::builtins::builtins;
+
+const ARCHITECTURE: &str = "general.architecture";
+
+/// llama.cpp, and all that is built on it: GGUF files.
+#[derive(Clone, Copy, Debug)]
+pub struct LlamaCpp;
+
+/// whisper.cpp, and the other programs that read GGML files.
+#[derive(Clone, Copy, Debug)]
+pub struct WhisperCpp;
+
+impl Target for LlamaCpp {
+    fn name(&self) -> &'static str {
+        "llama.cpp"
+    }
+
+    fn format(&self) -> &'static str {
+        "gguf"
+    }
+
+    fn dtypes(&self) -> Vec<&'static str> {
+        let mixes = Mix::ALL.iter().map(|mix| mix.name());
+        ["f16", "bf16", "f32", "f64"].into_iter().chain(mixes).collect()
+    }
+
+    fn dtype(&self, name: &str) -> Option<&'static str> {
+        match name.parse::<Mix>() {
+            Ok(mix) => Some(mix.name()),
+            Err(_) => self.dtypes().into_iter().find(|known| *known == name),
+        }
+    }
+
+    fn key_types(&self) -> KeyTypes {
+        KeyTypes::Typed(key_types::type_of)
+    }
+
+    fn is_implied_by(&self, request: &Request) -> bool {
+        request.has_several_dtypes || request.mmproj || request.target_size.is_some()
+    }
+
+    fn check(&self, _: &Request) -> Result<()> {
+        Ok(())
+    }
+
+    fn has_layout_of(&self, model: &Model) -> bool {
+        model.checkpoint().format == self.format() && model.recipes.is_empty()
+    }
+
+    fn needs_architecture(&self) -> bool {
+        true
+    }
+
+    fn dequantize(&self, model: Model, request: &Request) -> Result<Model> {
+        // The built-in recipes repack MXFP4, which loses nothing.
+        let dequantize =
+            if request.keeps_names { steps::dequantize } else { steps::dequantize_except_mxfp4 };
+        tensorferry_target::dequantize_with(model, dequantize)
+    }
+
+    fn recipe(&self, model: &mut Model, request: &Request) -> Result<Option<Recipe>> {
+        if request.mmproj {
+            return recipes::for_projector(model, request).map(Some);
+        }
+        if self.has_layout_of(model) {
+            return Ok(None);
+        }
+        recipes::for_model(model, request)
+    }
+
+    fn reverse_recipe(&self, model: &Model, request: &Request) -> Result<Option<Recipe>> {
+        recipes::reverse(model, request)
+    }
+
+    fn has_adapters(&self) -> bool {
+        true
+    }
+
+    fn adapter(
+        &self,
+        adapter: &Model,
+        base: &Model,
+        remap: Remap<'_>,
+        request: &Request,
+    ) -> Result<Model> {
+        adapter::convert(adapter, base, remap, request)
+    }
+
+    fn finish(&self, model: Model, request: &Request, size_of: SizeOf<'_>) -> Result<Model> {
+        let mut model = quantise::finish(model, request, size_of, self)?;
+        describe::name_file(&mut model, request, "model", "gguf");
+        Ok(model)
+    }
+}
+
+impl Target for WhisperCpp {
+    fn name(&self) -> &'static str {
+        "whisper.cpp"
+    }
+
+    fn format(&self) -> &'static str {
+        "ggml"
+    }
+
+    fn dtypes(&self) -> Vec<&'static str> {
+        LlamaCpp.dtypes()
+    }
+
+    fn dtype(&self, name: &str) -> Option<&'static str> {
+        LlamaCpp.dtype(name)
+    }
+
+    fn key_types(&self) -> KeyTypes {
+        LlamaCpp.key_types()
+    }
+
+    fn check(&self, request: &Request) -> Result<()> {
+        request.refuse_projector()
+    }
+
+    /// A GGUF becomes a GGML file as it is.
+    fn has_layout_of(&self, model: &Model) -> bool {
+        LlamaCpp.has_layout_of(model)
+    }
+
+    fn dequantize(&self, model: Model, request: &Request) -> Result<Model> {
+        LlamaCpp.dequantize(model, request)
+    }
+
+    fn recipe(&self, model: &mut Model, request: &Request) -> Result<Option<Recipe>> {
+        recipes::for_ggml(model, request)
+    }
+
+    fn finish(&self, model: Model, request: &Request, size_of: SizeOf<'_>) -> Result<Model> {
+        let mut model = quantise::finish(model, request, size_of, self)?;
+        describe::name_file(&mut model, request, "ggml-model", "bin");
+        Ok(model)
+    }
+}
+
+/// Whether the store is a model for llama.cpp, whose rules then apply.
+fn is_for_llama_cpp(store: &dyn TensorStore) -> bool {
+    store.metadata().get(ARCHITECTURE).is_some()
+}

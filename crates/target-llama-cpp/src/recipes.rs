@@ -1,0 +1,111 @@
+//! Choosing the built-in recipe, where the user names none.
+
+use serde_json::Value as Json;
+use tensorferry_remap::Recipe;
+use tensorferry_steps as steps;
+use tensorferry_store::{Error, Folder, Model, Notice, Result, TensorStore};
+use tensorferry_target::recipes::{model_types, search, surest};
+use tensorferry_target::{Request, Target, Transformers};
+
+use crate::ARCHITECTURE;
+
+/// The recipe for a GGUF that has a vocabulary and no tensors.
+const FOR_VOCABULARY: &str = "tokenizer";
+
+/// The recipe for a language model. One without a config needs none, and keeps its names.
+pub(crate) fn for_model(model: &mut Model, request: &Request) -> Result<Option<Recipe>> {
+    if steps::is_adapter(model)? {
+        return Err(steps::adapter_alone(model));
+    }
+    let Some(config) = model.own_config()? else {
+        if model.files.open("config.json")?.is_some() {
+            let message =
+                "the tensors keep their names; for a model that llama.cpp runs, give its folder";
+            model.notify(Notice::note(message).with_code("no-recipe"));
+        }
+        return Ok(None);
+    };
+    let kinds = model_types(config);
+    let Some(recipe) = search(&kinds, model, request, |recipe| if_it_writes("gguf", recipe))?
+    else {
+        return Err(unknown(model, &kinds, "to GGUF"));
+    };
+    if has_tower(config) && search(&kinds, model, request, if_projector)?.is_some() {
+        let message =
+            "this is the language model; for the projector, convert it again with `options.mmproj`";
+        model.notify(Notice::note(message).with_code("has-projector"));
+    }
+    Ok(Some(recipe))
+}
+
+pub(crate) fn for_projector(model: &Model, request: &Request) -> Result<Recipe> {
+    let Some(config) = model.own_config()? else {
+        let error = Error::invalid("a projector is made from a model's folder, with its config");
+        return Err(error.in_file(model.path()).with_help("give that folder as the input"));
+    };
+    let kinds = model_types(config);
+    if let Some(recipe) = search(&kinds, model, request, if_projector)? {
+        return Ok(recipe);
+    }
+    let kind = describe(&kinds);
+    let error = if has_tower(config) {
+        Error::unsupported(format!("no recipe makes a projector for the architecture {kind}"))
+            .with_help("write one, starting from a built-in `mmproj-` recipe")
+    } else {
+        Error::invalid(format!("the architecture {kind} has no vision or audio tower"))
+            .with_help("leave out `options.mmproj`")
+    };
+    Err(error.in_file(model.path()))
+}
+
+/// Most GGML files are for no program in particular, so having no recipe is no error.
+pub(crate) fn for_ggml(model: &mut Model, request: &Request) -> Result<Option<Recipe>> {
+    let names = Recipe::built_in_names_for("ggml");
+    match surest(names, model, request, |recipe| if_it_writes("ggml", recipe))? {
+        Some(recipe) => Ok(Some(recipe)),
+        None => Transformers.recipe(model, request),
+    }
+}
+
+/// The recipe from a GGUF to transformers' layout. One that names no architecture needs none.
+pub(crate) fn reverse(model: &Model, request: &Request) -> Result<Option<Recipe>> {
+    if let Some(recipe) = surest([FOR_VOCABULARY], model, request, Some)? {
+        return Ok(Some(recipe));
+    }
+    let metadata = model.metadata();
+    let Some(architecture) = metadata.get(ARCHITECTURE) else { return Ok(None) };
+    let mut kinds = vec![architecture.to_string()];
+    kinds.extend(metadata.get("transformers.model_type").map(ToString::to_string));
+    let reversed = |recipe| if_it_writes("gguf", recipe)?.reverse().ok();
+    match search(&kinds, model, request, reversed)? {
+        Some(recipe) => Ok(Some(recipe)),
+        None => Err(unknown(model, &kinds[..1], "back from GGUF")),
+    }
+}
+
+fn if_it_writes(format: &str, recipe: Recipe) -> Option<Recipe> {
+    Some(recipe).filter(|recipe| recipe.format() == Some(format) && !recipe.is_projector())
+}
+
+fn if_projector(recipe: Recipe) -> Option<Recipe> {
+    Some(recipe).filter(Recipe::is_projector)
+}
+
+fn has_tower(config: &Json) -> bool {
+    ["vision_config", "audio_config", "thinker_config"].iter().any(|key| config[key].is_object())
+}
+
+fn describe(kinds: &[String]) -> String {
+    match kinds.first() {
+        Some(kind) => format!("`{kind}`"),
+        None => "that config.json does not name".to_owned(),
+    }
+}
+
+fn unknown(model: &Model, kinds: &[String], way: &str) -> Error {
+    let message = format!("no recipe takes the architecture {} {way}", describe(kinds));
+    Error::unsupported(message).in_file(model.path()).with_help(
+        "write one, starting from the built-in `llama`, and pass it with `options.recipe = FILE`; or pass \
+         `options.recipe = none` to keep the tensors' names",
+    )
+}

@@ -1,0 +1,142 @@
+//! Writing a model for one runtime.
+//!
+//! A file format says where bytes lie. A runtime wants more: its own names and layouts, only the
+//! types that it has kernels for, and its own keys in the config. A [`Target`] knows all that for one
+//! runtime, so that the rest of a conversion need not know which it is writing for.
+//!
+//! A conversion asks its target three things, in this order, and each only once:
+//!
+//! 1. to [dequantise](Target::dequantize) what the runtime cannot take as it is stored;
+//! 2. for the [recipe](Target::recipe) from transformers' layout to the runtime's;
+//! 3. to [finish](Target::finish) the recipe's output, which is where every type is chosen.
+//!
+//! The other modules are what the targets have in common.
+
+#![forbid(unsafe_code)]
+
+pub mod allocate;
+mod metadata;
+pub mod recipes;
+mod request;
+mod tensor_types;
+mod transformers;
+
+use std::fmt::Debug;
+
+use tensorferry_remap::Recipe;
+use tensorferry_steps as steps;
+use tensorferry_store::{Model, Notice, Result, TensorMap};
+
+pub use self::metadata::{KeyTypes, MetadataEdit};
+pub use self::request::{ImatrixFile, Request};
+pub use self::tensor_types::tensor_types;
+pub use self::transformers::Transformers;
+
+/// The size of all the files that some tensors would become.
+pub type SizeOf<'a> = &'a dyn Fn(&TensorMap) -> Result<u64>;
+
+/// A base's conversion as far as [`Target::finish`], which an adapter has to follow.
+pub type Remap<'a> = &'a dyn Fn(Model) -> Result<Model>;
+
+/// A runtime that a model can be written for.
+pub trait Target: Debug + Send + Sync {
+    /// The runtime's name.
+    fn name(&self) -> &'static str;
+
+    /// The name of the format that it reads by default.
+    fn format(&self) -> &'static str;
+
+    /// The names of the dtypes and quantisations that it has.
+    fn dtypes(&self) -> Vec<&'static str>;
+
+    /// Its own name for a dtype, which is in lower case but may be spelt another way.
+    fn dtype(&self, name: &str) -> Option<&'static str> {
+        self.dtypes().into_iter().find(|known| *known == name)
+    }
+
+    /// The dtype that a file's name ends in, as `Q4_K_M` in `model-Q4_K_M`, and what is before it.
+    fn split_off_dtype<'a>(&self, stem: &'a str) -> Option<(&'a str, &'static str)> {
+        let (before, last) = stem.rsplit_once(['-', '.'])?;
+        Some((before, self.dtype(&last.to_ascii_lowercase())?))
+    }
+
+    /// What it makes of a new metadata key.
+    fn key_types(&self) -> KeyTypes {
+        KeyTypes::Text
+    }
+
+    /// Whether the request makes sense only for this runtime, so that it need not be named.
+    fn is_implied_by(&self, _request: &Request) -> bool {
+        false
+    }
+
+    /// Refuses a request that the runtime has no answer to, whatever the model.
+    fn check(&self, request: &Request) -> Result<()>;
+
+    /// Whether `model` has this runtime's layout, and not that of transformers.
+    fn has_layout_of(&self, _model: &Model) -> bool {
+        false
+    }
+
+    /// Whether it needs to know the model's architecture, and so starts from transformers' layout.
+    fn needs_architecture(&self) -> bool {
+        false
+    }
+
+    /// The model without the packed weights that [`finish`](Self::finish) would take for numbers.
+    fn dequantize(&self, model: Model, request: &Request) -> Result<Model>;
+
+    /// The built-in recipe that gives `model` the runtime's layout, if it needs one.
+    fn recipe(&self, _model: &mut Model, _request: &Request) -> Result<Option<Recipe>> {
+        Ok(None)
+    }
+
+    /// The recipe that takes a model that [has its layout](Self::has_layout_of) to transformers'.
+    fn reverse_recipe(&self, _model: &Model, _request: &Request) -> Result<Option<Recipe>> {
+        Ok(None)
+    }
+
+    /// Whether it applies adapters as it runs, so that one need not be merged.
+    fn has_adapters(&self) -> bool {
+        false
+    }
+
+    /// `adapter` as the runtime loads it beside `base`, if it [has adapters](Self::has_adapters).
+    fn adapter(
+        &self,
+        adapter: &Model,
+        _base: &Model,
+        _remap: Remap<'_>,
+        _request: &Request,
+    ) -> Result<Model> {
+        Ok(adapter.clone())
+    }
+
+    /// The model as it is to be written: each tensor in its last type, with the metadata, the config
+    /// and the file name that go with those.
+    fn finish(&self, model: Model, request: &Request, size_of: SizeOf<'_>) -> Result<Model>;
+}
+
+/// Applies `dequantize` if a quantiser has packed the model's weights.
+pub fn dequantize_with(mut model: Model, dequantize: fn(Model) -> Result<Model>) -> Result<Model> {
+    if !model.files.is_own_folder() && !steps::may_have_codes(&model) {
+        return Ok(model);
+    }
+    if let Err(error) = model.config() {
+        let cause = error.message();
+        let message = format!("taken for unquantised, as config.json is unreadable: {cause}");
+        model.notify(Notice::warning(message).with_code("config-unreadable"));
+        return Ok(model);
+    }
+    if steps::quantisation(&model)?.is_some() {
+        return dequantize(model);
+    }
+    let has_fp8 =
+        model.tensors.iter().any(|(_, it)| it.dtype().is_float() && !it.dtype().is_plain_float());
+    if has_fp8 && model.tensors.iter().any(|(name, _)| name.contains("scale")) {
+        let message =
+            "the fp8 values are cast as they are, without being multiplied by their scale tensors";
+        model.notify(Notice::warning(message).with_code("unscaled-fp8"));
+    }
+    Ok(model)
+}

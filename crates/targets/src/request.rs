@@ -1,0 +1,88 @@
+//! What a user asks of a target.
+
+use std::sync::Arc;
+
+use tensorferry_quant::Imatrix;
+use tensorferry_remap::Inputs;
+use tensorferry_store::{DType, Error, Model, Result, Tensor, Workers};
+
+use crate::MetadataEdit;
+
+/// What is asked of one output. The fields are those of `tensorferry::ConvertOptions`, resolved.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Request {
+    /// The dtype or quantisation, as [`Target::dtype`](crate::Target::dtype) spells it.
+    pub dtype: Option<String>,
+    /// Whether the same model is written in other dtypes too, into the same folder.
+    pub has_several_dtypes: bool,
+    /// The importance matrix.
+    pub imatrix: Option<Arc<ImatrixFile>>,
+    /// Patterns of output tensors, each with the name of their type.
+    pub tensor_types: Vec<(String, String)>,
+    /// The most bytes that the output may have.
+    pub target_size: Option<u64>,
+    /// Whether the vision or audio projector is wanted, and not the language model.
+    pub mmproj: bool,
+    /// Whether the target is to choose a recipe, and so may go by its runtime's conventions.
+    pub chooses_recipe: bool,
+    /// Whether the user asked for no recipe at all.
+    pub keeps_names: bool,
+    /// Values for a recipe's variables.
+    pub set: Vec<(String, String)>,
+    /// Changes to the output's metadata, in order.
+    pub metadata: Vec<MetadataEdit>,
+    /// How much an adapter weighs.
+    pub lora_scale: f64,
+    /// Lets a cast turn finite values infinite.
+    pub allow_overflow: bool,
+    /// Lets the model lack something.
+    pub allow_incomplete: bool,
+    /// The threads for what has to be read while planning.
+    pub workers: Workers,
+}
+
+/// An importance matrix, and where it is from.
+#[derive(Debug)]
+pub struct ImatrixFile {
+    /// Its path or address.
+    pub path: String,
+    /// Its content.
+    pub entries: Imatrix,
+}
+
+impl Request {
+    /// `model` as a recipe's input, with what the request says to recipes but for its variables.
+    pub fn inputs<'a>(&self, model: &'a Model) -> Inputs<'a> {
+        let inputs = Inputs::new(model).allow_incomplete(self.allow_incomplete);
+        match &self.dtype {
+            Some(dtype) => inputs.dtype(dtype),
+            None => inputs,
+        }
+    }
+
+    /// `tensor` as `dtype`.
+    pub fn cast(&self, tensor: &Tensor, dtype: DType) -> Result<Tensor> {
+        if self.allow_overflow { tensor.cast_allowing_overflow(dtype) } else { tensor.cast(dtype) }
+    }
+
+    /// The first option that is given of those that only a quantiser understands.
+    pub fn quantiser_option(&self) -> Option<&'static str> {
+        let options = [
+            ("`options.imatrix`", self.imatrix.is_some()),
+            ("`options.tensor_types`", !self.tensor_types.is_empty()),
+            ("`options.target_size`", self.target_size.is_some()),
+        ];
+        let (name, _) = options.into_iter().find(|(_, is_given)| *is_given)?;
+        Some(name)
+    }
+
+    /// For a runtime that has no projectors: fails if one is asked for.
+    pub fn refuse_projector(&self) -> Result<()> {
+        if self.mmproj {
+            let error = Error::invalid("a projector is a GGUF file");
+            return Err(error.with_help("end the output in .gguf"));
+        }
+        Ok(())
+    }
+}

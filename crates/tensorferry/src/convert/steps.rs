@@ -1,0 +1,108 @@
+//! From the model as it was opened to the one that the recipes are given.
+//!
+//! The arithmetic is in `tensorferry_steps`. This module has the order, and what each step is asked.
+
+use std::path::PathBuf;
+
+use tensorferry_remap::InputKind;
+use tensorferry_steps as steps;
+use tensorferry_store::Folder;
+
+use super::chain::Chain;
+use crate::{Model, Recipe, Result};
+
+/// Takes a model and gives one. It does nothing unless the options or the model call for it.
+type Step = fn(Model, &mut Chain<'_>) -> Result<Model>;
+
+const STEPS: [Step; 8] = [
+    keep_values,
+    use_given_config,
+    average,
+    leave_metas_layout,
+    dequantize,
+    merge_adapters,
+    dequantize_for_target,
+    filter,
+];
+
+/// The recipe that brings Meta's and Mistral's own layout to that of transformers.
+const FROM_META: &str = "meta";
+
+/// The codes with which a reader says that it has only the tensors of a pickle.
+const VALUES_LEFT_OUT: [&str; 3] = ["outside-root", "plain-values-left-out", "inside-objects"];
+
+/// Runs every step on `model`.
+pub(super) fn run(model: Model, chain: &mut Chain<'_>) -> Result<Model> {
+    STEPS.iter().try_fold(model, |model, step| step(model, chain))
+}
+
+/// The base that an adapter is to be applied to as it runs, which is therefore not merged.
+pub(super) fn prepare_base(base: Model, chain: &mut Chain<'_>) -> Result<Model> {
+    let base = use_given_config(base, chain)?;
+    if steps::quantisation(&base)?.is_some() { steps::dequantize(base) } else { Ok(base) }
+}
+
+/// The reader's word on what it left out is for a conversion that takes only the tensors.
+fn keep_values(mut model: Model, chain: &mut Chain<'_>) -> Result<Model> {
+    if chain.job.options.keep_values {
+        model.notices.retain(|notice| !VALUES_LEFT_OUT.contains(&notice.code()));
+    }
+    Ok(model)
+}
+
+/// Puts the further input `config` in the place of the model's own, for all that reads a config.
+fn use_given_config(mut model: Model, chain: &mut Chain<'_>) -> Result<Model> {
+    let job = chain.job;
+    if let Some((_, path)) = job.options.with.iter().find(|(name, _)| name == "config")
+        && let (input, _) = job.opener.open_input(path, InputKind::Json)?
+        && let Some(file) = input.file
+    {
+        model.files.replace("config.json", file);
+    }
+    Ok(model)
+}
+
+fn average(model: Model, chain: &mut Chain<'_>) -> Result<Model> {
+    let others = open_all(&chain.job.options.average, chain)?;
+    if others.is_empty() {
+        return Ok(model);
+    }
+    steps::average([model].into_iter().chain(others).collect())
+}
+
+fn leave_metas_layout(model: Model, chain: &mut Chain<'_>) -> Result<Model> {
+    let is_needed = chain.chooses_first_recipe() && chain.target.needs_architecture();
+    if !is_needed || model.files.open("params.json")?.is_none() {
+        return Ok(model);
+    }
+    let recipe = Recipe::built_in(FROM_META)?;
+    if !recipe.detects(&chain.job.request().inputs(&model))? {
+        return Ok(model);
+    }
+    let model = chain.run_early(&recipe, model)?;
+    use_given_config(model, chain)
+}
+
+fn dequantize(model: Model, chain: &mut Chain<'_>) -> Result<Model> {
+    if chain.job.options.dequantize { steps::dequantize(model) } else { Ok(model) }
+}
+
+fn merge_adapters(mut model: Model, chain: &mut Chain<'_>) -> Result<Model> {
+    let options = chain.job.options;
+    for adapter in chain.adapter.into_iter().chain(&open_all(&options.lora, chain)?) {
+        model = steps::merge_adapter(model, adapter, options.lora_scale)?;
+    }
+    Ok(model)
+}
+
+fn dequantize_for_target(model: Model, chain: &mut Chain<'_>) -> Result<Model> {
+    chain.target.dequantize(model, &chain.request)
+}
+
+fn filter(model: Model, chain: &mut Chain<'_>) -> Result<Model> {
+    chain.job.options.filter.apply(model)
+}
+
+fn open_all(paths: &[PathBuf], chain: &Chain<'_>) -> Result<Vec<Model>> {
+    paths.iter().map(|path| chain.job.opener.open(path)).collect()
+}

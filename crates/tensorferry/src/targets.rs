@@ -1,0 +1,50 @@
+//! The runtimes that a model can be written for.
+
+use tensorferry_remap::suggest;
+
+pub use tensorferry_llama_cpp::{LlamaCpp, WhisperCpp};
+pub use tensorferry_target::{Request, Target, Transformers};
+
+use crate::{Error, Format, Result};
+
+/// Every built-in target.
+pub static ALL: &[&dyn Target] = &[&Transformers, &LlamaCpp, &WhisperCpp];
+
+/// The built-in target with this [name](Target::name).
+pub fn named(name: &str) -> Option<&'static dyn Target> {
+    ALL.iter().copied().find(|target| target.name().eq_ignore_ascii_case(name))
+}
+
+/// The option that chooses `target`. Most people know the usual ones by their formats.
+fn option_for(target: &dyn Target) -> String {
+    match target.format().parse::<Format>() {
+        Ok(format) if format.row().target.name() == target.name() => {
+            format!("`options.format = {format}`")
+        }
+        _ => format!("`options.target = {}`", target.name()),
+    }
+}
+
+/// The name that `target` has for the dtype that the user typed.
+pub(crate) fn dtype(target: &dyn Target, typed: &str) -> Result<&'static str> {
+    let typed = typed.trim().to_ascii_lowercase();
+    let name = match typed.as_str() {
+        "fp16" | "float16" | "half" => "f16",
+        "bfloat16" => "bf16",
+        "fp32" | "float32" | "float" => "f32",
+        "fp64" | "float64" | "double" => "f64",
+        other => other,
+    };
+    if let Some(known) = target.dtype(name) {
+        return Ok(known);
+    }
+    let others = ALL.iter().filter(|other| other.dtype(name).is_some());
+    let others: Vec<_> = others.map(|other| option_for(*other)).collect();
+    if others.is_empty() {
+        let error = Error::invalid(format!("`{name}` is not a dtype that can be written"));
+        return Err(error.with_help(suggest(name, target.dtypes())));
+    }
+    let (runtime, own) = (target.name(), target.dtypes().join(", "));
+    Err(Error::unsupported(format!("an output for {runtime} cannot be {name}"))
+        .with_help(format!("pass {}, or else choose from {own}", others.join(" or "))))
+}

@@ -1,4 +1,4 @@
-"""Runs the manual's `sh` blocks on tiny models, under the names that it gives them.
+"""Runs the `sh` blocks of the manual, and of the last release's, on tiny models under the names that it gives them.
 
 A block whose first line speaks of a download only has its flags checked.
 `cargo test` runs the `console` blocks.
@@ -23,8 +23,23 @@ from safetensors.torch import save_file
 
 REPOSITORY = HERE.parents[1]
 SIZES = tiny.SIZES | {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 1}
+RELEASE = (REPOSITORY / "tests/release").read_text().strip()
+
+
+def git(*args: str) -> str:
+    return subprocess.check_output(["git", *args], cwd=REPOSITORY, text=True)
+
+
+PAGES = {page.name: page.read_text() for page in [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))]} | {
+    f"released-{Path(path).name}": git("show", f"{RELEASE}:{path}")
+    for path in git("ls-tree", "-r", "--name-only", RELEASE, "README.md", "docs").split()
+}
 BLOCKS = {
-    f"{page.name}-{number}": block.splitlines()
+    f"{name}-{number}": block.splitlines()
+    for name, page in PAGES.items()
+    for number, block in enumerate(re.findall(r"```sh\n(.*?)```", page, re.DOTALL))
+    if re.search(r"^(tensorferry|llama-)", block, re.MULTILINE)
+}-{number}": block.splitlines()
     for page in [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))]
     for number, block in enumerate(re.findall(r"```sh\n(.*?)```", page.read_text(), re.DOTALL))
     if re.search(r"^(tensorferry|llama-)", block, re.MULTILINE)

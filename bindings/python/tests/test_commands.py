@@ -160,10 +160,41 @@ def test_ctrl_c_ends_the_script_as_it_does_the_binary() -> None:
     assert (child.returncode, os.listdir("out")) == (2, [])
 
 
-def test_the_manuals_python_runs() -> None:
+@pytest.mark.parametrize("released", [False, True])
+def test_the_manuals_python_runs(released: bool) -> None:
     os.symlink(REPOSITORY / "samples", "samples")
-    pages = [REPOSITORY / "README.md", REPOSITORY / "docs/python.md"]
-    blocks = [block for page in pages for block in re.findall(r"```python\n(.*?)```", page.read_text(), re.S)]
+    names = ["README.md", "docs/python.md"]
+    text = "".join((REPOSITORY / name).read_text() for name in names)
+    if released:
+        release = (REPOSITORY / "tests/release").read_text().strip()
+        text = subprocess.check_output(["git", "show", *(f"{release}:{name}" for name in names)], cwd=REPOSITORY, text=True)
+    blocks = re.findall(r"```python\n(.*?)```", text, re.S)
     assert blocks
     for block in blocks:
         exec(block, {})
+
+
+def test_a_quantised_model_is_merged_and_remapped_without_a_file() -> None:
+    sample, v = REPOSITORY / "samples/tiny-llama", "model.layers.0.self_attn.v_proj"
+    shutil.copytree(sample, "gptq")
+    tensors: dict[str, object] = {name: it for name, it in tensorferry.open(sample).items() if name != f"{v}.weight"}
+    # Each weight is (131 - 128) / 4.
+    tensors[f"{v}.qweight"] = np.full((8, 64), 131, np.uint8).view(np.int32)
+    tensors[f"{v}.qzeros"] = np.full((1, 16), 127, np.uint8).view(np.int32)
+    tensors[f"{v}.scales"] = np.full((1, 16), 0.25, np.float16)
+    tensorferry.save(tensors, "gptq/model.safetensors")
+    Path("gptq/quantize_config.json").write_text('{"bits": 8, "group_size": 32}')
+    pair = {f"{v}.lora_A.weight": np.ones((1, 32), np.float32), f"{v}.lora_B.weight": np.ones((16, 1), np.float32)}
+    tensorferry.save(pair, "adapter/adapter_model.safetensors")
+    Path("adapter/adapter_config.json").write_text('{"peft_type": "LORA", "r": 1, "lora_alpha": 0.001}')
+
+    merged = tensorferry.open("gptq").transform(lora="adapter")
+    assert merged.config is not None and merged.config["model_type"] == "llama"
+    values = merged.transform(recipe="llama")["blk.0.attn_v.weight"].numpy()
+    assert (values == np.float32(0.75) + np.float32(0.001)).all()
+    assert sorted(os.listdir()) == ["adapter", "gptq"]
+
+    tensorferry.save(merged, "saved/")
+    assert tensorferry.open("saved")[f"{v}.weight"].dtype == "bf16"
+    with pytest.raises(tensorferry.Error, match="`lora_scale` has no adapter"):
+        merged.transform(lora_scale=2)

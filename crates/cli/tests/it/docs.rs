@@ -66,6 +66,22 @@ fn the_manual_shows_real_output() {
 }
 
 #[test]
+#[ignore = "`.ci/compatibility` gives it the release's pages"]
+fn the_released_manual_has_no_command_that_now_fails() {
+    let folder = std::path::PathBuf::from(std::env::var_os("RELEASED_MANUAL").unwrap());
+    let pages = folder.join("docs").read_dir().unwrap().map(|entry| entry.unwrap().path());
+    let errors = |page: &str| page.lines().filter(|line| line.starts_with("error:")).count();
+    let mut commands = 0;
+    for path in pages.chain([folder.join("README.md")]) {
+        let written = fs::read_to_string(&path).unwrap();
+        let (real, count) = replay(&written);
+        assert_eq!(errors(&real), errors(&written), "{}\n{real}", path.display());
+        commands += count;
+    }
+    assert!(commands >= 10);
+}
+
+#[test]
 fn the_readmes_first_command_converts_the_sample() {
     let readme = fs::read_to_string(repository("README.md")).unwrap();
     let args =

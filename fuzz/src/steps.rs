@@ -5,8 +5,8 @@
 
 use std::sync::Arc;
 
-use tensorferry_store::{Files, Model};
 use tensorferry_store::{Checkpoint, DType, Tensor, TensorMap};
+use tensorferry_store::{Files, Model};
 
 use crate::{MemoryFolder, limits};
 

@@ -15,11 +15,10 @@ mod _native {
     use std::ffi::OsString;
 
     use pyo3::prelude::*;
-    
 
+    use crate::worker;
     #[pymodule_export]
     use crate::{model::Model, tensor::Tensor};
-    use crate::worker;
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
@@ -32,7 +31,11 @@ mod _native {
 
     /// Runs a command on files, or on a `model`, and gives its report as JSON.
     #[pyfunction]
-    fn call(py: Python<'_>, args: Vec<OsString>, model: Option<PyRef<'_, Model>>) -> PyResult<String> {
+    fn call(
+        py: Python<'_>,
+        args: Vec<OsString>,
+        model: Option<PyRef<'_, Model>>,
+    ) -> PyResult<String> {
         let input = model.map(|model| model.0.clone());
         worker::run(py, move |opener, control| {
             Ok(tensorferry_cli::call(args, input, opener, control)?.to_string())

@@ -55,7 +55,9 @@ impl Model {
     /// The text of its own `config.json`.
     fn config(&self, py: Python<'_>) -> PyResult<Option<String>> {
         let (files, limits) = (self.0.files.own(), self.0.limits.clone());
-        worker::run(py, move |_, _| files.open("config.json")?.map(|it| it.read_text(&limits)).transpose())
+        worker::run(py, move |_, _| {
+            files.open("config.json")?.map(|it| it.read_text(&limits)).transpose()
+        })
     }
 
     #[getter]

@@ -54,7 +54,10 @@ pub(crate) fn run<T: Send + 'static>(
 
 fn opener<T: Send + 'static>(events: Sender<Event<T>>) -> Opener {
     Opener::new().on_notice(move |notice| {
-        let _ = events.send(Event::Notice(notice.code().to_owned(), tensorferry_cli::Spelling::Keywords.text(&notice.message)));
+        let _ = events.send(Event::Notice(
+            notice.code().to_owned(),
+            tensorferry_cli::Spelling::Keywords.text(&notice.message),
+        ));
     })
 }
 

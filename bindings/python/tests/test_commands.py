@@ -5,6 +5,7 @@ import json
 import os
 import pickle
 import re
+import shutil
 import signal
 import struct
 import subprocess
@@ -13,9 +14,10 @@ import threading
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pytest
 import tensorferry
-from tensorferry import _commands
+from tensorferry import _options
 
 REPOSITORY = Path(__file__).parents[3]
 LLAMA, CHECKPOINT = REPOSITORY / "samples/tiny-llama", REPOSITORY / "samples/checkpoint.pt"
@@ -80,10 +82,10 @@ def test_convert_writes_the_commands_bytes(source: Path, keywords: dict[str, Any
 @pytest.mark.parametrize(
     ("command", "options"),
     [
-        ("convert", _commands.ConvertOptions),
-        ("inspect", _commands.InspectOptions),
-        ("diff", _commands.DiffOptions),
-        ("infer", _commands.PairOptions),
+        ("convert", _options.ConvertOptions),
+        ("inspect", _options.InspectOptions),
+        ("diff", _options.DiffOptions),
+        ("infer", _options.PairOptions),
     ],
 )
 def test_each_flag_is_a_keyword(command: str, options: Any) -> None:

@@ -61,9 +61,13 @@ impl Spelling {
         let field = path.rsplit('.').next()?;
         let name = FLAGS.iter().find(|(known, _)| *known == field).map_or(field, |(_, flag)| flag);
         let command = Cli::command();
-        command.find_subcommand("convert")?.get_arguments().find(|it| it.get_id() == name)?;
+        let flag = name.replace('_', "-");
+        command
+            .find_subcommand("convert")?
+            .get_arguments()
+            .find(|it| it.get_long() == Some(&flag))?;
         let (name, separator) = match self {
-            Self::Flags => (format!("--{}", name.replace('_', "-")), " "),
+            Self::Flags => (format!("--{flag}"), " "),
             Self::Keywords if name == "with" => ("with_".to_owned(), "="),
             Self::Keywords => (name.to_owned(), "="),
         };

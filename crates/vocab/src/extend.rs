@@ -23,6 +23,8 @@ pub struct Extended {
     pub files: Vec<(String, Vec<u8>)>,
     /// The new number of tokens.
     pub size: usize,
+    /// The ids of the tokens that were asked for, and then the pad token's if that was added.
+    pub ids: Vec<usize>,
 }
 
 /// Adds special tokens to the tokenizer in `folder`, as transformers' method of the same name does.
@@ -55,7 +57,7 @@ pub fn add_special_tokens(
         .filter(|&id| id >= own);
     let mut entries: BTreeMap<usize, &str> =
         named.map(|id| (id, base.tokens[id].text.as_str())).collect();
-    for text in wanted {
+    for &text in &wanted {
         let id = *ids.entry(text).or_insert(len);
         len = len.max(id + 1);
         entries.insert(id, text);
@@ -79,7 +81,7 @@ pub fn add_special_tokens(
         file(SPECIAL_TOKENS_MAP, &configs.special_tokens)?,
         file(ADDED_TOKENS, &configs.added_tokens)?,
     ]);
-    Ok(Extended { files, size: len })
+    Ok(Extended { files, size: len, ids: wanted.iter().map(|text| ids[text]).collect() })
 }
 
 fn file(name: &str, content: &impl Serialize) -> Result<(String, Vec<u8>)> {

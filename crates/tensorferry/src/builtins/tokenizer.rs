@@ -164,6 +164,7 @@ fn add_special_tokens(call: &Call<'_>) -> Result<Built> {
     let extended = tensorferry_vocab::add_special_tokens(folder(call)?, &tokens, pad, call.limits)?;
     let mut built = Built::default();
     built.values.insert("size", extended.size as u64);
+    built.values.insert("ids", numbers(&extended.ids));
     built.files = extended.files;
     Ok(built)
 }

@@ -59,3 +59,13 @@ fn every_list_of_added_tokens_is_extended() {
     assert_eq!(json["model"], original.json("tokenizer.json")["model"]);
     assert_eq!(files.0["chat_template.jinja"], b"{{ text }}");
 }
+
+#[test]
+fn the_ids_are_those_of_the_tokens_and_of_an_added_pad_token() {
+    let ids = |files: &Files| {
+        let tokens = ["<image>", "</s>"];
+        add_special_tokens(files, &tokens, Some("<PAD>"), &Limits::default()).unwrap().ids
+    };
+    assert_eq!(ids(&Files::fixture("llama")), [310, 2, 311]);
+    assert_eq!(ids(&Files::fixture("llama").config(json!({"pad_token": "<unk>"}))), [310, 2]);
+}

@@ -8,12 +8,11 @@ mod inspect;
 mod llama;
 mod pairs;
 mod parts;
+mod ports;
 mod publishing;
 mod released;
-mod scripts;
 mod training;
 mod values;
-mod vision_language;
 mod whisper;
 
 use std::path::{Path, PathBuf};

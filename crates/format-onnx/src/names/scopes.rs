@@ -20,8 +20,17 @@ use super::{LONGEST_PATH, parameter, split_parameter};
 use crate::graph::{Links, Operand};
 use crate::proto::Node;
 
-/// The node's scope, if its name has one. The top module's is empty.
+/// The node's scope, if it has the name that the exporter gave it. The top module's is empty.
+///
+/// An optimiser makes its nodes' names from older ones, as in `/fc/MatMul/MatMulAddFusion`.
 pub(super) fn of(node: &Node) -> Option<&str> {
+    let scope = apparent_scope(node)?;
+    let own = split_scope(&node.name).1;
+    (own == node.op || first_call(own) == Some(&node.op)).then_some(scope)
+}
+
+/// What comes before the last part of the node's name, whoever gave that.
+fn apparent_scope(node: &Node) -> Option<&str> {
     if !node.name.starts_with('/') || node.name.len() > LONGEST_PATH {
         return None;
     }
@@ -90,7 +99,7 @@ impl<'a> Scopes<'a> {
         // The scope that takes each parameter, or `None` if several do.
         let mut takers: HashMap<&str, Option<&str>> = HashMap::new();
         for node in &links.model.nodes {
-            let Some(scope) = of(node) else { continue };
+            let Some(scope) = apparent_scope(node) else { continue };
             let is_bias = |operand: Operand| split_parameter(operand.name).1 == "bias";
             let adds_bias = node.is("Add") && links.operands(node).any(is_bias);
             if !(adds_bias || node.is("Cast") || node.is("Constant")) {

@@ -93,6 +93,14 @@ fn a_gemm_says_which_way_its_weight_lies() {
 }
 
 #[test]
+fn an_optimisers_node_has_no_scope() {
+    let fused = |inputs| node_with("Gemm", "/fc/MatMul/MatMulAddFusion", inputs, Vec::new());
+    let tensors = [weight("1", &[2, 3]), weight("fc.bias", &[3])].concat();
+    assert_eq!(matrices(&[fused(&["x", "1", "fc.bias"]), tensors.clone()]), "fc.weight");
+    assert_eq!(matrices(&[fused(&["x", "1"]), tensors]), "1");
+}
+
+#[test]
 fn another_modules_bias_does_not() {
     let head = [linear("/head/decoder", 1), bias("/head/decoder", "head.bias")];
     assert_eq!(matrices(&head), "head.decoder.weight");

@@ -176,7 +176,7 @@ def test_a_recovered_name_is_the_one_in_torch(tmp_path, kind, dynamo):
     state, recovered = model.state_dict(), ours.keys() - in_file
     assert recovered
     for name in ours.keys() & state.keys() | recovered:
-        assert torch.equal(ours[name], state[name].T if name in recovered else state[name]), name
+        assert torch.equal(ours[name], state[name]), name
     linear = {name for name, tensor in state.items() if tensor.ndim == 2 and "_embeddings" not in name}
     assert linear - ours.keys() == UNNAMED.get((kind, dynamo), set())
 
@@ -215,7 +215,8 @@ def test_a_published_model_has_every_tensor_that_the_onnx_package_finds(
     assert all(ours[name] == expected[name] for name in ours.keys() & expected.keys())
     new, old = ours.keys() - expected.keys(), expected.keys() - ours.keys()
     assert len(new) == len(old) == recovered
-    assert {ours[name] for name in new} == {expected[name] for name in old}
+    as_stored = {described(output[name].T.contiguous() if output[name].ndim == 2 else output[name]) for name in new}
+    assert as_stored == {expected[name] for name in old}
 
     report = inspect(source)
     left_out = ours.keys() - {tensor["name"] for tensor in report["tensors"]}
@@ -231,13 +232,11 @@ def minilm():
     return download(MINILM, "onnx/model.onnx") / "onnx/model.onnx", original / "model.safetensors"
 
 
-def test_diff_explains_minilms_linear_weights_as_transposed(minilm):
+def test_diff_finds_minilms_weights_equal_to_their_sources(minilm):
     report = json.loads(fail("diff", *minilm, "--json").stdout)
     assert (report["only_in_a"], report["only_in_b"]) == ([], ["pooler.dense.bias", "pooler.dense.weight"])
-    differing = {tensor["name"] for tensor in report["tensors"] if not tensor["same"]}
-    assert len(differing) == 36
-    findings = {(f["a"], f["b"], *f["causes"], f["relative_error"]) for f in report["findings"]}
-    assert findings == {(name, name, "transposed", 0) for name in differing}
+    assert len(report["tensors"]) == 102
+    assert all(tensor["same"] for tensor in report["tensors"])
 
 
 def test_infer_gives_the_recipe_back_to_minilms_own_weights(tmp_path, minilm):

@@ -172,9 +172,12 @@ pub(crate) struct Convert {
     /// Override one of the recipe's variables
     #[arg(long, value_name = "NAME=VALUE", value_parser = pair, help_heading = "Recipe")]
     pub(crate) set: Vec<(String, String)>,
-    /// Go on, with a warning for each, though tensors are missing or mis-shaped
-    #[arg(long, help_heading = "Recipe")]
+    /// Write a model that lacks something, such as one rank's tensors or some that a recipe wants
+    #[arg(long, help_heading = "Refusals")]
     pub(crate) allow_incomplete: bool,
+    /// Write a file that its runtime is known to compute wrongly, or that ruins the weights
+    #[arg(long, help_heading = "Refusals")]
+    pub(crate) allow_inexact: bool,
 
     /// Print the plan and write nothing
     #[arg(long)]

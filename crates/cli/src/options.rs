@@ -34,6 +34,7 @@ impl Convert {
         options.with = self.with.iter().map(|(name, path)| (name.clone(), path.into())).collect();
         options.set.clone_from(&self.set);
         options.allow_incomplete = self.allow_incomplete;
+        options.allow_inexact = self.allow_inexact;
 
         options.dtype.clone_from(&self.dtype);
         options.allow_overflow = self.allow_overflow;

@@ -8,9 +8,7 @@
 //!
 //! // The file calls this weight `onnx::MatMul_` and a number, and stores it as [in, out].
 //! let weight = model.tensor("blocks.0.up.weight")?;
-//! assert_eq!(weight.shape(), [4, 6]);
-//! let as_in_torch = weight.permute(&[1, 0])?.to_vec::<f32>()?;
-//! # assert_eq!(as_in_torch.len(), 24);
+//! assert_eq!(weight.shape(), [6, 4]);
 //! # Ok::<(), tensorferry_onnx::Error>(())
 //! ```
 //!
@@ -26,9 +24,8 @@
 //! # Names
 //!
 //! torch's exporters drop the name of a weight that they transpose or fold. Where the graph shows which
-//! layer the weight belongs to, it is listed as `LAYER.weight`, with a notice. **Only the name is restored.**
-//! A `MatMul`'s weight stays `[in, out]`, the transpose of torch's, and a batch norm stays folded into
-//! its convolution.
+//! layer the weight belongs to, it is listed as `LAYER.weight`, with a notice. A `MatMul`'s weight is then
+//! transposed back to torch's `[out, in]`. A batch norm stays folded into its convolution.
 //!
 //! # Metadata
 //!

@@ -21,6 +21,8 @@ struct Entry {
     graph: usize,
     /// The index in [`Model::tensors`].
     tensor: usize,
+    /// Whether the file has the transpose of what this name stood for.
+    is_transposed: bool,
 }
 
 pub(crate) fn checkpoint(
@@ -70,21 +72,31 @@ pub(crate) fn checkpoint(
 fn entries(links: &Links, recovered: &[Recovered]) -> Vec<Entry> {
     let mut entries = Vec::new();
     let mut renamed = HashSet::new();
-    for Recovered { tensor, name, .. } in recovered {
+    for Recovered { tensor, name, is_transposed } in recovered {
         let graph = links.model.tensors[*tensor].graph;
-        entries.push(Entry { name: name.clone(), graph, tensor: *tensor });
+        entries.push(Entry {
+            name: name.clone(),
+            graph,
+            tensor: *tensor,
+            is_transposed: *is_transposed,
+        });
         renamed.insert(*tensor);
     }
     for (tensor, stored) in links.model.tensors.iter().enumerate() {
         let name = &stored.tensor.name;
         if !renamed.contains(&tensor) || !is_generated(name) {
-            entries.push(Entry { name: name.clone(), graph: stored.graph, tensor });
+            entries.push(Entry {
+                name: name.clone(),
+                graph: stored.graph,
+                tensor,
+                is_transposed: false,
+            });
         }
     }
     for alias in &links.aliases {
         if !is_generated(alias.name) {
             let (name, graph) = (alias.name.to_owned(), alias.graph);
-            entries.push(Entry { name, graph, tensor: alias.tensor });
+            entries.push(Entry { name, graph, tensor: alias.tensor, is_transposed: false });
         }
     }
     entries.sort_by_key(|entry| entry.tensor);
@@ -98,7 +110,7 @@ fn leave_out_small_constants(entries: &mut Vec<Entry>, links: &Links) -> Option<
         return None;
     }
     let message = format!(
-        "left out {} of the graph, such as shapes and scalars; `--root .` takes them too",
+        "left out {} of the graph, such as shapes and scalars; `options.opener.root = .` takes them too",
         count(before - entries.len(), "small constant"),
     );
     Some(Notice::note(message).with_code("onnx-constants-left-out"))
@@ -166,7 +178,9 @@ fn tensors(
         let tensor = data::tensor(&model.tensors[tied[0].tensor].tensor, source, files)
             .map_err(|error| error.in_tensor(&tied[0].name))?;
         for entry in tied {
-            tensors.insert(&entry.name, tensor.clone())?;
+            let listed =
+                if entry.is_transposed { tensor.permute(&[1, 0]) } else { Ok(tensor.clone()) };
+            tensors.insert(&entry.name, listed.map_err(|error| error.in_tensor(&entry.name))?)?;
             if tensor.check_readable().is_ok() {
                 listed_bytes = listed_bytes.saturating_add(tensor.byte_len());
             }

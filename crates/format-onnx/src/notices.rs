@@ -24,10 +24,10 @@ pub(crate) fn of_names<'a>(
     };
     if let Some((count, names)) = recovered(true) {
         let message = format!(
-            "recovered the name of {count} from the graph, but not torch's layout; these linear \
-             weights stay transposed, [in, out], as ONNX stores them: {names}"
+            "recovered the name of {count} from the graph, and turned these linear weights back from \
+             [in, out] to torch's [out, in]: {names}"
         );
-        notices.push(Notice::warning(message).with_code("onnx-weights-transposed"));
+        notices.push(Notice::note(message).with_code("onnx-weights-transposed"));
     }
     if let Some((count, names)) = recovered(false) {
         let message = format!(

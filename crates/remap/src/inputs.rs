@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use indexmap::IndexMap;
-use tensorferry_store::{DType, Folder, Limits, Model, Source, Tensor, TensorStore};
+use tensorferry_store::{Allowed, DType, Folder, Limits, Model, Source, Tensor, TensorStore};
 
 /// The name by which a recipe knows its main input.
 pub(crate) const MAIN: &str = "input";
@@ -90,7 +90,7 @@ pub struct Inputs<'a> {
     pub(crate) further: IndexMap<String, Input<'a>>,
     pub(crate) settings: IndexMap<String, String>,
     pub(crate) dtype: Option<String>,
-    pub(crate) allow_incomplete: bool,
+    pub(crate) allowed: Allowed,
     pub(crate) allow_overflow: bool,
     pub(crate) limits: Limits,
 }
@@ -105,7 +105,7 @@ impl<'a> Inputs<'a> {
             further: IndexMap::new(),
             settings: IndexMap::new(),
             dtype: None,
-            allow_incomplete: false,
+            allowed: Allowed::default(),
             allow_overflow: false,
         }
     }
@@ -136,7 +136,14 @@ impl<'a> Inputs<'a> {
     /// Makes missing and mis-shaped tensors warnings, and leaves them out.
     #[must_use]
     pub fn allow_incomplete(mut self, allow: bool) -> Self {
-        self.allow_incomplete = allow;
+        self.allowed.incomplete = allow;
+        self
+    }
+
+    /// Makes it a warning that the output's runtime will compute something else than the input's.
+    #[must_use]
+    pub fn allow_inexact(mut self, allow: bool) -> Self {
+        self.allowed.inexact = allow;
         self
     }
 

@@ -1,12 +1,11 @@
 //! What every format's reader takes and gives.
 
-use std::borrow::Cow;
-use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
-use crate::text::printable;
-use crate::{Error, Limits, Metadata, PlainValues, Result, Source, Tensor, TensorMap, TensorStore};
+use crate::{
+    Error, Limits, Metadata, Notice, PlainValues, Result, Source, Tensor, TensorMap, TensorStore,
+};
 
 /// How to read a checkpoint.
 #[derive(Clone, Debug, Default)]
@@ -53,7 +52,7 @@ impl ReadOptions {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Checkpoint {
-    /// The format: `safetensors`, `torch`, `paddle`, `gguf`, `ggml`, `npz` or `npy`.
+    /// The format: `safetensors`, `torch`, `paddle`, `gguf`, `ggml`, `npz`, `npy` or `onnx`.
     pub format: &'static str,
     /// Which kind of that format, for people: `zip`, `version 3, big-endian`. May be empty.
     pub variant: String,
@@ -101,59 +100,6 @@ impl TensorStore for Checkpoint {
 
     fn get(&self, name: &str) -> Option<Tensor> {
         self.tensors.get(name)
-    }
-}
-
-/// How much a [`Notice`] matters.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum NoticeKind {
-    /// Expected, but not to be done silently.
-    Note,
-    /// The result may not be what the user wants.
-    Warning,
-}
-
-/// Something that the user should be told. Libraries return these and never print.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub struct Notice {
-    /// How much it matters.
-    pub kind: NoticeKind,
-    /// One line, in lower case and without a full stop.
-    pub message: String,
-    code: Cow<'static, str>,
-}
-
-impl Notice {
-    /// A [`NoticeKind::Note`].
-    pub fn note(message: impl Into<String>) -> Self {
-        Self { kind: NoticeKind::Note, message: message.into(), code: "other".into() }
-    }
-
-    /// A [`NoticeKind::Warning`].
-    pub fn warning(message: impl Into<String>) -> Self {
-        Self { kind: NoticeKind::Warning, message: message.into(), code: "other".into() }
-    }
-
-    /// Sets the [`code`](Self::code).
-    #[must_use]
-    pub fn with_code(mut self, code: impl Into<Cow<'static, str>>) -> Self {
-        self.code = code.into();
-        self
-    }
-
-    /// What it is about, such as `untied`. The message may be reworded in a later release, and
-    /// the code will not be, so programs should match this. It is `other` if none was set.
-    pub fn code(&self) -> &str {
-        &self.code
-    }
-}
-
-/// The message, safe to print.
-impl fmt::Display for Notice {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&printable(&self.message))
     }
 }
 

@@ -29,6 +29,7 @@ pub mod json;
 mod limits;
 mod metadata;
 mod model;
+mod notice;
 mod plain;
 mod scratch;
 #[cfg(feature = "json")]
@@ -42,7 +43,7 @@ pub mod text;
 mod workers;
 mod write;
 
-pub use checkpoint::{Callable, Checkpoint, Checksum, Notice, NoticeKind, Outline, ReadOptions};
+pub use checkpoint::{Callable, Checkpoint, Checksum, Outline, ReadOptions};
 pub use dtype::{BlockType, DType};
 pub use element::{Element, Scalar};
 pub use error::{Error, ErrorKind, Result};
@@ -50,6 +51,7 @@ pub use half;
 pub use limits::{Limit, Limits};
 pub use metadata::{Array, Metadata, Value};
 pub use model::{Files, Model, Origin, OutputHints};
+pub use notice::{Allowed, Flaw, Notice, NoticeKind};
 pub use plain::PlainValues;
 #[doc(hidden)]
 pub use plain::{Plain, PlainFile, PlainObject};

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use tensorferry_quant::Imatrix;
 use tensorferry_remap::Inputs;
-use tensorferry_store::{DType, Error, Model, Result, Tensor, Workers};
+use tensorferry_store::{Allowed, DType, Error, Model, Result, Tensor, Workers};
 
 use crate::MetadataEdit;
 
@@ -36,8 +36,8 @@ pub struct Request {
     pub lora_scale: f64,
     /// Lets a cast turn finite values infinite.
     pub allow_overflow: bool,
-    /// Lets the model lack something.
-    pub allow_incomplete: bool,
+    /// The flaws that the output may have.
+    pub allowed: Allowed,
     /// The threads for what has to be read while planning.
     pub workers: Workers,
 }
@@ -54,11 +54,19 @@ pub struct ImatrixFile {
 impl Request {
     /// `model` as a recipe's input, with what the request says to recipes but for its variables.
     pub fn inputs<'a>(&self, model: &'a Model) -> Inputs<'a> {
-        let inputs = Inputs::new(model).allow_incomplete(self.allow_incomplete);
+        let inputs = Inputs::new(model)
+            .allow_incomplete(self.allowed.incomplete)
+            .allow_inexact(self.allowed.inexact);
         match &self.dtype {
             Some(dtype) => inputs.dtype(dtype),
             None => inputs,
         }
+    }
+
+    /// `model`, unless it has a flaw that is not allowed.
+    pub fn accept(&self, model: Model) -> Result<Model> {
+        self.allowed.check(&model.notices).map_err(|error| error.in_file(model.path()))?;
+        Ok(model)
     }
 
     /// `tensor` as `dtype`.

@@ -27,6 +27,8 @@ pub enum Format {
     Npy,
     /// numpy's archive of named arrays, which JAX and MLX also write.
     Npz,
+    /// An ONNX model's weights, which are read and never written.
+    Onnx,
     /// PyTorch's `torch.save`.
     Torch,
     /// PaddlePaddle's `paddle.save`.
@@ -168,6 +170,23 @@ static TABLE: &[Row] = &[
             }
         ),
         ..Row::new(Format::Npz, "npz", "weights.npz")
+    },
+    Row {
+        extensions: &["onnx"],
+        codec: codec!(
+            "onnx",
+            Codec {
+                sniff: tensorferry_onnx::sniff,
+                read: tensorferry_onnx::read,
+                layout: |_, _| {
+                    let error =
+                        Error::unsupported("ONNX is a graph, which weights alone do not make");
+                    Err(error.with_help("write safetensors, and export that with its framework"))
+                },
+                sharding: Sharding::Indexed,
+            }
+        ),
+        ..Row::new(Format::Onnx, "onnx", "model.onnx")
     },
     Row {
         extensions: &["pt", "pth", "ckpt", "bin"],

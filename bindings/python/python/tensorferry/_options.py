@@ -38,6 +38,7 @@ class TransformOptions(TypedDict, total=False):
     with_: Pairs | None
     set: Pairs | None
     allow_incomplete: bool
+    allow_inexact: bool
 
 
 class ConvertOptions(TransformOptions, ReadOptions, total=False):

@@ -9,19 +9,19 @@ use crate::build::*;
 use crate::{fixture, notice, read, seeded, sorted_names, values};
 
 #[test]
-fn both_of_torchs_exporters_give_the_layers_names_in_the_stored_layout() {
+fn both_of_torchs_exporters_give_the_layers_names_and_torchs_layout() {
     for file in ["torchscript.onnx", "dynamo.onnx"] {
         let model = open(fixture(file)).unwrap();
         for (name, shape, first) in [
-            ("blocks.0.up.weight", [4, 6], 600),
-            ("blocks.0.down.1.weight", [6, 4], 700),
-            ("blocks.1.up.weight", [4, 6], 1100),
-            ("blocks.1.down.1.weight", [6, 4], 1200),
+            ("blocks.0.up.weight", [6, 4], 600),
+            ("blocks.0.down.1.weight", [4, 6], 700),
+            ("blocks.1.up.weight", [6, 4], 1100),
+            ("blocks.1.down.1.weight", [4, 6], 1200),
         ] {
             let weight = model.tensor(name).unwrap();
             assert_eq!(weight.shape(), shape);
             let in_torch = Vec::from_iter((first..first + 24u16).map(f32::from));
-            assert_eq!(weight.permute(&[1, 0]).unwrap().to_vec::<f32>().unwrap(), in_torch);
+            assert_eq!(weight.to_vec::<f32>().unwrap(), in_torch);
         }
         let message = notice(&model, "onnx-weights-transposed");
         assert!(message.contains("4 tensors") && message.contains("[in, out]"), "{message}");
@@ -167,7 +167,7 @@ proptest! {
         graph.extend(layers.iter().zip(&named).map(|((scope, _), name)| add(scope, name)));
         let model = read(&model(&graph))?;
         for rows in 1..=4 {
-            prop_assert!(model.tensors.iter().any(|(_, tensor)| tensor.shape() == [rows, 3]));
+            prop_assert!(model.tensors.iter().any(|(_, tensor)| tensor.shape() == [rows, 3] || tensor.shape() == [3, rows]));
         }
         for name in named {
             prop_assert_eq!(model.tensor(name)?.shape().to_vec(), [3]);

@@ -1,6 +1,6 @@
 //! A recipe's `[[check]]`s, which run before any rule.
 
-use tensorferry_store::{Error, Notice, NoticeKind, Result};
+use tensorferry_store::{Error, Notice, Result};
 
 use super::scope::Scope;
 
@@ -22,11 +22,9 @@ pub(super) fn run(scope: &Scope<'_>, notices: &mut Vec<Notice>) -> Result<()> {
             Some(help) => format!("{message}; {help}"),
             None => message,
         };
-        let notice = if level == NoticeKind::Note {
-            Notice::note(message)
-        } else {
-            Notice::warning(message)
-        };
+        let notice = level(message);
+        let refusal = scope.inputs.allowed.check(std::slice::from_ref(&notice));
+        refusal.map_err(|error| error.in_file(&scope.inputs.main.name))?;
         notices.push(match &check.name {
             Some(name) => notice.with_code(format!("check:{name}")),
             None => notice.with_code("check"),

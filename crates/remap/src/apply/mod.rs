@@ -141,6 +141,7 @@ impl Recipe {
             return Err(error.in_file(self.name()));
         }
         let notices = Vec::from_iter(IndexSet::<Notice>::from_iter(notices));
+        inputs.allowed.check(&notices).map_err(|error| error.in_file(&inputs.main.name))?;
         for output in &mut outputs {
             output.notices.extend_from_slice(&notices);
             output.dropped.extend_from_slice(&dropped);
@@ -187,7 +188,7 @@ impl Run<'_> {
             let unused = names.filter(|name| !taken.contains(name));
             self.gaps.unused.extend(unused.map(|name| qualified(input, name)));
         }
-        let (input, tolerated) = (&inputs.main.name, inputs.allow_incomplete);
+        let (input, tolerated) = (&inputs.main.name, inputs.allowed.incomplete);
         self.notices.extend(self.gaps.into_warnings(input, recipe.name(), tolerated)?);
 
         self.dropped.retain(|name| !self.used.contains(name));

@@ -22,7 +22,7 @@ const TOP_KEYS: &[&str] =
 const BY_NAME: &[&str] = &["vars", "ranges", "builtins", "metadata", "files", "inputs", "rename"];
 /// Of each of these, a table has one, so that an amendment with one removes the others.
 const ALTERNATIVES: &[&[&str]] =
-    &[&["error", "warning", "note"], &["to", "drop"], &["fallback", "copy"], &section::TYPES];
+    &[section::CHECK_LEVELS, &["to", "drop"], &["fallback", "copy"], &section::TYPES];
 
 /// A recipe with all that it inherits written into it.
 #[derive(Clone, Debug, Default)]

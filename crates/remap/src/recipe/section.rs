@@ -1,7 +1,7 @@
 //! Everything that describes one output: how it is written in TOML.
 
 use indexmap::IndexMap;
-use tensorferry_store::{NoticeKind, Result};
+use tensorferry_store::{Notice, Result};
 
 use super::formula::{Expr, Text};
 use super::keys::Key;
@@ -83,12 +83,17 @@ pub(crate) struct BuiltinCall {
     pub(crate) args: IndexMap<String, Expr>,
 }
 
+/// The keys under which a check can have its message, the gravest first.
+pub(super) const CHECK_LEVELS: &[&str] = &["error", "incomplete", "inexact", "warning", "note"];
+
+type Level = fn(String) -> Notice;
+
 #[derive(Clone, Debug)]
 pub(crate) struct Check {
     pub(crate) name: Option<String>,
     pub(crate) that: Expr,
-    /// `None` is an error.
-    pub(crate) level: Option<NoticeKind>,
+    /// Makes what a failure gives. `None` is an error.
+    pub(crate) level: Option<Level>,
     pub(crate) message: Text,
     pub(crate) help: Option<Text>,
 }
@@ -202,9 +207,14 @@ fn read_call(entry: &Entry) -> Result<BuiltinCall> {
 }
 
 fn read_check(node: &Node) -> Result<Check> {
-    let table = node.table(&["name", "that", "error", "warning", "note", "help"])?;
-    table.at_most_one(&["error", "warning", "note"])?;
-    let levels = [("warning", NoticeKind::Warning), ("note", NoticeKind::Note)];
+    let table = node.table(&[&["name", "that", "help"], CHECK_LEVELS].concat())?;
+    table.at_most_one(CHECK_LEVELS)?;
+    let levels: [(_, Level); 4] = [
+        ("incomplete", Notice::incomplete),
+        ("inexact", Notice::inexact),
+        ("warning", Notice::warning),
+        ("note", Notice::note),
+    ];
     let level = levels.into_iter().find(|(key, _)| table.node(key).is_some());
     Ok(Check {
         name: table.get("name", Node::string)?,

@@ -45,7 +45,8 @@ impl<'a> Job<'a> {
         request.metadata.clone_from(&options.metadata);
         request.lora_scale = options.lora_scale;
         request.allow_overflow = options.allow_overflow;
-        request.allow_incomplete = options.allow_incomplete;
+        request.allowed.incomplete = options.allow_incomplete;
+        request.allowed.inexact = options.allow_inexact;
         request.workers = options.writer.workers().clone();
         let job = Self { options, opener, recipes, request };
         job.check()?;

@@ -71,6 +71,7 @@ pub fn transform(model: &Model, options: &ConvertOptions) -> Result<Model> {
         let error = Error::invalid("the recipe makes several models");
         return Err(error.with_help("write them to a folder"));
     };
+    let model = request.accept(model)?;
     match &request.dtype {
         Some(name) => model.rounded(Some(name.parse()?)),
         None => Ok(model),
@@ -96,6 +97,8 @@ impl Conversion {
             pipeline::plan(model, &job, &destination, &mut draft)?;
         }
         draft.conclude(options);
+        let allowed = job.request().allowed.check(&draft.report.notices);
+        allowed.map_err(|error| error.in_file(model.path()))?;
         Ok(Self { draft, writer: options.writer.clone() })
     }
 

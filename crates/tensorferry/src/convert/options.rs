@@ -54,8 +54,11 @@ pub struct ConvertOptions {
     pub set: Vec<(String, String)>,
     /// The built-ins that the recipe may call. By default, [`builtins`](crate::builtins()).
     pub builtins: Builtins,
-    /// Makes missing and mis-shaped tensors warnings, and leaves them out.
+    /// Writes a model that lacks something, such as one rank's tensors or some that a recipe wants.
     pub allow_incomplete: bool,
+    /// Writes a file that its runtime is known to compute wrongly on ordinary input, or that ruins
+    /// the weights.
+    pub allow_inexact: bool,
     /// Changes to the output's metadata, in order.
     pub metadata: Vec<MetadataEdit>,
     /// Puts torch or Paddle output under this key.
@@ -97,6 +100,7 @@ impl Default for ConvertOptions {
             set: Vec::new(),
             builtins: crate::builtins(),
             allow_incomplete: false,
+            allow_inexact: false,
             metadata: Vec::new(),
             wrap: None,
             keep_values: false,

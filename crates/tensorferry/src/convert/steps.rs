@@ -32,13 +32,18 @@ const FROM_META: &str = "meta";
 const VALUES_LEFT_OUT: [&str; 3] = ["outside-root", "plain-values-left-out", "inside-objects"];
 
 /// Runs every step on `model`.
-pub(super) fn run(model: Model, chain: &mut Chain<'_>) -> Result<Model> {
-    STEPS.iter().try_fold(model, |model, step| step(model, chain))
+pub(super) fn run(mut model: Model, chain: &mut Chain<'_>) -> Result<Model> {
+    for step in STEPS {
+        // A flaw is refused as soon as it is known, before it causes some error further on.
+        model = step(model, chain)?;
+        model = chain.request.accept(model)?;
+    }
+    Ok(model)
 }
 
 /// The base that an adapter is to be applied to as it runs, which is therefore not merged.
 pub(super) fn prepare_base(base: Model, chain: &mut Chain<'_>) -> Result<Model> {
-    let base = use_given_config(base, chain)?;
+    let base = use_given_config(chain.request.accept(base)?, chain)?;
     if steps::quantisation(&base)?.is_some() { steps::dequantize(base) } else { Ok(base) }
 }
 

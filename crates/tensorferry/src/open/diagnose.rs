@@ -25,7 +25,7 @@ const KNOWN: [(&[u8], &str, &str); 10] = [
 ];
 
 /// Files that only their name tells from damaged ones: the ending, what it is, and the way out.
-const KNOWN_ENDINGS: [(&str, &str, &str); 4] = [
+const KNOWN_ENDINGS: [(&str, &str, &str); 3] = [
     (
         ".distcp",
         "part of a torch distributed checkpoint",
@@ -36,7 +36,6 @@ const KNOWN_ENDINGS: [(&str, &str, &str); 4] = [
         "part of a Paddle inference model",
         "in Paddle, load the model with `paddle.jit.load` and save its `state_dict()`",
     ),
-    (".onnx", "an ONNX model", "look for the weights that it was exported from"),
     (".msgpack", "a Flax checkpoint", "save the weights as safetensors with `safetensors.flax`"),
 ];
 
@@ -116,7 +115,7 @@ fn identify(head: &[u8], len: u64) -> Error {
     if len < 16 && !head.is_ascii() || len < 10 {
         return Error::truncated(format_args!("{len} bytes are too short for any checkpoint"));
     }
-    let formats = "tensorferry reads safetensors, PyTorch, Paddle, numpy, GGUF and GGML";
+    let formats = "tensorferry reads safetensors, PyTorch, Paddle, numpy, GGUF, GGML and ONNX";
     match std::str::from_utf8(head)
         .ok()
         .filter(|text| !text.contains(|c: char| c.is_control() && !c.is_whitespace()))

@@ -20,7 +20,7 @@ const STANDARD: [&str; 6] = [
     "model_state.pdparams",
 ];
 /// Otherwise, the endings to look for, best first.
-const ENDINGS: [&[&str]; 7] = [
+const ENDINGS: [&[&str]; 8] = [
     &[".index.json"],
     &[".safetensors", ".sft"],
     &[".pt", ".pth", ".ckpt", ".pth.tar"],
@@ -28,6 +28,7 @@ const ENDINGS: [&[&str]; 7] = [
     &[".gguf"],
     &[".bin", ".ggml"],
     &["weights.npz", "model.npz", "params.npz"],
+    &[".onnx"],
 ];
 /// The names that diffusers and PEFT give the weights.
 const LIBRARY_STEMS: [&str; 2] = ["diffusion_pytorch_model", "adapter_model"];

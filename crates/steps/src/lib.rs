@@ -32,4 +32,5 @@ pub use average::average;
 pub use comfyui::restore_shapes;
 pub use quantised::{
     dequantize, dequantize_except_mxfp4, may_have_codes, quantisation, scheme_of_codes,
+    unexplained_codes,
 };

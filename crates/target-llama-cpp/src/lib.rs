@@ -22,7 +22,7 @@ mod recipes;
 use tensorferry_quant::Mix;
 use tensorferry_remap::Recipe;
 use tensorferry_steps as steps;
-use tensorferry_store::{Model, Result, TensorStore};
+use tensorferry_store::{Model, Result, TensorStore, Value};
 use tensorferry_target::{KeyTypes, Remap, Request, SizeOf, Target};
 
 pub use self::builtins::builtins;
@@ -56,6 +56,14 @@ impl Target for LlamaCpp {
             Ok(mix) => Some(mix.name()),
             Err(_) => self.dtypes().into_iter().find(|known| *known == name),
         }
+    }
+
+    fn has_dtype(&self, model: &Model, dtype: &str) -> bool {
+        let Some(main) = model.main_dtype() else { return true };
+        let Ok(mix) = dtype.parse::<Mix>() else { return main.name() == dtype };
+        // Published mixes differ from llama-quantize's in many tensors, so the file's word counts.
+        let stated = model.metadata().get("general.file_type").and_then(Value::as_integer);
+        main.is_quantised() && (stated == Some(mix.file_type()) || main == mix.base())
     }
 
     fn key_types(&self) -> KeyTypes {
@@ -135,6 +143,10 @@ impl Target for WhisperCpp {
 
     fn dtype(&self, name: &str) -> Option<&'static str> {
         LlamaCpp.dtype(name)
+    }
+
+    fn has_dtype(&self, model: &Model, dtype: &str) -> bool {
+        LlamaCpp.has_dtype(model, dtype)
     }
 
     fn key_types(&self) -> KeyTypes {

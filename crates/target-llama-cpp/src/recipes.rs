@@ -18,17 +18,28 @@ pub(crate) fn for_model(model: &mut Model, request: &Request) -> Result<Option<R
         return Err(steps::adapter_alone(model));
     }
     let Some(config) = model.own_config()? else {
-        if model.files.open("config.json")?.is_some() {
-            let message =
-                "the tensors keep their names; for a model that llama.cpp runs, give its folder";
-            model.notify(Notice::note(message).with_code("no-recipe"));
-        }
+        let cause = if model.files.is_own_folder() {
+            "the folder has no config.json; give one with `options.with = config=FILE`"
+        } else if model.files.open("config.json")?.is_some() {
+            "this is only the weights' file; give its folder"
+        } else {
+            return Ok(None);
+        };
+        let message = format!(
+            "llama.cpp could not run the output, as {cause}, or pass `options.recipe = none` for the \
+             bare tensors"
+        );
+        model.notify(Notice::incomplete(message).with_code("no-recipe"));
         return Ok(None);
     };
     let kinds = model_types(config);
     let Some(recipe) = search(&kinds, model, request, |recipe| if_it_writes("gguf", recipe))?
     else {
-        return Err(unknown(model, &kinds, "to GGUF"));
+        let error = unknown(model, &kinds, "to GGUF");
+        if for_ggml(model, request)?.is_some() {
+            return Err(error.with_help("its runtime reads GGML, so pass `options.format = ggml`"));
+        }
+        return Err(error);
     };
     if has_tower(config) && search(&kinds, model, request, if_projector)?.is_some() {
         let message =

@@ -25,7 +25,7 @@ use std::fmt::Debug;
 
 use tensorferry_remap::Recipe;
 use tensorferry_steps as steps;
-use tensorferry_store::{Model, Notice, Result, TensorMap};
+use tensorferry_store::{Model, Result, TensorMap};
 
 pub use self::metadata::{KeyTypes, MetadataEdit};
 pub use self::request::{ImatrixFile, Request};
@@ -58,6 +58,11 @@ pub trait Target: Debug + Send + Sync {
     fn split_off_dtype<'a>(&self, stem: &'a str) -> Option<(&'a str, &'static str)> {
         let (before, last) = stem.rsplit_once(['-', '.'])?;
         Some((before, self.dtype(&last.to_ascii_lowercase())?))
+    }
+
+    /// Whether `model` is of this dtype or quantisation already, so that a copy of it would be too.
+    fn has_dtype(&self, model: &Model, dtype: &str) -> bool {
+        model.main_dtype().is_none_or(|main| main.name() == dtype)
     }
 
     /// What it makes of a new metadata key.
@@ -119,24 +124,16 @@ pub trait Target: Debug + Send + Sync {
 
 /// Applies `dequantize` if a quantiser has packed the model's weights.
 pub fn dequantize_with(mut model: Model, dequantize: fn(Model) -> Result<Model>) -> Result<Model> {
-    if !model.files.is_own_folder() && !steps::may_have_codes(&model) {
-        return Ok(model);
-    }
-    if let Err(error) = model.config() {
-        let cause = error.message();
-        let message = format!("taken for unquantised, as config.json is unreadable: {cause}");
-        model.notify(Notice::warning(message).with_code("config-unreadable"));
+    // The config beside a lone file may be another model's, and one that is damaged matters only
+    // if there are codes to explain.
+    let is_in_doubt = !model.files.is_own_folder() || model.config().is_err();
+    if is_in_doubt && !steps::may_have_codes(&model) {
         return Ok(model);
     }
     if steps::quantisation(&model)?.is_some() {
         return dequantize(model);
     }
-    let has_fp8 =
-        model.tensors.iter().any(|(_, it)| it.dtype().is_float() && !it.dtype().is_plain_float());
-    if has_fp8 && model.tensors.iter().any(|(name, _)| name.contains("scale")) {
-        let message =
-            "the fp8 values are cast as they are, without being multiplied by their scale tensors";
-        model.notify(Notice::warning(message).with_code("unscaled-fp8"));
-    }
+    let flaw = steps::unexplained_codes(&model);
+    model.notices.extend(flaw);
     Ok(model)
 }

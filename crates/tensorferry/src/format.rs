@@ -272,6 +272,15 @@ impl Format {
         Some(TABLE.iter().find(|row| row.extensions.contains(&extension.as_str()))?.format)
     }
 
+    /// The format that a new file's name asks for. whisper.cpp's are called `ggml-SIZE.bin`.
+    pub(crate) fn for_output(path: &Path) -> Option<Self> {
+        let name = path.file_name()?.to_string_lossy();
+        if name.starts_with("ggml-") && name.ends_with(".bin") {
+            return Some(Self::Ggml);
+        }
+        Self::from_extension(path)
+    }
+
     pub(crate) fn detect(source: &Arc<dyn Source>) -> Result<Option<Self>> {
         for row in TABLE {
             if let Some(codec) = &row.codec

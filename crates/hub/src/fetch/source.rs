@@ -26,13 +26,15 @@ const LONGEST_GUESS: u64 = 128 << 20;
 const LONGEST_HEADER: u64 = 8 << 20;
 /// What is fetched at each end of a zip archive: its pickle comes first, and its directory last.
 const ZIP_END: u64 = 128 << 10;
+/// A tensor of up to this many bytes is fetched whole, wherever it is first read.
+const SMALL_TENSOR: u64 = 256 << 10;
 
 pub(crate) struct RemoteSource {
     id: FileId,
     file: Arc<HostedFile>,
     fetcher: Arc<Fetcher>,
     /// The latest first.
-    hints: Mutex<VecDeque<Range<u64>>>,
+    hints: Mutex<VecDeque<Hint>>,
     /// The latest guesses that followed one another.
     streak: Mutex<Range<u64>>,
     whole: WholeFile,
@@ -110,8 +112,10 @@ impl RemoteSource {
     fn guess(&self, read: Range<u64>) -> u64 {
         let least = if read.start == 0 { FIRST_FETCH } else { LEAST_FETCH };
         let mut end = read.end.max(read.start + least);
-        if let Some(hint) = lock(&self.hints).iter().find(|hint| hint.contains(&read.start)) {
-            end = end.max(hint.end);
+        if let Some(hint) = lock(&self.hints).iter_mut().find(|it| it.range.contains(&read.start))
+            && hint.is_read_whole(read.start)
+        {
+            end = end.max(hint.range.end);
         }
         // While reads follow one another, as in a long header or a loop over small tensors, each
         // guess is as long as all before it.
@@ -123,6 +127,22 @@ impl RemoteSource {
         }
         streak.end = end;
         end
+    }
+}
+
+/// The bytes of a tensor that is being read.
+struct Hint {
+    range: Range<u64>,
+    /// Where a read last found nothing fetched, or at first, the start.
+    last_miss: u64,
+}
+
+impl Hint {
+    /// Whether a read at `offset` is one of many that cover the tensor. Those of a sample lie far apart.
+    fn is_read_whole(&mut self, offset: u64) -> bool {
+        let len = self.range.end - self.range.start;
+        let step = offset.abs_diff(std::mem::replace(&mut self.last_miss, offset));
+        len <= SMALL_TENSOR || step <= len / 64
     }
 }
 
@@ -142,10 +162,10 @@ impl Source for RemoteSource {
 
     fn will_read(&self, range: Range<u64>) {
         let mut hints = lock(&self.hints);
-        if hints.contains(&range) {
+        if hints.iter().any(|hint| hint.range == range) {
             return;
         }
-        hints.push_front(range.clone());
+        hints.push_front(Hint { range: range.clone(), last_miss: range.start });
         hints.truncate(HINTS);
         // A guess locks the hints while the schedule is locked.
         drop(hints);

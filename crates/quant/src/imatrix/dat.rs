@@ -41,7 +41,12 @@ pub(super) fn read(source: Arc<dyn Source>, limits: &Limits) -> Result<Imatrix> 
         for energy in &mut energies {
             *energy /= calls as f32;
         }
-        matrix.insert(&name, energies)?;
+        if energies.iter().any(|&energy| energy != 0.0) {
+            matrix.insert(&name, energies)?;
+        }
+    }
+    if matrix.energies.is_empty() {
+        return Err(not_a_matrix("all its values are zero, so no text was measured"));
     }
 
     if reader.remaining() > 0 {

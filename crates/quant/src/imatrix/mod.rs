@@ -24,7 +24,7 @@ impl Imatrix {
     pub fn from_store(store: &dyn TensorStore, limits: &Limits) -> Result<Self> {
         let entries = store.entries()?;
         let tensors: BTreeMap<_, _> = entries.into_iter().collect();
-        let (mut matrix, mut bytes) = (Self::default(), 0u64);
+        let (mut matrix, mut bytes, mut has_idle_entries) = (Self::default(), 0u64, false);
         for (full_name, sums) in &tensors {
             let Some(name) = full_name.strip_suffix(".in_sum2") else { continue };
             let Some(counts) = tensors.get(format!("{name}.counts").as_str()) else {
@@ -38,15 +38,23 @@ impl Imatrix {
             bytes = bytes.saturating_add(len.saturating_mul(4));
             limits.check(Limit::Expansion, bytes)?;
 
-            let mut energies = sums.to_vec::<f32>()?;
+            let (mut energies, counts) = (sums.to_vec::<f32>()?, counts.to_vec::<f32>()?);
+            // A tensor that no token reached has not been measured.
+            if counts.iter().all(|&count| count == 0.0) {
+                has_idle_entries = true;
+                continue;
+            }
             let experts = energies.chunks_mut((len / experts) as usize);
-            for (sums, count) in experts.zip(counts.to_vec::<f32>()?) {
+            for (sums, count) in experts.zip(counts) {
                 for sum in sums {
                     // An expert that no token was sent to has columns that count alike.
                     *sum = if count == 0.0 { 1.0 } else { *sum / count };
                 }
             }
             matrix.insert(name, energies)?;
+        }
+        if matrix.energies.is_empty() && has_idle_entries {
+            return Err(not_a_matrix("all its counts are zero, so no text was measured"));
         }
         if matrix.energies.is_empty() {
             return Err(not_a_matrix("it has no tensor whose name ends in `.in_sum2`"));

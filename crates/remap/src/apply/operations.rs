@@ -77,6 +77,7 @@ impl<'a> Pipeline<'a> {
         let rule = &self.naming.rule;
         let is_checked = self.targets.sizes.is_some()
             || self.targets.shape.is_some()
+            || self.naming.to.iter().any(|slot| matches!(slot, Slot::Fill(_)))
             || self.scope.section.template.is_some();
         if !rule.is_inverse
             || !matches!(rule.to.assembly, Some(Assembly::Along { .. }))
@@ -85,9 +86,10 @@ impl<'a> Pipeline<'a> {
             return None;
         }
         let place = rule.place.location();
-        let message =
-            format!("the `concat` at {place} has no `sizes`, so it is undone in equal parts");
-        Some(Notice::warning(message).with_code("equal-parts"))
+        let message = format!(
+            "the `concat` at {place} has no `sizes`, so equal parts are only a guess; give it `sizes` or a `shape`"
+        );
+        Some(Notice::inexact(message).with_code("equal-parts"))
     }
 
     pub(super) fn run(
@@ -317,7 +319,7 @@ fn is_all(tensor: &Tensor, value: f64) -> Result<bool> {
 
 fn lost_values(origin: &Origin, part: &[String], value: f64) -> Notice {
     let (sources, part) = (origin.sources.join(", "), part.join(", "));
-    Notice::warning(format!(
+    Notice::incomplete(format!(
         "`{sources}` loses values: the output has no place for its {part}, which should be all \
          {value} and is not"
     ))

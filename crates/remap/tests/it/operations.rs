@@ -62,15 +62,15 @@ fn split_by_sizes_after_a_transpose() {
 }
 
 #[test]
-fn concat_with_a_constant_part_whose_loss_is_a_warning() {
+fn concat_with_a_constant_part_whose_loss_is_refused() {
     let rule = r#"qkv = { from = ["q", 0, "v"], concat = 0 }"#;
     assert_eq!(
         values(&there_and_back(rule, &model(&[("q", &[2]), ("v", &[2])])), "qkv"),
         [0.0, 1.0, 0.0, 0.0, 2.0, 3.0]
     );
     let back = recipe(&format!("[tensors]\n{rule}")).unwrap().reverse().unwrap();
-    let plan = back.apply(&Inputs::new(&model(&[("qkv", &[6])])), &Builtins::new()).unwrap();
-    assert!(plan.notices.iter().any(|notice| notice.message.contains("should be all 0")));
+    let error = back.apply(&Inputs::new(&model(&[("qkv", &[6])])), &Builtins::new()).unwrap_err();
+    assert!(error.message().contains("should be all 0"), "{error}");
 }
 
 #[test]

@@ -5,13 +5,13 @@ use tensorferry_remap::{Builtins, Inputs};
 use crate::{model, recipe, run};
 
 #[test]
-fn undoing_a_concatenation_of_unknown_sizes_gets_a_warning() {
+fn undoing_a_concatenation_of_unknown_sizes_is_refused() {
     let fused = model(&[("qk", &[4])]);
-    for (sizes, warnings) in [("", 1), (", sizes = [3, 1]", 0)] {
+    for (sizes, is_known) in [("", false), (", sizes = [3, 1]", true)] {
         let recipe =
             recipe(&format!("[tensors]\nqk = {{ from = ['q', 'k'], concat = 0{sizes} }}")).unwrap();
-        let plan = recipe.reverse().unwrap().apply(&Inputs::new(&fused), &Builtins::new()).unwrap();
-        assert_eq!(plan.notices.len(), warnings);
+        let plan = recipe.reverse().unwrap().apply(&Inputs::new(&fused), &Builtins::new());
+        assert_eq!(plan.is_ok(), is_known);
     }
 }
 

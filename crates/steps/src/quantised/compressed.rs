@@ -6,7 +6,7 @@
 //! A group names its layers by their Python classes, which a file does not record. So a weight
 //! takes the group that its tensors fit, and it is an error if that leaves a doubt.
 
-use serde_json::Value as Json;
+use serde_json::{Value as Json, json};
 use tensorferry_store::{DType, Error, Result, Tensor};
 
 use super::{Named, Parts, Scheme, fp8, mxfp4, positive, require_one_of};
@@ -37,6 +37,13 @@ const FORMATS: [&str; 9] = [
     "mixed-precision",
     "dense",
 ];
+
+/// The settings of NVFP4, which is the one format that its tensors' names give away.
+pub(super) fn nvfp4_settings() -> Json {
+    let weights =
+        json!({"num_bits": 4, "type": "float", "strategy": "tensor_group", "group_size": 16});
+    json!({"format": "nvfp4-pack-quantized", "config_groups": {"group_0": {"weights": weights}}})
+}
 
 fn check(settings: &Json) -> Result<()> {
     require_one_of(settings, "format", &FORMATS)?;
@@ -110,9 +117,8 @@ impl Stored {
         let mut scales = fp8::as_floats(&parts.required(module, "weight_scale")?)?;
         if codes.dtype() == DType::U8 && fp8::is_fp8(scales.dtype()) {
             // NVFP4's second scale divides.
-            let global = parts.required(module, "weight_global_scale")?.cast(DType::F32)?;
-            scales =
-                Scales::broadcast(&global.map_bytes(invert)?, scales.shape())?.apply(&scales)?;
+            let global = fp8::reciprocal(&parts.required(module, "weight_global_scale")?)?;
+            scales = Scales::broadcast(&global, scales.shape())?.apply(&scales)?;
         }
         let mut columns = None;
         if codes.dtype() == DType::I32 {
@@ -202,10 +208,4 @@ fn unpack_zeros(packed: &Tensor, bits: usize, shape: &[usize]) -> Result<Tensor>
     let mut swapped: Vec<_> = (0..shape.len()).collect();
     swapped.swap(rows_axis, rows_axis + 1);
     signed(&packed.permute(&swapped)?, bits, shape[rows_axis])?.permute(&swapped)
-}
-
-fn invert(bytes: &mut [u8]) {
-    for value in bytes.as_chunks_mut().0 {
-        *value = f32::from_le_bytes(*value).recip().to_le_bytes();
-    }
 }

@@ -1,20 +1,24 @@
 //! Weights as 8-bit floats, with a scale for the tensor, for each row, or for each block.
 //!
 //! Blocks are DeepSeek-V3's layout, which transformers calls fine-grained FP8. Their scale
-//! multiplies, although it is called `weight_scale_inv`.
+//! multiplies, although it is called `weight_scale_inv`. GPTQModel's has that name and divides,
+//! which its config says.
 
 use serde_json::Value as Json;
 use tensorferry_store::{DType, Error, Result, Tensor};
 
-use super::{Named, Parts, Scheme, mxfp4, positive};
+use super::{Named, Parts, Scheme, mxfp4, positive, require_one_of};
 use crate::arithmetic::Scales;
 
 pub(super) const SCHEME: Scheme = Scheme {
     methods: &["fp8", "fbgemm_fp8", "mxfp8"],
-    check: |_| Ok(()),
+    check: |settings| require_one_of(settings, SEMANTICS, &["inverse"]),
     decode,
     endings: &["_scale_inv", "weight_scale", ".scale_weight", ".qscale_weight"],
 };
+
+/// GPTQModel's setting for what its scales mean.
+const SEMANTICS: &str = "weight_scale_semantics";
 
 /// The blocks that a config may leave unsaid: DeepSeek's, and the microscaling formats'.
 const USUAL_BLOCKS: [[usize; 2]; 2] = [[128, 128], [1, 32]];
@@ -41,9 +45,13 @@ fn decode(parts: &mut Parts<'_>, settings: &Json) -> Result<Option<Named>> {
     if !is_fp8(codes.dtype()) && !is_fp4 {
         return Ok(None);
     }
-    let Some(scales) = scale_names(name).iter().find_map(|scale| parts.optional(scale, "")) else {
+    let Some(mut scales) = scale_names(name).iter().find_map(|scale| parts.optional(scale, ""))
+    else {
         return Ok(None);
     };
+    if !settings[SEMANTICS].is_null() {
+        scales = reciprocal(&scales)?;
+    }
     let values = if is_fp4 {
         scaled(&mxfp4::fp4_values(codes)?, &scales, &[[1, 32]])?
     } else if settings["weight_block_size"].is_null() {
@@ -77,6 +85,15 @@ pub(super) fn scaled(codes: &Tensor, scales: &Tensor, stated: &[[usize; 2]]) -> 
     let fitting = blocks.iter().find(|&&block| in_blocks(block).fit(shape));
     // If none fits, the first gives the error.
     in_blocks(*fitting.unwrap_or(&blocks[0])).apply(codes)
+}
+
+/// The factors that do what dividing by `scales` does.
+pub(super) fn reciprocal(scales: &Tensor) -> Result<Tensor> {
+    scales.cast(DType::F32)?.map_bytes(|bytes| {
+        for value in bytes.as_chunks_mut().0 {
+            *value = f32::from_le_bytes(*value).recip().to_le_bytes();
+        }
+    })
 }
 
 /// A block of each matrix in a stack of them.

@@ -22,7 +22,7 @@ use std::collections::{HashMap, HashSet};
 
 use serde_json::Value as Json;
 use tensorferry_store::text::{count, folded_list, list};
-use tensorferry_store::{DType, Error, Notice, Result, Tensor, TensorMap};
+use tensorferry_store::{DType, Error, Notice, Result, Tensor, TensorMap, TensorStore};
 
 use self::parts::Parts;
 use self::settings::Settings;
@@ -73,11 +73,37 @@ pub fn scheme_of_codes(model: &Model) -> Option<String> {
     quantisation(model).ok().flatten().filter(|_| may_have_codes(model))
 }
 
+/// The flaw of a model that names no scheme, though some of its tensors look like codes and scales.
+pub fn unexplained_codes(model: &Model) -> Option<Notice> {
+    let module = |name: &str| name.rsplit_once('.').map_or("", |(module, _)| module).to_owned();
+    let is_scale = |name: &&str| name.rsplit('.').next().is_some_and(|last| last.contains("scale"));
+    let scaled: HashSet<String> = model.names().filter(is_scale).map(module).collect();
+    let mut codes = Vec::new();
+    for (name, tensor) in &model.tensors {
+        let is_narrow = fp8::is_fp8(tensor.dtype()) || tensor.dtype().is_integer();
+        let is_weight = tensor.shape().len() > 1 && !is_scale(&name);
+        if is_narrow && is_weight && scaled.contains(&module(name)) {
+            codes.push(name);
+        }
+    }
+    if codes.is_empty() {
+        return None;
+    }
+    let message = format!(
+        "these are codes with scales beside them, and no config says how the two make a weight, as \
+         GPTQ's or AWQ's would; give the model's whole folder: {}",
+        folded_list(codes)
+    );
+    Some(Notice::inexact(message).with_code("unexplained-codes"))
+}
+
 /// The model with plain weights, and with a config and files that say so.
 pub fn dequantize(mut model: Model) -> Result<Model> {
     let Some(settings) = Settings::of(&model)? else {
         let text = "there is nothing to dequantise: the model names no scheme and has no scales";
-        model.notify(Notice::note(text).with_code("not-quantised"));
+        let notice =
+            unexplained_codes(&model).unwrap_or(Notice::note(text).with_code("not-quantised"));
+        model.notify(notice);
         return Ok(model);
     };
     let decoded = decode(&model.tensors, &settings).map_err(|e| e.in_file(model.path()))?;

@@ -3,7 +3,7 @@
 use serde_json::Value as Json;
 use tensorferry_store::{Result, TensorMap, TensorStore};
 
-use super::{bitsandbytes, fp8};
+use super::{bitsandbytes, compressed, fp8};
 use tensorferry_store::Model;
 
 /// The keys of `config.json`, and of its `text_config`, that hold the settings.
@@ -41,7 +41,12 @@ impl Settings {
                 return Ok(Some(Self::new(&json, method)));
             }
         }
-        Ok(method_by_names(&model.tensors).map(|method| Self::new(&Json::Null, method)))
+        let Some(method) = method_by_names(&model.tensors) else { return Ok(None) };
+        let json = match method {
+            "compressed-tensors" => compressed::nvfp4_settings(),
+            _ => Json::Null,
+        };
+        Ok(Some(Self::new(&json, method)))
     }
 
     fn new(json: &Json, implied_method: &str) -> Self {
@@ -85,7 +90,15 @@ fn unnamed_method(settings: &Json, config: &Json) -> &'static str {
 /// The scheme of a file that has no config beside it, if its tensors say enough.
 fn method_by_names(tensors: &TensorMap) -> Option<&'static str> {
     let has = |name: &str| tensors.get(name).is_some();
+    // ComfyUI's tensors have the names of other schemes', and other layouts.
+    let is_marked = tensors.metadata().get("_quantization_metadata").is_some();
+    if is_marked || tensors.names().any(|name| name.ends_with(".comfy_quant")) {
+        return Some("comfyui");
+    }
     for (name, tensor) in tensors {
+        if name.ends_with(".weight_global_scale") {
+            return Some("compressed-tensors");
+        }
         if bitsandbytes::is_state(name) {
             return Some("bitsandbytes");
         }

@@ -75,6 +75,13 @@ impl Files {
         self.changes.iter().filter(|(_, file)| file.is_some()).map(|(path, _)| path.as_str())
     }
 
+    /// Whether only its owner may read the file at `path`, or the one that it has replaced.
+    pub fn is_private(&self, path: &str) -> bool {
+        let original = self.folder.as_ref().and_then(|folder| folder.open(path).ok()?);
+        let files = original.iter().chain(self.changes.get(path).into_iter().flatten());
+        files.filter_map(|file| file.as_file()?.metadata().ok()).any(|file| is_private(&file))
+    }
+
     /// Makes `path` read as `file`.
     pub fn replace(&mut self, path: impl Into<String>, file: Arc<dyn Source>) {
         self.change(path.into(), Some(file));
@@ -111,6 +118,17 @@ impl Files {
     }
 }
 
+#[cfg(unix)]
+fn is_private(file: &std::fs::Metadata) -> bool {
+    const OTHERS_READ: u32 = 0o044;
+    std::os::unix::fs::MetadataExt::mode(file) & OTHERS_READ == 0
+}
+
+#[cfg(not(unix))]
+fn is_private(_: &std::fs::Metadata) -> bool {
+    false
+}
+
 impl Folder for Files {
     fn name(&self) -> &str {
         &self.name
@@ -145,6 +163,11 @@ impl Folder for Files {
         if let Some(folder) = &self.folder {
             folder.will_open(paths);
         }
+    }
+
+    fn links_outside(&self, path: &str) -> bool {
+        !self.changes.contains_key(path)
+            && self.folder.as_ref().is_some_and(|it| it.links_outside(path))
     }
 
     fn open(&self, path: &str) -> Result<Option<Arc<dyn Source>>> {

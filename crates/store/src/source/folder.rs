@@ -26,6 +26,12 @@ pub trait Folder: Send + Sync {
     /// it to fetch them side by side.
     fn will_open(&self, _paths: &[&str]) {}
 
+    /// Whether `path` is a link to some unrelated file outside the folder, which must not be copied
+    /// into an output.
+    fn links_outside(&self, _path: &str) -> bool {
+        false
+    }
+
     /// Opens a file by its relative path, with `/` between the parts; `None` if there is no such file.
     /// A path that leads out of the folder is an error.
     fn open(&self, path: &str) -> Result<Option<Arc<dyn Source>>>;
@@ -96,6 +102,10 @@ impl Folder for SubFolder {
     fn open(&self, path: &str) -> Result<Option<Arc<dyn Source>>> {
         self.parent.open(&self.in_parent(path))
     }
+
+    fn links_outside(&self, path: &str) -> bool {
+        self.parent.links_outside(&self.in_parent(path))
+    }
 }
 
 /// A [`Folder`] on disk. Symbolic links in it are followed, because a Hugging Face cache is made of them.
@@ -157,6 +167,15 @@ impl Folder for LocalFolder {
 
     fn sub_folders(&self) -> Result<Vec<String>> {
         self.entries("", true)
+    }
+
+    /// People link a tokenizer to their base's, which has the same name, and the Hugging Face cache
+    /// links every file to a blob.
+    fn links_outside(&self, path: &str) -> bool {
+        let (top, path) = (Path::new(".").join(&self.path), self.path.join(path));
+        let (Ok(top), Ok(real)) = (top.canonicalize(), path.canonicalize()) else { return false };
+        let is_blob = real.parent().is_some_and(|parent| parent.ends_with("blobs"));
+        !real.starts_with(top) && real.file_name() != path.file_name() && !is_blob
     }
 
     fn open(&self, path: &str) -> Result<Option<Arc<dyn Source>>> {

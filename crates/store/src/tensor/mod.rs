@@ -207,7 +207,7 @@ impl Tensor {
     }
 
     /// The inverse of [`in_units`](Self::in_units).
-    fn in_elements(&self, region: &[Range<usize>]) -> Region {
+    pub(crate) fn in_elements(&self, region: &[Range<usize>]) -> Region {
         let (mut region, block) = (region.to_vec(), self.dtype().block_len());
         if let Some(last) = region.last_mut() {
             *last = last.start * block..last.end * block;

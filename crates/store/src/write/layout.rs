@@ -14,6 +14,7 @@ pub struct Layout {
     pub(super) tensors: Vec<Placed>,
     size: u64,
     notices: Vec<Notice>,
+    pub(super) is_private: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -48,6 +49,11 @@ impl Layout {
         let tensors =
             vec![Placed { offset: 0, name: None, tensor, crc_offsets: Vec::new(), crc_before: 0 }];
         Ok(Self { tensors, size, ..Self::default() })
+    }
+
+    /// Whether only its owner may read the file, as when it is the copy of such a one.
+    pub fn set_private(&mut self, is_private: bool) {
+        self.is_private = is_private;
     }
 
     /// The file's size so far, which is the offset of whatever is appended next.

@@ -5,6 +5,7 @@
 //! moves them into place.
 
 mod commit;
+mod compare;
 mod fill;
 mod layout;
 mod os;

@@ -125,6 +125,15 @@ pub(super) fn keep_private(file: &File, old: &fs::Metadata) {
 #[cfg(not(unix))]
 pub(super) fn keep_private(_file: &File, _old: &fs::Metadata) {}
 
+/// Lets only its owner read and write `file`.
+pub(super) fn make_private(file: &File) {
+    // Some file systems have no permissions to set.
+    #[cfg(unix)]
+    let _ = file.set_permissions(std::os::unix::fs::PermissionsExt::from_mode(0o600));
+    #[cfg(not(unix))]
+    let _ = file;
+}
+
 /// Waits until no other run is moving files into `folder`, and keeps those out while the result
 /// lives. Windows and some network file systems cannot lock a folder, which is no error.
 pub(super) fn lock_folder(folder: &Path) -> Option<File> {

@@ -61,7 +61,9 @@ impl<'a> Staging<'a> {
                 let synced = os::open_to_write(temporary).and_then(|file| file.sync_all());
                 synced.map_err(at(&member.path))?;
             }
-            if let Ok(old) = member.path.metadata() {
+            if let Ok(old) = member.path.metadata()
+                && !member.layout.is_private
+            {
                 // Some file systems have no permissions to keep.
                 let _ = fs::set_permissions(temporary, old.permissions());
             }
@@ -105,7 +107,9 @@ impl Drop for Staging<'_> {
 
 fn create_blank(member: &Member) -> std::io::Result<TempPath> {
     let (file, temporary) = os::temporary_file(folder_of(&member.path))?.into_parts();
-    if let Ok(old) = member.path.metadata() {
+    if member.layout.is_private {
+        os::make_private(&file);
+    } else if let Ok(old) = member.path.metadata() {
         os::keep_private(&file, &old);
     }
     os::allocate(&file, member.layout.size())?;

@@ -35,7 +35,7 @@ pub(super) fn model_card(call: &Call<'_>) -> Result<Built> {
         Ok(card) => {
             describe(&card, &mut built.metadata);
             if let Some(name) = words(&card, &["model_name"]).pop() {
-                built.values.insert("name", name);
+                built.values.insert("name", last_part(&name));
             }
         }
         // The model is none the worse for it.
@@ -51,10 +51,13 @@ pub(super) fn model_card(call: &Call<'_>) -> Result<Built> {
 /// The YAML between the first two lines of `---`, if the page begins with one.
 fn front_matter(page: &str) -> Result<Json> {
     let is_fence = |line: &&str| line.trim_end() == "---";
-    let mut lines = page.trim_start().lines();
+    let page = page.replace("\r\n", "\n");
+    let mut lines = page.trim_start().split(['\n', '\r']).peekable();
     if !lines.next().is_some_and(|first| is_fence(&first)) {
         return Ok(Json::Null);
     }
+    // Some tools put a fence before a card that has one.
+    while lines.next_if(is_fence).is_some() {}
     // The blank line stands for the fence, so that an error has the page's line number.
     let yaml: Vec<&str> = [""].into_iter().chain(lines.take_while(|l| !is_fence(l))).collect();
     let options = serde_saphyr::options! {
@@ -92,17 +95,23 @@ fn describe(card: &Json, metadata: &mut Metadata) {
 }
 
 fn describe_repository(key: &str, id: &str, site: &str, metadata: &mut Metadata) {
-    let id = id.trim_end_matches('/');
-    // A trainer writes the local path that it was given, of which only the end means anything.
-    metadata.insert(format!("{key}.name"), id.rsplit(['/', '\\']).next().unwrap_or(id));
-    if id.contains("://") {
+    // An address may be signed in its query, or have a password before its host.
+    let id = id.split(['?', '#']).next().unwrap_or(id).trim_end_matches('/');
+    metadata.insert(format!("{key}.name"), last_part(id));
+    if id.starts_with("https://") && !id.contains('@') {
         metadata.insert(format!("{key}.repo_url"), id);
     } else if let [owner, _] = id.split('/').collect::<Vec<_>>()[..]
         && owner.starts_with(char::is_alphanumeric)
+        && !id.contains([':', '\\'])
     {
         metadata.insert(format!("{key}.organization"), owner);
         metadata.insert(format!("{key}.repo_url"), format!("{site}/{id}"));
     }
+}
+
+/// A trainer writes the local path that it was given, of which only the end is for others to see.
+fn last_part(path: &str) -> &str {
+    path.rsplit(['/', '\\']).find(|part| !part.is_empty()).unwrap_or(path)
 }
 
 /// The values of these fields, once each. A field may hold one or a list.

@@ -9,7 +9,7 @@ use std::collections::BTreeMap;
 use tensorferry_quant::{self as quant, needs_imatrix};
 use tensorferry_store::text::size;
 use tensorferry_store::{
-    DType, Error, Notice, Result, Tensor, TensorMap, TensorStore, Value, Workers,
+    DType, Error, ErrorKind, Notice, Result, Tensor, TensorMap, TensorStore, Value, Workers,
 };
 
 use super::matrix::Weights;
@@ -36,6 +36,9 @@ const SUPER_BLOCKS: &[DType] = &[
 ];
 /// The types for other rows, which the ones above would outdo.
 const SMALL_BLOCKS: &[DType] = &[quant::IQ4_NL, quant::Q4_1, quant::Q5_0, quant::Q5_1, quant::Q8_0];
+
+/// The loss of a type that cannot hold a tensor. It is finite, so that losses can be added up.
+const RUINED: f64 = 1e30;
 
 /// What choosing the types takes.
 pub(super) struct Fit<'a> {
@@ -139,13 +142,14 @@ impl Fit<'_> {
             };
             let mut offers = Vec::new();
             for &dtype in types {
-                let noise = if dtype == tensor.dtype() {
-                    0.0
-                } else {
-                    sample.noise(dtype, weights.has_matrix())?
+                let noise = match sample.noise(dtype, weights.has_matrix()) {
+                    _ if dtype == tensor.dtype() => 0.0,
+                    // The type cannot hold the tensor, and a larger one may.
+                    Err(error) if error.kind() == ErrorKind::OutOfRange => f64::MAX,
+                    noise => noise?,
                 };
                 let bytes = bytes_as(tensor, dtype).next_multiple_of(alignment);
-                offers.push(Offer { bytes, loss: sensitivity * noise });
+                offers.push(Offer { bytes, loss: (sensitivity * noise).min(RUINED) });
             }
             Ok(offers)
         };

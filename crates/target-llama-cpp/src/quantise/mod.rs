@@ -63,6 +63,7 @@ pub(crate) fn finish(
     }
 
     notices.extend(weights.notices(&model.tensors, &dtypes));
+    notices.extend(sample::not_ternary(&model.tensors, &dtypes)?);
     if let Some(mix) = mix::requested(request)
         && !dtypes.iter().any(|dtype| dtype.is_quantised())
     {

@@ -1,7 +1,7 @@
 //! How much noise each type would add to a tensor, measured on a few of its rows.
 
-use tensorferry_quant::{Importance, encode_weighted};
-use tensorferry_store::{DType, Result, Tensor};
+use tensorferry_quant::{Importance, TQ1_0, TQ2_0, encode_weighted};
+use tensorferry_store::{DType, Notice, Result, Tensor, TensorMap};
 
 /// How many runs of rows are taken, spread evenly, so that a fused tensor shows all its parts.
 const RUNS: usize = 12;
@@ -85,6 +85,29 @@ impl Sample {
         // What a coarse type turns into noise is also missing from the signal.
         Ok(noise / (signal - noise).max(0.1 * signal))
     }
+}
+
+/// The flaw of giving a ternary type to weights that have more than three values.
+pub(super) fn not_ternary(tensors: &TensorMap, dtypes: &[DType]) -> Result<Option<Notice>> {
+    /// Ternary weights have only the noise of their scale's rounding, and Gaussian ones over a half.
+    const MOST_NOISE: f64 = 0.01;
+    for ((name, tensor), &dtype) in tensors.iter().zip(dtypes) {
+        if ![TQ1_0, TQ2_0].contains(&dtype)
+            || dtype == tensor.dtype()
+            || tensor.element_count() == 0
+        {
+            continue;
+        }
+        let alike = Importance::alike(tensor.shape().last().copied().unwrap_or(1));
+        if Sample::take(tensor, &alike, false)?.noise(dtype, false)? > MOST_NOISE {
+            let message = format!(
+                "{dtype} is for ternary models, and would turn most of `{name}` to zero; \
+                 iq2_xxs is as small, and is for any model"
+            );
+            return Ok(Some(Notice::inexact(message).with_code("not-ternary")));
+        }
+    }
+    Ok(None)
 }
 
 fn temper(weights: &mut [f32]) {

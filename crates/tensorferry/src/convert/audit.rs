@@ -6,7 +6,7 @@ use std::path::Path;
 use tensorferry_store::text::{count, folded_list};
 use tensorferry_target::Target;
 
-use crate::{DType, Format, Model, Notice};
+use crate::{Error, Format, Model, Notice, Result};
 
 pub(super) fn untied(model: &Model, format: Format) -> Option<Notice> {
     if format.row().ties {
@@ -26,36 +26,30 @@ pub(super) fn untied(model: &Model, format: Format) -> Option<Notice> {
     Some(Notice::note(message).with_code("untied"))
 }
 
-/// A warning if the recipe writes another format than the file's name promises.
-pub(super) fn misleading_extension(path: &Path, format: Format) -> Option<Notice> {
-    let promised = Format::from_extension(path)?;
-    if promised == format || path.extension()? == "bin" {
-        return None;
+/// Fails if the file's name promises another format. Loaders go by the name.
+pub(super) fn check_extension(path: &Path, format: Format) -> Result<()> {
+    match Format::from_extension(path) {
+        // Files of any kind are called `.bin`.
+        Some(promised) if promised != format && path.extension() != Some("bin".as_ref()) => {
+            let error =
+                Error::invalid(format!("the name says {promised}, but the file would be {format}"));
+            Err(error.in_file(path.display()).with_help(format!(
+                "call it something like {}, or pass `options.format = {promised}`",
+                format.row().name_in_folder
+            )))
+        }
+        _ => Ok(()),
     }
-    let message = format!(
-        "the recipe writes {format}, despite the name; `options.format = {promised}` overrides it"
-    );
-    Some(Notice::warning(message).with_code("misleading-name"))
 }
 
-/// A warning if the file is called `m-Q4_K_M.gguf`, and is something else.
+/// A warning if the file is called `m-Q4_K_M.gguf`, and another dtype was asked for.
 pub(super) fn misleading_dtype(
     path: &Path,
-    model: &Model,
     dtype: Option<&str>,
     target: &dyn Target,
 ) -> Option<Notice> {
     let (_, promised) = target.split_off_dtype(path.file_stem()?.to_str()?)?;
-    let is_quantised = model.tensors.iter().any(|(_, tensor)| tensor.dtype().is_quantised());
-    let written = match dtype {
-        Some(dtype) => dtype,
-        // A copy of a quantised file is of whatever mix that was.
-        None if is_quantised && promised.parse::<DType>().is_err() => return None,
-        None => model.main_dtype()?.name(),
-    };
-    if written == promised {
-        return None;
-    }
+    let written = dtype.filter(|written| *written != promised)?;
     let message = format!(
         "the output's name says {promised}, but it is {written}; for that, pass `options.dtype = {promised}`"
     );

@@ -8,9 +8,10 @@ use tensorferry_store::{FileSet, Folder, Layout, LocalFolder};
 
 use tensorferry_target::Target;
 
+use super::draft::Draft;
 use super::job::Job;
 use crate::format::{Extras, Sharding};
-use crate::{Checkpoint, Error, Format, Model, Notice, Result, TensorMap, targets};
+use crate::{Checkpoint, Error, ErrorKind, Format, Model, Result, TensorMap, targets};
 
 /// Where the output goes, and how it is divided.
 #[derive(Clone)]
@@ -43,6 +44,10 @@ pub(super) struct Weights<'a> {
     pub(super) wrap: Option<&'a str>,
     /// What the tensors were made from, of which a format may keep more than them.
     pub(super) source: &'a Checkpoint,
+}
+
+fn same_folder(a: &Path, b: &Path) -> bool {
+    a.canonicalize().is_ok_and(|a| b.canonicalize().is_ok_and(|b| a == b))
 }
 
 impl<'a> Weights<'a> {
@@ -124,12 +129,43 @@ impl Destination {
                 None => Ok(Format::Safetensors),
             };
         }
-        Format::from_extension(&self.path).ok_or_else(|| {
+        Format::for_output(&self.path).ok_or_else(|| {
             let help = "end it in .safetensors, .pt, .pdparams, .gguf or .ggml, or in / for a \
                         folder, or pass `options.format = FORMAT`";
             let error = Error::invalid("the name does not say which format to write");
             error.in_file(self.path.display()).with_help(help)
         })
+    }
+
+    /// The dtype that a name such as `model-Q8_0.gguf` promises, unless `model` has that already.
+    pub(super) fn promised_dtype(
+        &self,
+        model: &Model,
+        target: &dyn Target,
+    ) -> Option<&'static str> {
+        let (_, promised) = target.split_off_dtype(self.file()?.file_stem()?.to_str()?)?;
+        Some(promised).filter(|promised| !target.has_dtype(model, promised))
+    }
+
+    /// Fails if transformers would load other weights from the folder than the file `name`.
+    pub(super) fn refuse_rival(&self, model: &Model, name: &str) -> Result<()> {
+        let [preferred, new] =
+            [Format::Safetensors, Format::Torch].map(|it| it.row().name_in_folder);
+        // In its own folder, those are the same model.
+        let is_in_place =
+            same_folder(Path::new(model.path()), &self.path) && model.recipes.is_empty();
+        if !self.is_folder || name != new || is_in_place {
+            return Ok(());
+        }
+        let mut rivals = LocalFolder::new(&self.path).list("")?;
+        rivals.retain(|old| whole_name(old) == preferred);
+        if rivals.is_empty() {
+            return Ok(());
+        }
+        let message =
+            format!("loaders would take the old weights, and not the new: {}", list(rivals));
+        let error = Error::new(ErrorKind::Exists, message).in_file(self.path.display());
+        Err(error.with_help("remove them, or write to an empty folder"))
     }
 
     /// The path, if it is a file's.
@@ -153,15 +189,15 @@ impl Destination {
         Ok(parts.iter().chain(&index).map(Layout::size).fold(0, u64::saturating_add))
     }
 
-    /// Adds the checkpoint's files to `set`, and returns the one to open it by. In a folder it is
+    /// Adds the checkpoint's files to `draft`, and returns the one to open it by. In a folder it is
     /// called `name`.
     pub(super) fn add(
         &self,
         weights: &Weights<'_>,
         name: &str,
-        set: &mut FileSet,
-        notices: &mut Vec<Notice>,
+        draft: &mut Draft,
     ) -> Result<PathBuf> {
+        let (set, notices) = (&mut draft.files, &mut draft.report.notices);
         let whole = if self.is_folder { self.path.join(name) } else { self.path.clone() };
         let file_name = whole.file_name().unwrap_or_default();
         let name = file_name.to_string_lossy();
@@ -182,15 +218,14 @@ impl Destination {
         if self.is_folder || count > 1 || index_path.exists() {
             let mut new: Vec<PathBuf> = (0..count).map(part_path).collect();
             new.extend(index.as_ref().map(|_| index_path.clone()));
-            self.replace_older(&whole, &new, set, notices)?;
+            self.replace_older(&whole, &new, set)?;
         }
 
         let has_index = index.is_some();
         for (place, part) in parts.into_iter().enumerate() {
             if self.share.is_some_and(|share| !share.has(place, count)) {
-                continue;
-            }
-            if place == 0 && count > 1 && !has_index {
+                draft.other_shards.0.push((part_path(place), part));
+            } else if place == 0 && count > 1 && !has_index {
                 set.push_index(part_path(place), part);
             } else {
                 set.push(part_path(place), part);
@@ -203,14 +238,8 @@ impl Destination {
         Ok(index_path)
     }
 
-    /// Supersedes the checkpoint that is at `whole` in any form, and warns of what will stay.
-    fn replace_older(
-        &self,
-        whole: &Path,
-        new: &[PathBuf],
-        set: &mut FileSet,
-        notices: &mut Vec<Notice>,
-    ) -> Result<()> {
+    /// Supersedes the checkpoint that is at `whole` in any form.
+    fn replace_older(&self, whole: &Path, new: &[PathBuf], set: &mut FileSet) -> Result<()> {
         let name = whole.file_name().unwrap_or_default().to_string_lossy();
         let mut existing = LocalFolder::containing(whole).list("")?;
         existing.retain(|old| !new.contains(&whole.with_file_name(old)));
@@ -223,15 +252,6 @@ impl Destination {
             return Err(error.in_file(whole.with_file_name(old).display()).with_help(help));
         }
 
-        let rivals = [Format::Safetensors, Format::Torch].map(|format| format.row().name_in_folder);
-        existing.retain(|old| whole_name(old) != name && rivals.contains(&&*whole_name(old)));
-        if rivals.contains(&&*name) && !existing.is_empty() {
-            let message = format!(
-                "the folder keeps its other weights, and loaders prefer safetensors: {}",
-                list(existing)
-            );
-            notices.push(Notice::warning(message).with_code("rival-weights"));
-        }
         Ok(())
     }
 

@@ -7,10 +7,11 @@ use tensorferry_store::text::{count, list};
 use tensorferry_store::{Checksum, FileSet, Folder, Layout};
 use tensorferry_target::Request;
 
-use super::companions::{self, Companions};
 use super::destination::{Destination, Weights};
 use super::job::Job;
+use super::parts::OtherShards;
 use super::{ConvertOptions, PlannedFile, PlannedOutput, PlannedTensor, Report, audit};
+use super::{carried, companions};
 use crate::open::folder::{is_weights, library_stem, without_variant};
 use crate::{Error, Format, Model, Notice, Result, TensorMap, targets};
 
@@ -18,6 +19,7 @@ use crate::{Error, Format, Model, Notice, Result, TensorMap, targets};
 #[derive(Debug)]
 pub(super) struct Draft {
     pub(super) files: FileSet,
+    pub(super) other_shards: OtherShards,
     pub(super) report: Report,
     pub(super) comparison: Option<Comparison>,
     /// The input's, where new ones in the output would hide its damage.
@@ -45,7 +47,13 @@ impl Draft {
             distance: None,
             notices: Vec::new(),
         };
-        Self { files: FileSet::new(), report, comparison: None, checksums: Vec::new() }
+        Self {
+            files: FileSet::new(),
+            other_shards: OtherShards::default(),
+            report,
+            comparison: None,
+            checksums: Vec::new(),
+        }
     }
 
     /// Has their targets finish the models that the recipes gave for one `request`, and adds them.
@@ -71,7 +79,7 @@ impl Draft {
             self.report.dropped.clone_from(&model.dropped);
             self.report.notices.extend_from_slice(&model.notices);
             self.add_weights(&model, format, destination)?;
-            self.add_companions(model, destination)?;
+            self.add_companions(model, job, destination)?;
         }
         Ok(())
     }
@@ -98,11 +106,6 @@ impl Draft {
             let files = count(report.files.len(), "file");
             let message = format!("part {part} of {parts} has {files}; the model needs every part");
             report.notices.push(Notice::note(message).with_code("part"));
-            if report.files.iter().any(|file| file.replaces) {
-                let message = "this part's files exist; until every part has run, new shards may \
-                               read as one model with old ones";
-                report.notices.push(Notice::warning(message).with_code("part-replaces"));
-            }
         }
 
         let mut said = HashSet::new();
@@ -122,10 +125,10 @@ impl Draft {
         {
             return Ok(());
         }
-        let notices = &mut self.report.notices;
-        let name = name_in_folder(model, format, destination, notices)?;
+        let name = name_in_folder(model, format, destination, &mut self.report.notices)?;
+        destination.refuse_rival(model, &name)?;
         let weights = Weights::of(model, format);
-        let path = destination.add(&weights, &name, &mut self.files, notices)?;
+        let path = destination.add(&weights, &name, self)?;
         self.report.outputs.push(planned(model, &path, format));
 
         if format.row().has_checksums {
@@ -139,7 +142,12 @@ impl Draft {
         Ok(())
     }
 
-    fn add_companions(&mut self, model: Model, destination: &Destination) -> Result<()> {
+    fn add_companions(
+        &mut self,
+        mut model: Model,
+        job: &Job<'_>,
+        destination: &Destination,
+    ) -> Result<()> {
         let notices = &mut self.report.notices;
         if !destination.is_folder {
             if !model.recipes.is_empty() && model.files.replaced().next().is_some() {
@@ -151,12 +159,13 @@ impl Draft {
             }
             return Ok(());
         }
-        let mut files = Companions::new(&model.limits);
-        files.carry(&model.files.own(), notices)?;
+        model.files = model.files.own();
         let may_have_cast = model.hints.dtype.is_some() || !model.recipes.is_empty();
-        files.update_config(model.main_dtype().filter(|_| may_have_cast))?;
-        let files = files.into_layouts()?;
-        notices.extend(companions::leftovers(&destination.path, &files)?);
+        let dtype = model.main_dtype().filter(|_| may_have_cast);
+        companions::update_config(&mut model, dtype)?;
+        let files =
+            companions::gather(&model, &carried::sub_folders(&model)?, &[], &job.opener, notices)?;
+        companions::refuse_leftovers(&destination.path, &files)?;
         self.add_files(destination, files);
         Ok(())
     }
@@ -189,11 +198,9 @@ fn finish(
     let mut model = target.finish(model, &request, &size_of)?;
     model.notices.extend(audit::untied(&model, format));
     if let Some(path) = destination.file() {
-        if job.options.format.is_none() {
-            model.notices.extend(audit::misleading_extension(path, format));
-        }
+        audit::check_extension(path, format)?;
         let dtype = request.dtype.as_deref();
-        model.notices.extend(audit::misleading_dtype(path, &model, dtype, target));
+        model.notices.extend(audit::misleading_dtype(path, dtype, target));
     }
     Ok((format, model))
 }

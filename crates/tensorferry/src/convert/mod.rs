@@ -11,12 +11,14 @@
 //! Then the [`Writer`] carries the plan out.
 
 mod audit;
+mod carried;
 mod chain;
 mod companions;
 mod destination;
 mod draft;
 mod job;
 mod options;
+mod parts;
 mod pipeline;
 mod report;
 mod steps;
@@ -114,7 +116,8 @@ impl Conversion {
 
     /// Writes the files, all of them or none.
     pub fn write(self) -> Result<Report> {
-        let Draft { files, mut report, comparison, checksums } = self.draft;
+        let Draft { files, mut other_shards, mut report, comparison, checksums } = self.draft;
+        other_shards.check()?;
         let workers = self.writer.workers();
         workers.map(&checksums, Checksum::verify)?;
         if let Some(Comparison { name, output, reference }) = comparison {
@@ -126,6 +129,7 @@ impl Conversion {
             ErrorKind::Cancelled => error,
             _ => error.in_file(&report.input),
         })?;
+        other_shards.check()?;
         report.written = true;
         Ok(report)
     }
@@ -144,7 +148,13 @@ fn plan_model(
         Err(_) if !job.request().chooses_recipe => &Transformers,
         Err(error) => return Err(error),
     };
-    let requests = job.requests(target)?;
+    let mut requests = job.requests(target)?;
+    if let [request] = &mut requests[..]
+        && request.dtype.is_none()
+        && request.target_size.is_none()
+    {
+        request.dtype = destination.promised_dtype(model, target).map(str::to_owned);
+    }
     let mut chain = Chain::new(job, target, requests[0].clone());
     chain.wants_whole_model = destination.is_folder;
     if let Some(adapter) = as_adapter(model, &chain)? {

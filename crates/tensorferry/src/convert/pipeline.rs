@@ -2,7 +2,7 @@
 
 use tensorferry_store::text::list;
 
-use super::companions::Companions;
+use super::companions;
 use super::destination::Destination;
 use super::draft::Draft;
 use super::job::Job;
@@ -50,9 +50,9 @@ pub(super) fn plan(
 
     let mut weightless = component_folders(pipeline)?;
     weightless.retain(|name| !names.contains(&name.as_str()));
-    let mut files = Companions::new(&pipeline.limits);
-    files.carry_with(&pipeline.files, &weightless, &names, &mut draft.report.notices)?;
-    draft.add_files(destination, files.into_layouts()?);
+    let notices = &mut draft.report.notices;
+    let files = companions::gather(pipeline, &weightless, &names, &job.opener, notices)?;
+    draft.add_files(destination, files);
     Ok(())
 }
 

@@ -68,11 +68,16 @@ fn use_given_config(mut model: Model, chain: &mut Chain<'_>) -> Result<Model> {
 }
 
 fn average(model: Model, chain: &mut Chain<'_>) -> Result<Model> {
-    let others = open_all(&chain.job.options.average, chain)?;
-    if others.is_empty() {
+    let paths = &chain.job.options.average;
+    if paths.is_empty() {
         return Ok(model);
     }
-    steps::average([model].into_iter().chain(others).collect())
+    let mut models = Vec::new();
+    for path in paths {
+        models.push(chain.job.opener.open_like(path, &model)?);
+    }
+    models.insert(0, model);
+    steps::average(models)
 }
 
 fn leave_metas_layout(model: Model, chain: &mut Chain<'_>) -> Result<Model> {

@@ -79,6 +79,20 @@ impl Opener {
         Ok(model)
     }
 
+    /// Opens another checkpoint of the same run as `first`, and takes the same part of it.
+    pub(crate) fn open_like(&self, path: &Path, first: &Model) -> Result<Model> {
+        let Some(root) = &first.checkpoint().root else { return self.open(path) };
+        let refusal = match self.clone().with_root(root).open(path) {
+            Ok(model) => return Ok(model),
+            Err(error) => error,
+        };
+        // A file that has nothing but one set of weights cannot be misread.
+        match self.open(path) {
+            Ok(model) if model.checkpoint().root.is_none() => Ok(model),
+            _ => Err(refusal),
+        }
+    }
+
     pub(crate) fn limits(&self) -> &Limits {
         &self.options.limits
     }

@@ -138,18 +138,16 @@ fn the_symlinks_of_a_hugging_face_cache_work() {
 }
 
 #[test]
-fn whatever_a_folder_leaves_behind_or_keeps_is_named() {
+fn whatever_a_folder_leaves_behind_is_named() {
     let scratch = Scratch::new();
     scratch.save(&model(2, "l.# 4"), "in.pt");
     scratch.convert("in.pt", "in/", |options| options.max_shard_size = Some(16)).unwrap();
-    ["in/config.json", "in/mm_projector.bin", "in/speech/config.json", "out/tokenizer.json"]
+    ["in/config.json", "in/mm_projector.bin", "in/speech/config.json"]
         .iter()
         .for_each(|name| scratch.write(name, "{}"));
     let report = scratch.convert("in", "out/", |_| {}).unwrap();
     assert!(
-        ["also has mm_projector.bin", "along: speech/", "another model's: tokenizer.json"]
-            .iter()
-            .all(|words| says(&report, words))
+        ["also has mm_projector.bin", "along: speech/"].iter().all(|words| says(&report, words))
     );
 }
 

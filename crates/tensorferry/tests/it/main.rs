@@ -2,8 +2,10 @@
 
 mod adapters;
 mod chains;
+mod companions;
 mod compare;
 mod every_recipe;
+mod flaws;
 mod folders;
 mod inspect;
 mod llama;

@@ -127,7 +127,7 @@ fn a_target_size_is_met_closely_and_the_least_is_stated() {
 #[test]
 fn a_name_that_promises_another_dtype_gets_a_warning() {
     let scratch = wide_llama();
-    for (dtype, warns) in [(None, true), (Some("q8_0"), true), (Some("q4_k"), false)] {
+    for (dtype, warns) in [(None, false), (Some("q8_0"), true), (Some("q4_k"), false)] {
         let with_dtype = |options: &mut ConvertOptions| options.dtype = dtype.map(Into::into);
         let report = scratch.convert("hf", "m-Q4_K_M.gguf", with_dtype).unwrap();
         assert_eq!(has_code(&report, "misleading-name"), warns, "{dtype:?}");

@@ -2,7 +2,6 @@
 
 mod adapters;
 mod compare;
-mod every_recipe;
 mod folders;
 mod inspect;
 mod llama;

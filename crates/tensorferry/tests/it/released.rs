@@ -12,7 +12,10 @@ use std::process::Command;
 
 use tensorferry::{Recipe, TensorStore};
 
-use crate::every_recipe::Outline;
+#[path = "../recipes/outline.rs"]
+mod outline;
+
+use self::outline::Outline;
 use crate::{Scratch, hash, repository};
 
 const FOR_LLAMA_CPP: &str = "bert distilbert gemma gemma2 gemma3 gpt2 llama mistral mixtral phi3 \
@@ -68,8 +71,7 @@ pub(crate) fn check(scratch: &Scratch, case: &str, input: &str, with: &[(&str, &
 fn the_recipes_for_llama_cpp_give_the_same_tensors_there_and_back() {
     for name in FOR_LLAMA_CPP.split_whitespace() {
         let scratch = Scratch::new();
-        Outline::read(&repository(&format!("crates/tensorferry/tests/recipes/{name}.json")))
-            .write(&scratch);
+        Outline::named(name).write(&scratch.path("model"));
         check(&scratch, name, "model", &[]);
         // Its way back is BERT's.
         if name == "roberta" {

@@ -1,4 +1,4 @@
-//! Reshape and permute in one readable, reversible step. The notation is that of Alex Rogozhnikov's einops.
+//! Reshape and permute in one readable, reversible transform. The notation is that of Alex Rogozhnikov's einops.
 
 use tensorferry_store::{Error, Result, Tensor};
 

@@ -1,4 +1,7 @@
 //! Expressions that read a rule's captures, and the numbers that a capture may be.
+//!
+//! A model has many tensors and few values of `i`, so each result is remembered under the captures
+//! that the expression reads. One that reads none is evaluated once.
 
 use std::cell::RefCell;
 use std::collections::{BTreeSet, HashMap};

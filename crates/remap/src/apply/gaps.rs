@@ -34,8 +34,10 @@ impl Gaps {
         allow_incomplete: bool,
     ) -> Result<Vec<Notice>> {
         let plain = |names: &[String]| fold(names.iter().map(|name| (name, String::new())));
+        // Names that differ only in a layer's number fold into one row.
         let (unused, unwanted) = (plain(&self.unused), plain(&self.unwanted));
         let passed_over = plain(&self.passed_over);
+        // A missing tensor is often there under a name that is nearly right.
         let candidates = || {
             unused
                 .iter()
@@ -90,14 +92,13 @@ impl Gaps {
                 let _ = write!(message, "\n  and {} more", rows.len() - SHOWN);
             }
         }
-        let helps = [
-            (incomplete && !allow_incomplete)
-                .then_some("`--allow-incomplete` goes on without missing and mis-shaped tensors"),
-            (!unused.is_empty() || !unwanted.is_empty())
-                .then_some("`--rename` or `--exclude` a stray tensor, or give it a rule"),
-        ];
-        Err(Error::invalid(message)
-            .in_file(input)
-            .with_help(helps.into_iter().flatten().collect::<Vec<_>>().join("; ")))
+        let mut helps = Vec::new();
+        if incomplete && !allow_incomplete {
+            helps.push("`--allow-incomplete` goes on without missing and mis-shaped tensors");
+        }
+        if !unused.is_empty() || !unwanted.is_empty() {
+            helps.push("`--rename` or `--exclude` a stray tensor, or give it a rule");
+        }
+        Err(Error::invalid(message).in_file(input).with_help(helps.join("; ")))
     }
 }

@@ -1,4 +1,9 @@
 //! Which rule takes which tensor, and which tensors a rule wanted and did not get.
+//!
+//! [`distribute`] offers each tensor to each rule. A rule sorts what it takes into instances, one
+//! for each value of its captures: a rule that concatenates `{i}.q`, `{i}.k` and `{i}.v` has an
+//! instance for each layer, with up to three sources. Afterwards, [`Matched::lacking`] names the
+//! sources that an instance is short of, and [`unmatched`] those of the instances that never began.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 
@@ -53,6 +58,7 @@ impl Matched {
 
     fn take(&mut self, found: (usize, Bindings), source: &Source<'_>) -> Result<()> {
         let (mut slot, mut bindings) = found;
+        // A stack's tensors belong to one instance, in which the capture's number is their slot.
         if let Some(capture) = self.naming.rule.from.stacked() {
             slot =
                 bindings.get(capture).and_then(|digits| digits.parse().ok()).unwrap_or(usize::MAX);
@@ -87,6 +93,7 @@ impl Matched {
             return Ok(lacking);
         };
 
+        // Without a range, only a hole below the last index can be known to be one.
         let last_seen = sources.and_then(|sources| sources.keys().next_back());
         let indexes: Box<dyn Iterator<Item = usize>> =
             match naming.numbers(capture, bindings, scope)? {
@@ -122,6 +129,7 @@ pub(super) fn distribute<'a>(
     let Some(store) = scope.inputs.store(input) else { return Ok(Vec::new()) };
     let mut rules: Vec<&mut Matched> =
         rules.iter_mut().filter(|rule| rule.naming.rule.input == input).collect();
+    // The sort is stable, so the fallbacks keep their order.
     rules.sort_by_key(|rule| rule.naming.rule.claim == Claim::Fallback);
     let mut taken = Vec::new();
     for (position, name) in store.names().enumerate() {
@@ -151,6 +159,7 @@ fn offer(
             continue;
         }
         let Some(found) = rules[index].naming.matches(name, scope)? else { continue };
+        // Two drops of one tensor agree, so they may overlap.
         if rule.claim != Claim::Copy
             && let Some(first) = owner.replace(index)
             && !(rules[first].is_drop() && rules[index].is_drop())
@@ -171,6 +180,7 @@ fn offer(
 /// A rule is required for each value of its ranges and choices, and in each layer in which another
 /// rule of its group matched, wherever its `when` holds.
 pub(super) fn unmatched(rules: &[Matched], scope: &Scope<'_>) -> Result<Vec<String>> {
+    // First, the layers that each group has met. They stand in for a range that is not given.
     let mut groups = Vec::new();
     let mut layers: HashMap<(&str, String), BTreeSet<Bindings>> = HashMap::new();
     for rule in rules {
@@ -194,6 +204,7 @@ pub(super) fn unmatched(rules: &[Matched], scope: &Scope<'_>) -> Result<Vec<Stri
             starts.push(Bindings::new());
         }
         let wanted = naming.combinations(starts, &naming.instance_captures(), scope)?;
+        // A capture with no range and no choices is not in `wanted`, and any value of it will do.
         let keys = wanted.first().into_iter().flat_map(Bindings::keys).cloned().collect();
         let found: HashSet<Bindings> =
             rule.instances.keys().map(|seen| only(seen, &keys)).collect();

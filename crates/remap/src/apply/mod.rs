@@ -13,10 +13,10 @@ mod operations;
 mod queries;
 mod renames;
 mod scope;
-mod steps;
 mod surroundings;
 mod template;
 mod tensors;
+mod transforms;
 
 use std::cell::Cell;
 use std::collections::HashSet;

@@ -1,9 +1,32 @@
 //! A rule's names in one run: which tensors it takes, and what it calls the results.
 //!
-//! Most of a rule is evaluated once. What reads a capture is evaluated for each value of it: a
-//! `when`, a range, or a `${…}` in a name. Such a `${…}` becomes a capture of its own in the
-//! pattern. In a target it is computed. In a source, as on the way back, it is matched, and the
-//! captures that give that value are looked up in a table of all that their ranges allow.
+//! Most of a rule is evaluated once. What reads a capture is evaluated once for each value of it:
+//! a `when`, a range, or a `${…}` in a name. Take this rule, for a model whose stages count from 1:
+//!
+//! ```toml
+//! vars = { body = "'net.'" }
+//! ranges = { s = "[1, 2, 3]" }
+//! tensors."${body}stage{s}.{p:weight|bias}" = { to = "block${s - 1}.{p}", when = "s > 1" }
+//! ```
+//!
+//! [`Naming::new`] makes patterns of the two names:
+//!
+//! 1. `${body}` reads no capture, so it becomes the text `net.`. `${s - 1}` has to wait for `s`, so
+//!    a capture stands in for it: the target is `block{computed_0}.{p}`.
+//! 2. What either side says of a capture is applied to both. `s` has a range, so it matches digits
+//!    only, and `p` is `weight` or `bias` in the target too.
+//! 3. Every capture of the target must be known from the source.
+//!
+//! Offered `net.stage2.bias`, [`Naming::matches`] binds `s = 2` and `p = bias`, and checks the
+//! range and `s > 1`. [`Naming::fill`] then computes `computed_0 = 1`, which gives `block1.bias`.
+//!
+//! A reverse conversion has the two sides swapped. Now `block1.bias` binds `computed_0 = 1`, and
+//! `s` is wanted. An expression cannot be solved in general, so it is tabulated: step 4 computes
+//! `s - 1` for every `s` in the range, and a match looks `computed_0 = 1` up to find `s = 2`. That
+//! is why such a capture needs an entry in `[ranges]`.
+//!
+//! To find missing tensors, [`Naming::combinations`] lists what the ranges and choices allow, here
+//! six pairs of `s` and `p`. The `when` holds for four of them, and those four must be there.
 
 use std::collections::{BTreeSet, HashMap};
 
@@ -23,15 +46,17 @@ pub(super) struct Naming {
     pub(super) rule: Rule,
     pub(super) from: Vec<Slot<Pattern>>,
     pub(super) to: Vec<Slot<Pattern>>,
+    /// What each capture may match, on either side.
     kinds: HashMap<String, Kind>,
+    /// A range may read another capture, as when each layer has its own number of experts.
     ranges: HashMap<String, PerCapture<Numbers>>,
     /// The parts of `when` that read a capture.
     conditions: Vec<PerCapture<bool>>,
     optional: Option<PerCapture<bool>>,
     /// Each `${…}` that reads a capture, by the name that stands for it.
     computed: HashMap<String, PerCapture<String>>,
-    /// For each source with such a `${…}`: from its value, and the other captures that it reads, to
-    /// all of those.
+    /// By the slot of each source that has such a `${…}`: a table from what a name shows, such as
+    /// `computed_0 = 1`, to the captures that give it, such as `s = 2`.
     solutions: HashMap<usize, HashMap<Bindings, Bindings>>,
 }
 
@@ -48,6 +73,7 @@ impl Naming {
         Ok(true)
     }
 
+    /// The caller has asked [`may_apply`](Self::may_apply), which covers the rest of the `when`.
     pub(super) fn new(rule: Rule, scope: &Scope<'_>) -> Result<Self> {
         let captures = written_captures(&rule);
         let mut computed = HashMap::new();
@@ -88,6 +114,7 @@ impl Naming {
         {
             let known = self.kinds.entry(name.to_owned()).or_insert(Kind::Segment);
             let range = scope.section.ranges.get(name);
+            // A range and a stack both count, so they want a number.
             if range.is_some() || stacked.contains(&Some(name)) {
                 *known = Kind::Digits;
             } else if *kind != Kind::Segment {
@@ -114,6 +141,7 @@ impl Naming {
                 None => told.push(name),
             }
         }
+        // A `${…}` may also read an undefined name, which is reported when it is evaluated.
         told.retain(|name| self.kinds.contains_key(*name));
         told
     }
@@ -126,6 +154,7 @@ impl Naming {
         captures
     }
 
+    /// Fails unless the sources' names say all that the targets' names need.
     fn check_captures(&self) -> Result<()> {
         let (joined, parted) = (self.rule.from.stacked(), self.rule.to.stacked());
         let is_bound = |name: &str| match self.from.is_empty() {
@@ -134,10 +163,12 @@ impl Naming {
             false => patterns(&self.from).all(|from| self.told_by(from).contains(&name)),
         };
         let mut used: Vec<&Pattern> = patterns(&self.to).collect();
+        // The sources of a concatenation are paired by their captures, so each must have them all.
         if !self.to.is_empty() && joined.is_none() {
             used.extend(patterns(&self.from));
         }
         for name in used.into_iter().flat_map(|pattern| self.told_by(pattern)) {
+            // Unstacking makes up its capture, and stacking uses its own up.
             if Some(name) == parted || is_bound(name) && Some(name) != joined {
                 continue;
             }
@@ -159,6 +190,7 @@ impl Naming {
         Ok(())
     }
 
+    /// Fills [`solutions`](Self::solutions), by trying every value that the ranges allow.
     fn solve_sources(&mut self, scope: &Scope<'_>) -> Result<()> {
         for (slot, from) in self.from.iter().enumerate() {
             let Some(pattern) = from.name() else { continue };
@@ -208,6 +240,7 @@ impl Naming {
         if capture.starts_with(COMPUTED) {
             return Ok(true);
         }
+        // Such a range cannot be evaluated yet, but will be known for each earlier capture.
         if self.ranges.get(capture).is_some_and(|range| !range.captures.is_empty()) {
             return Ok(true);
         }
@@ -236,6 +269,7 @@ impl Naming {
                 let values: Vec<String> =
                     match (self.numbers(name, bindings, scope)?, &self.kinds[name]) {
                         (Numbers::Below(count), _) => {
+                            // Before the list is made, since the count comes from a config.
                             limit(count.saturating_mul(all.len()))?;
                             (0..count).map(|number| number.to_string()).collect()
                         }
@@ -243,6 +277,7 @@ impl Naming {
                             numbers.iter().map(usize::to_string).collect()
                         }
                         (Numbers::Any, Kind::OneOf(choices)) => choices.clone(),
+                        // Only the input can tell its values, so it stays unbound.
                         (Numbers::Any, _) => {
                             longer.push(bindings.clone());
                             continue;
@@ -312,6 +347,7 @@ impl Naming {
     /// Replaces what a source's `${…}` matched by the captures that give it.
     fn solved(&self, slot: usize, mut found: Bindings) -> Option<Bindings> {
         let Some(table) = self.solutions.get(&slot) else { return Some(found) };
+        // Every row has the same captures.
         let visible: BTreeSet<String> = table.keys().next()?.keys().cloned().collect();
         let solution = table.get(&only(&found, &visible))?;
         found.retain(|name| !self.computed.contains_key(name));
@@ -353,6 +389,7 @@ impl Naming {
         Ok(name)
     }
 
+    /// `bindings`, and the value of each `${…}` in `pattern` that they settle.
     fn with_computed(
         &self,
         pattern: &Pattern,

@@ -1,6 +1,6 @@
 //! What a rule does to the tensors that it has matched.
 //!
-//! The sources of an instance are joined into one tensor, that goes through the rule's steps, and
+//! The sources of an instance are joined into one tensor, that goes through the rule's transforms, and
 //! the result is parted into the targets. All of it makes lazy views.
 
 use tensorferry_store::{DType, Error, Limit, Notice, Result, Tensor};
@@ -9,7 +9,7 @@ use super::OutputTensor;
 use super::matcher::Instance;
 use super::naming::Naming;
 use super::scope::Scope;
-use super::steps::{self, Change, apply_all, extent, filled, in_one_dtype};
+use super::transforms::{self, Change, apply_all, extent, filled, in_one_dtype};
 use crate::Origin;
 use crate::expr::Val;
 use crate::pattern::{Bindings, Pattern, size_of_bindings};
@@ -66,7 +66,7 @@ impl<'a> Pipeline<'a> {
             Some(name) => Some(super::dtypes::resolve(name, scope)?),
             None => None,
         };
-        let changes = steps::evaluate(&rule.steps, scope)?;
+        let changes = transforms::evaluate(&rule.transforms, scope)?;
         Ok(Self { naming, scope, sources, targets, constant, changes, cast })
     }
 
@@ -133,7 +133,7 @@ impl<'a> Pipeline<'a> {
         Ok(outputs)
     }
 
-    /// The one tensor that the steps start from, and the dtype that its sources had.
+    /// The one tensor that the transforms start from, and the dtype that its sources had.
     fn join(&self, instance: &Instance, words: &mut Vec<String>) -> Result<(Tensor, DType)> {
         let given: Vec<Tensor> =
             instance.sources.values().map(|(_, tensor)| tensor.clone()).collect();
@@ -248,7 +248,7 @@ impl<'a> Pipeline<'a> {
             }
         };
         let mut parts = Vec::new();
-        for (index, piece) in steps::split(tensor, axis, &sizes)?.iter().enumerate() {
+        for (index, piece) in transforms::split(tensor, axis, &sizes)?.iter().enumerate() {
             let changes = self.targets.changes_of(index);
             let mut words = vec![format!("part {} of {count} along axis {axis}", index + 1)];
             words.extend(changes.iter().map(|change| change.words.clone()));
@@ -272,10 +272,10 @@ impl Evaluated {
         };
         Ok(Self {
             shape,
-            sizes: scope.eval_optional(sizes.as_ref(), steps::numbers)?,
+            sizes: scope.eval_optional(sizes.as_ref(), transforms::numbers)?,
             changes: parts
                 .iter()
-                .map(|part| steps::evaluate(part, scope))
+                .map(|part| transforms::evaluate(part, scope))
                 .collect::<Result<_>>()?,
         })
     }

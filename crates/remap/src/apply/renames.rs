@@ -30,7 +30,7 @@ impl Renames {
             match Naming::new(inverse, scope) {
                 Ok(inverse) => backward.push(inverse),
                 Err(error) if is_reversed => return Err(error),
-                // On the way out, the inverse only spells the names of missing tensors.
+                // In a forward conversion, the inverse only spells the names of missing tensors.
                 Err(_) => {}
             }
         }

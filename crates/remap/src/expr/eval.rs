@@ -11,13 +11,14 @@ pub(crate) trait Context {
     /// Calls a function that is not one of the language's pure ones.
     fn call(&self, function: &str, args: &[Val]) -> Result<Val>;
 
-    /// Runs `step` with `name` standing for `value`.
-    fn bind(&self, name: &str, value: Val, step: &dyn Fn() -> Result<Val>) -> Result<Val>;
+    /// Runs `work` with `name` standing for `value`.
+    fn bind(&self, name: &str, value: Val, work: &dyn Fn() -> Result<Val>) -> Result<Val>;
 
-    /// Runs `step` one level deeper.
-    fn descend(&self, step: &dyn Fn() -> Result<Val>) -> Result<Val>;
+    /// Runs `work` one level deeper.
+    fn descend(&self, work: &dyn Fn() -> Result<Val>) -> Result<Val>;
 
-    fn charge(&self, steps: u64) -> Result<()>;
+    /// Counts against the limit on one expression.
+    fn charge(&self, cost: u64) -> Result<()>;
 }
 
 pub(crate) fn evaluate(ast: &Ast, context: &dyn Context) -> Result<Val> {

@@ -1,7 +1,7 @@
 //! The recipes' expressions: Python's operators over JSON values, and `??` for a default.
 //!
 //! The language is small enough to freeze with the recipe format. Its only loop is over a list, and
-//! every step and every element that it makes is counted against a limit.
+//! every node that it evaluates and every element that it makes counts against a limit.
 
 mod eval;
 mod functions;

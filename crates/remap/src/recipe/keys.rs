@@ -1,9 +1,15 @@
 //! `[keys]`: one table from a config's keys to metadata keys, which is used in both directions.
 //!
-//! An entry is shorthand for things that a recipe could spell out. On the way out it is a variable
-//! that reads the config, and a metadata key that holds the variable. On the way back it is a
-//! variable `stored_NAME` that reads the metadata, and an entry of the table `keys`, from which the
-//! recipe makes the config.
+//! An entry is shorthand for things that a recipe could spell out. Take
+//! `eps = { config = "norm_eps", default = 1e-5, f32 = "m.eps" }`:
+//!
+//! | Direction | It stands for |
+//! |---|---|
+//! | Forward | The variable `eps = "config.norm_eps ?? 1e-5"`, and the metadata key `m.eps` |
+//! | Reverse | The variable `stored_eps = "metadata['m.eps']"`, and `norm_eps` in the table `keys` |
+//!
+//! A reverse conversion makes its config from `keys`. `eps` then reads that config as it would read
+//! any other, so the rules and their shapes serve both directions.
 
 use std::sync::Arc;
 
@@ -26,7 +32,7 @@ pub(crate) struct Key {
     /// The metadata key as it was written, parsed, and its type.
     metadata: Option<(String, Text, &'static str)>,
     when: Option<Expr>,
-    /// The value on the way back, if the metadata lacks it.
+    /// The value in a reverse conversion, if the metadata lacks it.
     back: Option<Expr>,
 }
 
@@ -120,8 +126,8 @@ fn read_metadata_key(table: &Table<'_>) -> Result<Option<(String, Text, &'static
     Ok(None)
 }
 
-/// Adds the variables of the way back to `section`, unless it has its own of those names.
-pub(super) fn add_way_back(keys: &[Key], section: &mut Section) {
+/// Adds the reverse conversion's variables to `section`, unless it has its own of those names.
+pub(super) fn add_reverse(keys: &[Key], section: &mut Section) {
     let Some(first) = keys.first() else { return };
     let mut config = Vec::new();
     for key in keys {

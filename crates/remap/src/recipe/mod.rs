@@ -12,8 +12,8 @@ mod layers;
 mod print;
 pub(crate) mod rule;
 pub(crate) mod section;
-pub(crate) mod step;
 mod table;
+pub(crate) mod transform;
 
 use std::collections::HashSet;
 use std::path::Path;
@@ -43,8 +43,8 @@ pub struct Recipe {
     inputs: IndexMap<String, InputSpec>,
     pub(crate) base: Section,
     pub(crate) outputs: Vec<Section>,
-    /// What the way back has besides the inverted rules.
-    way_back: Section,
+    /// What the reverse conversion has besides the inverted rules.
+    reverse: Section,
     /// When reversed, the rules to invert.
     pub(crate) inverted: Option<Vec<rule::Rule>>,
 }
@@ -173,7 +173,7 @@ impl Recipe {
         self.base.detect.is_some()
     }
 
-    /// The way back. A rule without an inverse is an error when that is applied.
+    /// The reverse conversion. A rule without an inverse is an error when that is applied.
     pub fn reverse(&self) -> Result<Self> {
         if !self.outputs.is_empty() || self.inverted.is_some() {
             let why = if self.outputs.is_empty() {
@@ -184,7 +184,7 @@ impl Recipe {
             return Err(Error::unsupported(format!("the recipe has no inverse: {why}"))
                 .in_file(self.name()));
         }
-        let base = self.base.reversed(self.way_back.clone());
+        let base = self.base.reversed(self.reverse.clone());
         Ok(Self { base, inverted: Some(self.base.rules.clone()), ..self.clone() })
     }
 
@@ -241,7 +241,7 @@ impl Recipe {
             inputs: IndexMap::new(),
             base: Section::default(),
             outputs: Vec::new(),
-            way_back: Section::default(),
+            reverse: Section::default(),
             inverted: None,
         };
         if own.flag("part")? {
@@ -255,7 +255,7 @@ impl Recipe {
             recipe.inputs.insert(entry.key.clone(), read_input(entry)?);
         }
         recipe.base = read(&expanded.top)?;
-        recipe.way_back = read(&expanded.reverse)?;
+        recipe.reverse = read(&expanded.reverse)?;
         for (_, output) in &expanded.outputs {
             recipe.outputs.push(read(output)?);
         }

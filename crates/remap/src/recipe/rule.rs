@@ -3,8 +3,8 @@
 use tensorferry_store::{DType, Error, Result};
 
 use super::formula::{Expr, Text};
-use super::step::{self, Step};
 use super::table::{Content, Entry, Node, Place, Table};
+use super::transform::{self, Transform};
 use crate::expr::Val;
 use crate::inputs::MAIN;
 use crate::pattern::Pattern;
@@ -25,7 +25,7 @@ const EXCLUSIVE: [[&str; 2]; 6] = [
 /// The dtypes that a tensor can be cast to without a built-in.
 pub(crate) const FLOATS: [DType; 4] = [DType::F16, DType::BF16, DType::F32, DType::F64];
 
-/// Sources are joined into one tensor, which goes through the steps, and is parted into targets.
+/// Sources are joined into one tensor, which goes through the transforms, and is parted into targets.
 #[derive(Clone, Debug)]
 pub(crate) struct Rule {
     pub(crate) place: Place,
@@ -39,7 +39,7 @@ pub(crate) struct Rule {
     pub(crate) claim: Claim,
     pub(crate) rank: Option<usize>,
     pub(crate) values: Option<Expr>,
-    pub(crate) steps: Vec<Step>,
+    pub(crate) transforms: Vec<Transform>,
     pub(crate) cast: Option<DTypeName>,
     /// Whether it was made by inverting another.
     pub(crate) is_inverse: bool,
@@ -53,7 +53,7 @@ pub(crate) struct Side {
     pub(crate) slots: Vec<Slot<Text>>,
     /// The shape of each of its tensors.
     pub(crate) shape: Option<Expr>,
-    /// How its tensors make up the one that goes through the steps, if there are several.
+    /// How its tensors make up the one that goes through the transforms, if there are several.
     pub(crate) assembly: Option<Assembly>,
 }
 
@@ -82,8 +82,8 @@ pub(crate) enum Claim {
 
 #[derive(Clone, Debug)]
 pub(crate) enum Assembly {
-    /// One slot after another along an axis. `parts` has steps for each slot, or is empty.
-    Along { axis: usize, sizes: Option<Expr>, parts: Vec<Vec<Step>> },
+    /// One slot after another along an axis. `parts` has transforms for each slot, or is empty.
+    Along { axis: usize, sizes: Option<Expr>, parts: Vec<Vec<Transform>> },
     /// On a new first axis, which is indexed by this capture.
     Stacked(String),
 }
@@ -167,7 +167,7 @@ fn read_rule(entry: &Entry, node: &Node, group: &Group) -> Result<Rule> {
         claim: Claim::Sole,
         rank: None,
         values: None,
-        steps: Vec::new(),
+        transforms: Vec::new(),
         cast: None,
         is_inverse: false,
     };
@@ -181,7 +181,7 @@ fn read_rule(entry: &Entry, node: &Node, group: &Group) -> Result<Rule> {
         );
     }
 
-    let table = node.table(&[KEYS, step::KEYS].concat())?;
+    let table = node.table(&[KEYS, transform::KEYS].concat())?;
     check_combination(&table)?;
     rule.from.read(&table, ["from", "concat", "stack"], &group.from, place)?;
     rule.to.read(&table, ["to", "split", "unstack"], &group.to, place)?;
@@ -201,7 +201,7 @@ fn read_rule(entry: &Entry, node: &Node, group: &Group) -> Result<Rule> {
         rule.claim = Claim::Copy;
     }
     rule.rank = table.get("rank", Node::number)?;
-    rule.steps = step::read_steps(&table)?;
+    rule.transforms = transform::read_transforms(&table)?;
     rule.cast = table.get("cast", DTypeName::read_target)?;
     Ok(rule)
 }
@@ -262,7 +262,7 @@ impl Side {
             return Err(place.error(format!("`{names}` has no name"), "add one"));
         }
         if let Some(axis) = table.get(along, Node::number)? {
-            let parts = table.list("parts", step::read_table)?;
+            let parts = table.list("parts", transform::read_table)?;
             if !parts.is_empty() && parts.len() != self.slots.len() {
                 let message = format!("`parts` should have one table for each of `{names}`");
                 return Err(place.error(message, "`{}` leaves a part as it is"));
@@ -292,25 +292,25 @@ impl Rule {
     /// The names that its shapes, values and operations may read.
     pub(crate) fn names_in_operations(&self) -> Vec<&str> {
         let mut exprs: Vec<&Expr> = self.values.iter().collect();
-        let mut steps: Vec<&Step> = self.steps.iter().collect();
+        let mut transforms: Vec<&Transform> = self.transforms.iter().collect();
         for side in [&self.from, &self.to] {
             exprs.extend(&side.shape);
             if let Some(Assembly::Along { sizes, parts, .. }) = &side.assembly {
                 exprs.extend(sizes);
-                steps.extend(parts.iter().flatten());
+                transforms.extend(parts.iter().flatten());
             }
         }
         let mut names = Vec::new();
         exprs.into_iter().for_each(|expr| expr.ast.collect_names(&mut names));
-        steps.into_iter().for_each(|step| step.collect_names(&mut names));
+        transforms.into_iter().for_each(|transform| transform.collect_names(&mut names));
         names
     }
 
     /// The rule that undoes this one; `None` if there is nothing to undo.
     pub(crate) fn inverse(&self) -> Result<Option<Self>> {
         self.try_inverse().map_err(|why| {
-            let help = "give the rule `when = \"not options.reverse\"`, and put one for the way \
-                        back under `[reverse.tensors]`";
+            let help = "give the rule `when = \"not options.reverse\"`, and put one for the reverse \
+                        conversion under `[reverse.tensors]`";
             let message = format!("this rule has no inverse: {}", why.message());
             self.place.blame(Error::unsupported(message).with_help(help))
         })
@@ -326,8 +326,9 @@ impl Rule {
                 None => Err(Error::unsupported("it drops tensors that are not `optional`")),
             };
         }
+        // `rank` is a condition on the source, so the inverse needs the rank of the result.
         let stacks = |side: &Side| isize::from(side.stacked().is_some());
-        let rearranged: isize = self.steps.iter().map(Step::added_axes).sum();
+        let rearranged: isize = self.transforms.iter().map(Transform::added_axes).sum();
         let added_axes = stacks(&self.from) + rearranged - stacks(&self.to);
         let mut rule = Self {
             from: self.to.clone(),
@@ -344,10 +345,13 @@ impl Rule {
             rule.claim = Claim::Sole;
             return Ok(Some(rule));
         }
-        rule.steps = step::inverse(&self.steps)?;
+        rule.transforms = transform::inverse(&self.transforms)?;
         for side in [&mut rule.from, &mut rule.to] {
             if let Some(Assembly::Along { parts, .. }) = &mut side.assembly {
-                *parts = parts.iter().map(|steps| step::inverse(steps)).collect::<Result<_>>()?;
+                *parts = parts
+                    .iter()
+                    .map(|transforms| transform::inverse(transforms))
+                    .collect::<Result<_>>()?;
             }
         }
         Ok(Some(rule))

@@ -161,7 +161,7 @@ impl Section {
         Ok(section)
     }
 
-    /// The way back: `own`, which is `[reverse]`, with what it shares with the way out.
+    /// The reverse conversion: `own`, which is `[reverse]`, with what it shares with this section.
     pub(super) fn reversed(&self, mut own: Self) -> Self {
         for (shared, own) in [(&self.vars, &mut own.vars), (&self.ranges, &mut own.ranges)] {
             let overrides = std::mem::replace(own, shared.clone());
@@ -170,7 +170,7 @@ impl Section {
         own.template = own.template.or_else(|| self.template.clone());
         own.sub_folders = own.sub_folders.or_else(|| self.sub_folders.clone());
         own.renames.splice(..0, self.renames.clone());
-        super::keys::add_way_back(&self.keys, &mut own);
+        super::keys::add_reverse(&self.keys, &mut own);
         own
     }
 }

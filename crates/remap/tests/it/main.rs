@@ -11,7 +11,7 @@ mod layering;
 mod mistakes;
 mod operations;
 mod reversing;
-mod steps;
+mod transforms;
 
 use tensorferry_remap::store::{Result, Tensor, TensorMap, TensorStore};
 use tensorferry_remap::{Builtins, Inputs, Plan, Recipe};

@@ -45,7 +45,7 @@ fn each_gives_its_values_and_is_undone() {
 }
 
 #[test]
-fn each_part_of_a_split_has_its_own_steps() {
+fn each_part_of_a_split_has_its_own_transforms() {
     let rule = "{ split = 0, to = ['a', 'b'], sizes = [1, 2], parts = [{}, { scale = 10 }] }";
     let output = run(&format!("tensors.w = {rule}"), &model(&[("w", &[3])])).unwrap();
     assert_eq!((values(&output, "a"), values(&output, "b")), (vec![0.0], vec![10.0, 20.0]));

@@ -1,6 +1,6 @@
-//! What each step of a rule does to a tensor.
+//! What each transform of a rule does to a tensor.
 //!
-//! A step's expressions are evaluated first, into a [`Change`]. So a mistake in the recipe is shown
+//! A transform's expressions are evaluated first, into a [`Change`]. So a mistake in the recipe is shown
 //! at its line, and whatever fails later is the fault of a tensor's shape.
 
 use tensorferry_store::{DType, Error, Result, Tensor};
@@ -9,12 +9,12 @@ use super::scope::Scope;
 use crate::expr::{Ast, Val};
 use crate::rearrange::Rearrange;
 use crate::recipe::Expr;
-use crate::recipe::step::{Step, Within};
+use crate::recipe::transform::{Transform, Within};
 use crate::suggest;
 
 type Apply = Box<dyn Fn(&Tensor) -> Result<Tensor>>;
 
-/// A step that is ready to be applied.
+/// A transform that is ready to be applied.
 pub(super) struct Change {
     /// What it does, for the plan.
     pub(super) words: String,
@@ -46,36 +46,38 @@ impl Change {
     }
 }
 
-/// The changes that `steps` make. A step that changes nothing gives none.
-pub(super) fn evaluate(steps: &[Step], scope: &Scope<'_>) -> Result<Vec<Change>> {
+/// The changes that `transforms` make. A transform that changes nothing gives none.
+pub(super) fn evaluate(transforms: &[Transform], scope: &Scope<'_>) -> Result<Vec<Change>> {
     let mut changes = Vec::new();
-    for step in steps {
-        match step {
-            Step::When(condition, steps) if scope.holds([condition])? => {
-                changes.extend(evaluate(steps, scope)?);
+    for transform in transforms {
+        match transform {
+            Transform::When(condition, transforms) if scope.holds([condition])? => {
+                changes.extend(evaluate(transforms, scope)?);
             }
-            Step::When(..) => {}
-            Step::Slice { axis, start, end } => {
+            Transform::When(..) => {}
+            Transform::Slice { axis, start, end } => {
                 changes.push(slice(*axis, start.as_ref(), end.as_ref(), scope)?);
             }
-            Step::Take { axis, indexes } => changes.push(take(*axis, indexes, scope)?),
-            Step::Transpose => changes.push(Change::new("transpose".to_owned(), scope, transpose)),
-            Step::Rearrange(how) => changes.push(rearrange(how, scope)?),
-            Step::Within(how) => changes.push(within(how, scope)?),
-            Step::Reshape(shape) => changes.push(reshape(shape, scope)?),
-            Step::Call(name) => changes.push(call(name, scope)?),
-            &Step::Function(function) => {
+            Transform::Take { axis, indexes } => changes.push(take(*axis, indexes, scope)?),
+            Transform::Transpose => {
+                changes.push(Change::new("transpose".to_owned(), scope, transpose))
+            }
+            Transform::Rearrange(how) => changes.push(rearrange(how, scope)?),
+            Transform::Within(how) => changes.push(within(how, scope)?),
+            Transform::Reshape(shape) => changes.push(reshape(shape, scope)?),
+            Transform::Call(name) => changes.push(call(name, scope)?),
+            &Transform::Function(function) => {
                 let words = format!("{}(x)", function.name());
                 changes.push(Change::new(words, scope, move |tensor| function.apply(tensor)));
             }
-            Step::Affine { scale, offset, inverse } => {
+            Transform::Affine { scale, offset, inverse } => {
                 let scale = scope.eval_optional(scale.as_ref(), Val::as_f64)?.unwrap_or(1.0);
                 let offset = scope.eval_optional(offset.as_ref(), Val::as_f64)?.unwrap_or(0.0);
                 if (scale, offset) != (1.0, 0.0) {
                     changes.push(affine(scale, offset, *inverse, scope)?);
                 }
             }
-            Step::Grow { rows, fill } => changes.push(grow(rows, *fill, scope)?),
+            Transform::Grow { rows, fill } => changes.push(grow(rows, *fill, scope)?),
         }
     }
     Ok(changes)

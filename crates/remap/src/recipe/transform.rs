@@ -1,4 +1,8 @@
-//! The operations of a rule, as they are written, and their inverses.
+//! A rule's transforms, as they are written, and their inverses.
+//!
+//! A transform takes one tensor and gives one: a slice, a transpose, a scale. The keys of one TOML
+//! table apply in the fixed order of [`KEYS`], and a list under `steps` gives any other order.
+//! Nothing is evaluated here; `apply::transforms` does that for each run.
 
 use tensorferry_store::{Error, Result};
 
@@ -25,7 +29,7 @@ pub(super) const KEYS: &[&str] = &[
 
 /// One operation on one tensor.
 #[derive(Clone, Debug)]
-pub(crate) enum Step {
+pub(crate) enum Transform {
     Slice {
         axis: usize,
         start: Option<Expr>,
@@ -52,8 +56,8 @@ pub(crate) enum Step {
         rows: Expr,
         fill: Option<f64>,
     },
-    /// Steps that apply only if the condition holds.
-    When(Expr, Vec<Step>),
+    /// Transforms that apply only if the condition holds.
+    When(Expr, Vec<Transform>),
 }
 
 /// Splits an axis, changes the parts, and joins them again.
@@ -64,66 +68,67 @@ pub(crate) struct Within {
     pub(crate) sizes: Expr,
     /// Which part goes into each place. Empty if they stay.
     pub(crate) order: Vec<usize>,
-    /// The steps of each part. Empty if there are none.
-    pub(crate) parts: Vec<Vec<Step>>,
+    /// The transforms of each part. Empty if there are none.
+    pub(crate) parts: Vec<Vec<Transform>>,
     pub(crate) inverse: bool,
 }
 
 /// The operations that the keys of `table` name.
-pub(super) fn read_steps(table: &Table<'_>) -> Result<Vec<Step>> {
-    let mut steps = Vec::new();
-    steps.extend(table.get("slice", read_slice)?);
-    steps.extend(table.get("take", read_take)?);
+pub(super) fn read_transforms(table: &Table<'_>) -> Result<Vec<Transform>> {
+    let mut transforms = Vec::new();
+    transforms.extend(table.get("slice", read_slice)?);
+    transforms.extend(table.get("take", read_take)?);
     let help =
         "it swaps the last two axes; for another order, use `rearrange = \"a b c -> c a b\"`";
     if table.flag("transpose").map_err(|error| error.with_help(help))? {
-        steps.push(Step::Transpose);
+        transforms.push(Transform::Transpose);
     }
     if let Some(node) = table.node("rearrange") {
         let parsed = Rearrange::parse(node.text()?).map_err(|error| node.place.blame(error))?;
-        steps.push(Step::Rearrange(parsed));
+        transforms.push(Transform::Rearrange(parsed));
     }
-    steps.extend(table.get("within", read_within)?);
-    steps.extend(table.get("reshape", Expr::read)?.map(Step::Reshape));
-    steps.extend(table.get("call", Node::string)?.map(Step::Call));
+    transforms.extend(table.get("within", read_within)?);
+    transforms.extend(table.get("reshape", Expr::read)?.map(Transform::Reshape));
+    transforms.extend(table.get("call", Node::string)?.map(Transform::Call));
     if let Some(node) = table.node("function") {
-        steps.extend(Function::named(node.choice(&Function::names())?).map(Step::Function));
+        transforms
+            .extend(Function::named(node.choice(&Function::names())?).map(Transform::Function));
     }
     let (scale, offset) = (table.get("scale", Expr::read)?, table.get("offset", Expr::read)?);
     if scale.is_some() || offset.is_some() {
-        steps.push(Step::Affine { scale, offset, inverse: false });
+        transforms.push(Transform::Affine { scale, offset, inverse: false });
     }
-    steps.extend(table.get("grow", read_grow)?);
-    steps.extend(table.list("steps", read_table)?.into_iter().flatten());
-    Ok(steps)
+    transforms.extend(table.get("grow", read_grow)?);
+    transforms.extend(table.list("steps", read_table)?.into_iter().flatten());
+    Ok(transforms)
 }
 
 /// An item of `steps` or of `parts`.
-pub(super) fn read_table(node: &Node) -> Result<Vec<Step>> {
+pub(super) fn read_table(node: &Node) -> Result<Vec<Transform>> {
     let table = node.table(&[KEYS, &["when"]].concat())?;
-    let steps = read_steps(&table)?;
+    let transforms = read_transforms(&table)?;
     match table.get("when", Expr::read)? {
-        Some(condition) => Ok(vec![Step::When(condition, steps)]),
-        None => Ok(steps),
+        Some(condition) => Ok(vec![Transform::When(condition, transforms)]),
+        None => Ok(transforms),
     }
 }
 
-fn read_slice(node: &Node) -> Result<Step> {
+fn read_slice(node: &Node) -> Result<Transform> {
     let table = node.table(&["axis", "start", "end"])?;
-    Ok(Step::Slice {
+    Ok(Transform::Slice {
         axis: table.get("axis", Node::number)?.unwrap_or(0),
         start: table.get("start", Expr::read)?,
         end: table.get("end", Expr::read)?,
     })
 }
 
-fn read_take(node: &Node) -> Result<Step> {
+fn read_take(node: &Node) -> Result<Transform> {
     let table = node.table(&["axis", "indexes"])?;
     let axis = table.get("axis", Node::number)?.unwrap_or(0);
-    Ok(Step::Take { axis, indexes: table.require("indexes", Expr::read)? })
+    Ok(Transform::Take { axis, indexes: table.require("indexes", Expr::read)? })
 }
 
-fn read_within(node: &Node) -> Result<Step> {
+fn read_within(node: &Node) -> Result<Transform> {
     let table = node.table(&["axis", "sizes", "order", "parts"])?;
     let order = table.list("order", Node::number)?;
     let mut sorted = order.clone();
@@ -131,7 +136,7 @@ fn read_within(node: &Node) -> Result<Step> {
     if !sorted.into_iter().eq(0..order.len()) {
         return Err(node.place.error("`order` should name each part once", "count them from 0"));
     }
-    Ok(Step::Within(Within {
+    Ok(Transform::Within(Within {
         axis: table.get("axis", Node::number)?.unwrap_or(0),
         sizes: table.require("sizes", Expr::read)?,
         order,
@@ -140,21 +145,21 @@ fn read_within(node: &Node) -> Result<Step> {
     }))
 }
 
-fn read_grow(node: &Node) -> Result<Step> {
+fn read_grow(node: &Node) -> Result<Transform> {
     let table = node.table(&["rows", "fill"])?;
     let fill = table.require("fill", |fill| match &fill.content {
         Content::Scalar(value) => value.as_f64().map(Some).map_err(|error| fill.place.blame(error)),
         _ => fill.choice(&["mean"]).map(|_| None),
     })?;
-    Ok(Step::Grow { rows: table.require("rows", Expr::read)?, fill })
+    Ok(Transform::Grow { rows: table.require("rows", Expr::read)?, fill })
 }
 
-/// The steps that undo `steps`. The error's message says why there are none.
-pub(super) fn inverse(steps: &[Step]) -> Result<Vec<Step>> {
-    steps.iter().rev().map(Step::inverse).collect()
+/// The transforms that undo `transforms`. The error's message says why there are none.
+pub(super) fn inverse(transforms: &[Transform]) -> Result<Vec<Transform>> {
+    transforms.iter().rev().map(Transform::inverse).collect()
 }
 
-impl Step {
+impl Transform {
     fn inverse(&self) -> Result<Self> {
         let one_way = |why: &str| Err(Error::unsupported(why));
         Ok(match self {
@@ -168,12 +173,18 @@ impl Step {
             Self::Transpose => Self::Transpose,
             Self::Rearrange(rearrange) => Self::Rearrange(rearrange.inverse()),
             Self::Function(function) => Self::Function(function.inverse()),
-            Self::When(condition, steps) => Self::When(condition.clone(), inverse(steps)?),
+            Self::When(condition, transforms) => {
+                Self::When(condition.clone(), inverse(transforms)?)
+            }
             Self::Affine { scale, offset, inverse } => {
                 Self::Affine { scale: scale.clone(), offset: offset.clone(), inverse: !inverse }
             }
             Self::Within(within) => Self::Within(Within {
-                parts: within.parts.iter().map(|steps| inverse(steps)).collect::<Result<_>>()?,
+                parts: within
+                    .parts
+                    .iter()
+                    .map(|transforms| inverse(transforms))
+                    .collect::<Result<_>>()?,
                 inverse: !within.inverse,
                 ..within.clone()
             }),
@@ -194,12 +205,12 @@ impl Step {
             Self::Take { indexes: expr, .. }
             | Self::Reshape(expr)
             | Self::Grow { rows: expr, .. } => (vec![expr], Vec::new()),
-            Self::When(condition, steps) => (vec![condition], steps.iter().collect()),
+            Self::When(condition, transforms) => (vec![condition], transforms.iter().collect()),
             Self::Within(within) => (vec![&within.sizes], within.parts.iter().flatten().collect()),
             Self::Rearrange(rearrange) => return names.extend(rearrange.grouped_names()),
             Self::Transpose | Self::Call(_) | Self::Function(_) => return,
         };
         exprs.into_iter().for_each(|expr| expr.ast.collect_names(names));
-        inner.into_iter().for_each(|step| step.collect_names(names));
+        inner.into_iter().for_each(|transform| transform.collect_names(names));
     }
 }

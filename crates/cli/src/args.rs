@@ -56,11 +56,12 @@ pub(crate) enum Command {
     )]
     Diff(Diff),
     /// List the built-in recipes, or print one to start from
-    #[command(after_help = "Example:\n  tensorferry recipes llama > mine.toml")]
+    #[command(after_help = "Example:\n  tensorferry recipes llama --expanded > mine.toml")]
     Recipes {
-        /// The recipe to print
-        name: Option<String>,
-        /// Write its parents and its parts into it
+        /// The built-in recipe or the file to print, with the variables that it needs and offers
+        #[arg(value_name = "NAME|FILE")]
+        name: Option<PathBuf>,
+        /// Write its parents and its parts into it, for a copy that every later release runs
         #[arg(long, requires = "name")]
         expanded: bool,
     },

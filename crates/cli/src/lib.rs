@@ -16,7 +16,7 @@ use std::io::{self, Write};
 use std::time::Instant;
 
 use clap::{CommandFactory, Parser};
-use tensorferry::{Conversion, Error, NoticeKind, Opener, Recipe, Result};
+use tensorferry::{Conversion, Error, NoticeKind, Opener, Recipe, RecipeChoice, Result};
 
 use crate::args::{Cli, Command};
 pub use crate::call::{Control, call};
@@ -85,8 +85,12 @@ fn run(command: Command, signals: &Signals) -> Result<(String, u8)> {
             inference.recipe.text().to_owned()
         }
         Command::Recipes { name: Some(name), expanded } => {
-            let recipe = Recipe::built_in(&name)?;
-            if expanded { recipe.expanded_text() } else { recipe.text().to_owned() }
+            let RecipeChoice::Given(recipe) = RecipeChoice::from_name(&name)? else {
+                return Err(Error::invalid(
+                    "`none` stands for no recipe, so there is none to print",
+                ));
+            };
+            if expanded { recipe.expanded_text() } else { show::recipe(&recipe) }
         }
         Command::Recipes { name: None, .. } => {
             let recipes = Recipe::built_in_names().map(Recipe::built_in);

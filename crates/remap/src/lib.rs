@@ -40,7 +40,7 @@ pub use filter::NameFilter;
 pub use inputs::{Input, Inputs};
 pub use pattern::escape;
 pub use plan::{Origin, Output, Plan};
-pub use recipe::{InputKind, InputSpec, Recipe, RecipeBuilder, RuleBuilder, Setting};
+pub use recipe::{InputKind, InputSpec, Recipe, RecipeBuilder, RuleBuilder, Setting, Variable};
 pub use tensorferry_store as store;
 pub use tensorferry_store::{Error, Result};
 

@@ -3,6 +3,7 @@
 mod convert;
 mod diff;
 mod inspect;
+mod recipes;
 mod table;
 
 use std::io::Write as _;
@@ -11,10 +12,9 @@ use console::style;
 pub(crate) use convert::{plan, summary};
 pub(crate) use diff::diff;
 pub(crate) use inspect::{inspection, whole_value};
+pub(crate) use recipes::{recipe, recipes};
 use tensorferry::store::text::{count, printable_json};
-use tensorferry::{Error, Inference, Notice, NoticeKind, Recipe, Result};
-
-use self::table::Table;
+use tensorferry::{Error, Inference, Notice, NoticeKind, Result};
 
 fn tell(line: std::fmt::Arguments<'_>) {
     // With standard error closed, there is nobody left to tell.
@@ -66,27 +66,6 @@ pub(crate) fn json(report: &impl serde::Serialize) -> Result<String> {
     let text =
         serde_json::to_string_pretty(report).map_err(|error| Error::invalid(error.to_string()))?;
     Ok(format!("{}\n", printable_json(&text)))
-}
-
-pub(crate) fn recipes(recipes: &[Recipe]) -> String {
-    let mut table = Table::new("", "ll");
-    let (parts, whole): (Vec<_>, Vec<_>) = recipes.iter().partition(|recipe| recipe.is_part());
-    for recipe in whole {
-        table.row([recipe.name().to_owned(), recipe.about().to_owned()]);
-        for input in recipe.inputs() {
-            let optional = if input.optional { " (optional)" } else { "" };
-            table.row([
-                String::new(),
-                format!("--with {}=PATH{optional}: {}", input.name, input.about),
-            ]);
-        }
-    }
-    let mut shared = Table::new("Parts, for recipes to use", "ll");
-    for part in parts {
-        shared
-            .row([part.name(), part.about().trim_start_matches("Shared part: ")].map(String::from));
-    }
-    format!("{table}{shared}")
 }
 
 /// `1.07B`, as model cards count parameters.

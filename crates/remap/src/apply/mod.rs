@@ -91,10 +91,7 @@ impl Recipe {
     /// is used or dropped by a rule, and every wanted one is there with the right shape. Otherwise
     /// one error lists them all.
     pub fn apply(&self, inputs: &Inputs<'_>, builtins: &Builtins) -> Result<Plan> {
-        let sections = match &self.outputs[..] {
-            [] => std::slice::from_ref(&self.base),
-            outputs => outputs,
-        };
+        let sections = self.sections();
         self.check_request(inputs, sections)?;
 
         let memory = Cell::new(0);
@@ -138,11 +135,10 @@ impl Recipe {
             let help = format!("pass `--with {}=PATH`", spec.name);
             return wrong(format!("the recipe needs `{}`: {}", spec.name, spec.about), help);
         }
-        let variables = sections.iter().flat_map(|section| section.vars.keys());
-        let variables: IndexSet<&str> = variables.map(String::as_str).collect();
-        if let Some(name) = inputs.settings.keys().find(|name| !variables.contains(name.as_str())) {
-            let public = variables.into_iter().filter(|name| !name.starts_with('_'));
-            return wrong(format!("the recipe has no variable `{name}`"), suggest(name, public));
+        if let Some(name) = inputs.settings.keys().find(|name| !self.has_variable(name)) {
+            let public = sections.iter().flat_map(|section| self.public_variables(section));
+            let help = suggest(name, public.collect::<IndexSet<_>>());
+            return wrong(format!("the recipe has no variable `{name}`"), help);
         }
         Ok(())
     }

@@ -267,9 +267,15 @@ impl<'a> Scope<'a> {
     }
 
     fn not_defined(&self, name: &str) -> Error {
-        let declared = self.section.vars.keys().chain(self.section.builtins.keys());
-        let inputs = self.recipe.all_inputs().map(|spec| &spec.name);
-        let names = declared.chain(inputs).map(String::as_str).chain(GIVEN_NAMES);
+        if let Some(error) = self.recipe.unmet_need(name) {
+            return error;
+        }
+        let mut names = self.recipe.public_variables(self.section);
+        let builtins = self.section.builtins.iter();
+        let own = builtins.filter(|(_, call)| !call.place.document().built_in);
+        names.extend(own.map(|(name, _)| name.as_str()));
+        names.extend(self.recipe.all_inputs().map(|spec| spec.name.as_str()));
+        names.extend(GIVEN_NAMES);
         let help = if self.section.ranges.contains_key(name) {
             format!("it is a capture, so outside a rule write `[… for {name} in range(…)]`")
         } else {

@@ -12,24 +12,28 @@ use crate::suggest;
 pub(super) const CATALOG: &[(&str, &str)] = include!(concat!(env!("OUT_DIR"), "/catalog.rs"));
 
 /// The tree of the built-in recipe called `name`, without its parents and parts.
-pub(super) fn tree(name: &str) -> Result<&'static Node> {
+pub(super) fn tree(name: &str) -> Result<Arc<Node>> {
     // Most recipes have the same parents, so each is parsed once.
-    static TREES: [OnceLock<Node>; CATALOG.len()] = [const { OnceLock::new() }; CATALOG.len()];
+    static TREES: [OnceLock<Arc<Node>>; CATALOG.len()] = [const { OnceLock::new() }; CATALOG.len()];
 
     let Some(index) = CATALOG.iter().position(|(known, _)| *known == name) else {
         return Err(Error::not_found(format!("there is no built-in recipe `{name}`"))
             .with_help(suggest(name, CATALOG.iter().map(|(known, _)| *known))));
     };
     if let Some(tree) = TREES[index].get() {
-        return Ok(tree);
+        return Ok(tree.clone());
     }
     let text = CATALOG[index].1.to_owned();
-    let mut tree =
-        Node::parse(&Arc::new(Document { name: name.to_owned(), text, built_in: true }))?;
+    let mut tree = Node::parse(&Arc::new(Document {
+        name: name.to_owned(),
+        text,
+        path: None,
+        built_in: true,
+    }))?;
     let mut private = HashSet::new();
     find_private_names(&tree, &mut private);
     qualify(&mut tree, &private, &format!("_{}", name.replace(['-', '.'], "_")));
-    Ok(TREES[index].get_or_init(|| tree))
+    Ok(TREES[index].get_or_init(|| Arc::new(tree)).clone())
 }
 
 /// The names of the recipes that contain `text`, and of their descendants.

@@ -9,17 +9,30 @@ use std::collections::{HashMap, HashSet};
 use indexmap::IndexMap;
 use tensorferry_store::Result;
 
+use super::interface::UnsupportedPart;
+use super::loader::{Identity, Loader};
+use super::section;
 use super::table::{Content, Entry, Node, Table};
-use super::{catalog, section};
 use crate::inputs::MAIN;
 
 /// Each output holds a copy of the shared rules.
 const MAX_OUTPUTS: usize = 64;
 /// The keys that only the top of a recipe has.
-const TOP_KEYS: &[&str] =
-    &["format", "about", "extends", "use", "part", "projector", "inputs", "outputs", "reverse"];
+const TOP_KEYS: &[&str] = &[
+    "format",
+    "about",
+    "extends",
+    "use",
+    "part",
+    "builds_on",
+    "projector",
+    "inputs",
+    "outputs",
+    "reverse",
+];
 /// Tables whose entries replace the inherited ones of the same name.
-const BY_NAME: &[&str] = &["vars", "ranges", "builtins", "metadata", "files", "inputs", "rename"];
+const BY_NAME: &[&str] =
+    &["vars", "ranges", "builtins", "metadata", "files", "inputs", "rename", "needs", "offers"];
 /// Of each of these, a table has one, so that an amendment with one removes the others.
 const ALTERNATIVES: &[&[&str]] =
     &[&["error", "warning", "note"], &["to", "drop"], &["fallback", "copy"], &section::TYPES];
@@ -31,7 +44,10 @@ pub(super) struct Expanded {
     pub(super) reverse: Layer,
     /// By name. Each has the top's entries too.
     pub(super) outputs: Vec<(String, Layer)>,
-    parts: HashSet<String>,
+    /// The parents and parts so far.
+    included: HashSet<Identity>,
+    /// The first part that lacks what it builds on. That is an error once something is missed.
+    pub(super) unsupported: Option<UnsupportedPart>,
 }
 
 /// The entries of one section, by key. All its rules are under `group`.
@@ -40,25 +56,31 @@ pub(super) struct Layer(IndexMap<String, Entry>);
 
 impl Expanded {
     pub(super) fn of(root: &Node) -> Result<Self> {
-        let table = root.table(&[section::KEYS, TOP_KEYS].concat())?;
-        let mut expanded = parent(&table)?;
+        Self::with_parents(root, &mut Loader::new(root.place.document()), true)
+    }
+
+    /// An output's parent gives only its top, so it is read without `with_outputs`.
+    fn with_parents(root: &Node, loader: &mut Loader, with_outputs: bool) -> Result<Self> {
+        let table = top_table(root)?;
+        let mut expanded = Self::parent(&table, loader, with_outputs)?;
         expanded.top.0.shift_remove("detect");
         expanded.reverse.0.shift_remove("detect");
-        expanded.add(&table)?;
+        expanded.add(&table, loader, with_outputs)?;
         Ok(expanded)
     }
 
-    fn add(&mut self, table: &Table<'_>) -> Result<()> {
-        for name in table.list("use", Ok)? {
-            let part = built_in(name)?.table(&[section::KEYS, TOP_KEYS].concat())?;
-            if !part.flag("part")? {
-                return Err(name.place.error("this recipe is not a part", "name it in `extends`"));
-            }
-            if self.parts.insert(name.string()?) {
-                self.add(&part)?;
-            }
-        }
+    fn parent(table: &Table<'_>, loader: &mut Loader, with_outputs: bool) -> Result<Self> {
+        let Some(name) = table.node("extends") else { return Ok(Self::default()) };
+        let mut parent =
+            loader.enter(name, |loader, tree| Self::with_parents(tree, loader, with_outputs))?;
+        parent.included.insert(Identity::named(name)?);
+        Ok(parent)
+    }
 
+    fn add(&mut self, table: &Table<'_>, loader: &mut Loader, with_outputs: bool) -> Result<()> {
+        for name in table.list("use", Ok)? {
+            loader.enter(name, |loader, part| self.add_part(name, part, loader, with_outputs))?;
+        }
         self.top.add(table.entries())?;
         for (_, output) in &mut self.outputs {
             output.add(table.entries())?;
@@ -66,35 +88,74 @@ impl Expanded {
         if let Some(reverse) = table.node("reverse") {
             self.reverse.add(reverse.table(section::KEYS)?.entries())?;
         }
-        for entry in table.get("outputs", Node::entries)?.unwrap_or_default() {
-            if self.outputs.len() == MAX_OUTPUTS {
-                let message = format!("a recipe has at most {MAX_OUTPUTS} outputs");
-                return Err(entry.key_place.error(message, "divide it into several recipes"));
+        if with_outputs {
+            for entry in table.get("outputs", Node::entries)?.unwrap_or_default() {
+                self.add_output(entry, loader)?;
             }
-            let own = entry.value.table(&[section::KEYS, &["extends"]].concat())?;
-            own.require("file", Ok)?;
-            let mut output = parent(&own)?.top;
-            output.add(&self.top.entries())?;
-            output.add(own.entries())?;
-            self.outputs.push((entry.key.clone(), output));
         }
+        Ok(())
+    }
+
+    fn add_part(
+        &mut self,
+        name: &Node,
+        part: &Node,
+        loader: &mut Loader,
+        with_outputs: bool,
+    ) -> Result<()> {
+        let table = top_table(part)?;
+        if !table.flag("part")? {
+            let help = "name it in `extends`, or give it `part = true`";
+            return Err(name.place.error("this recipe is not a part", help));
+        }
+        if !self.included.insert(Identity::named(name)?) {
+            return Ok(());
+        }
+        let mut unsupported = None;
+        for base in table.list("builds_on", Ok)? {
+            if unsupported.is_none() && !self.included.contains(&Identity::named(base)?) {
+                unsupported = Some(UnsupportedPart {
+                    place: name.place.clone(),
+                    part: name.string()?,
+                    base: base.string()?,
+                    base_is_part: loader.enter(base, |_, tree| top_table(tree)?.flag("part"))?,
+                });
+            }
+        }
+        let Some(unsupported) = unsupported else { return self.add(&table, loader, with_outputs) };
+        // It fails if it amends a rule that is not there, and the cause is the better message.
+        let error = unsupported.error();
+        self.unsupported.get_or_insert(unsupported);
+        self.add(&table, loader, with_outputs).map_err(|_| error)
+    }
+
+    fn add_output(&mut self, entry: &Entry, loader: &mut Loader) -> Result<()> {
+        if self.outputs.len() == MAX_OUTPUTS {
+            let message = format!("a recipe has at most {MAX_OUTPUTS} outputs");
+            return Err(entry.key_place.error(message, "divide it into several recipes"));
+        }
+        let own = entry.value.table(&[section::KEYS, &["extends"]].concat())?;
+        own.require("file", Ok)?;
+        let mut output = Self::parent(&own, loader, false)?.top;
+        output.add(&self.top.entries())?;
+        output.add(own.entries())?;
+        self.outputs.push((entry.key.clone(), output));
         Ok(())
     }
 }
 
-fn parent(table: &Table<'_>) -> Result<Expanded> {
-    match table.node("extends") {
-        Some(name) => Expanded::of(built_in(name)?),
-        None => Ok(Expanded::default()),
+/// The top of a recipe's file, with its keys checked.
+pub(super) fn top_table(root: &Node) -> Result<Table<'_>> {
+    let table = root.table(&[section::KEYS, TOP_KEYS].concat())?;
+    if table.flag("part")? {
+        if let Some(parent) = table.node("extends") {
+            let help = "name the recipe that it is written for in `builds_on`";
+            return Err(parent.place.error("a part has no parent", help));
+        }
+    } else if let Some(base) = table.node("builds_on") {
+        return Err(base.place.error("`builds_on` is for a part", "use `extends`"));
     }
-}
-
-fn built_in(name: &Node) -> Result<&'static Node> {
-    if name.text()?.contains(['.', '/']) {
-        let help = "copy that file's text into this one";
-        return Err(name.place.error("only a built-in recipe can be extended", help));
-    }
-    catalog::tree(name.text()?).map_err(|error| name.place.blame(error))
+    Ok(table)
 }
 
 impl Layer {
@@ -106,8 +167,18 @@ impl Layer {
         self.0.get(key).map(|entry| &entry.value)
     }
 
-    pub(super) fn nodes(&self) -> impl Iterator<Item = &Node> {
-        self.0.values().map(|entry| &entry.value)
+    pub(super) fn iter(&self) -> impl Iterator<Item = &Entry> {
+        self.0.values()
+    }
+
+    pub(super) fn retain(&mut self, keep: impl Fn(&str) -> bool) {
+        self.0.retain(|key, _| keep(key));
+    }
+
+    pub(super) fn remove_variables(&mut self, names: &HashSet<String>) {
+        if let Some(Content::Table(vars)) = self.0.get_mut("vars").map(|v| &mut v.value.content) {
+            vars.retain(|var| !names.contains(&var.key));
+        }
     }
 
     /// The entries of the table under `key`.
@@ -123,9 +194,11 @@ impl Layer {
         }
         for entry in entries {
             let content = match entry.key.as_str() {
-                "format" | "about" | "extends" | "use" | "part" | "outputs" | "reverse" => continue,
+                "format" | "about" | "extends" | "use" | "part" | "builds_on" => continue,
+                "outputs" | "reverse" => continue,
                 "keys" | "tensors" | "group" => continue,
                 "check" => Content::List(self.with_checks(entry.value.items())?),
+                // The first cast that fits is taken, so later ones go first.
                 "cast" => Content::List([entry.value.items(), &self.take_items("cast")].concat()),
                 key if BY_NAME.contains(&key) => {
                     let mut table = self.take_table(key);
@@ -162,16 +235,14 @@ impl Layer {
                 continue;
             }
             if entry.value.child("config").or(entry.value.child("default")).is_some() {
-                redefined.insert(&entry.key);
+                redefined.insert(entry.key.clone());
             }
             match table.get_mut(&entry.key) {
                 Some(inherited) => amend(&mut inherited.value, &entry.value)?,
                 None => drop(table.insert(entry.key.clone(), entry.clone())),
             }
         }
-        if let Some(Content::Table(vars)) = self.0.get_mut("vars").map(|v| &mut v.value.content) {
-            vars.retain(|var| !redefined.contains(&var.key));
-        }
+        self.remove_variables(&redefined);
         self.0.insert(keys.key.clone(), keys.with(Content::Table(table.into_values().collect())));
         Ok(())
     }
@@ -194,6 +265,7 @@ impl Layer {
         let lone = entries.iter().find(|entry| entry.key == "tensors");
         let grouped = entries.iter().find(|entry| entry.key == "group");
         let Some(model) = grouped.or(lone) else { return Ok(()) };
+        // `[tensors]` is a group without prefixes.
         let mut later = Vec::new();
         if let Some(tensors) = lone {
             later.push(tensors.with(Content::Table(vec![tensors.clone()])).value);
@@ -202,6 +274,8 @@ impl Layer {
             later.extend_from_slice(groups.value.items());
         }
 
+        // The later rules are sorted into new ones, amendments and removals, and then the inherited
+        // ones are gone through once. New rules stay in their own groups, after the inherited.
         let mut groups = self.take_items("group");
         let inherited: HashSet<String> = groups.iter().flat_map(rule_keys).collect();
         let (mut replaced, mut amendments) = (HashSet::new(), HashMap::new());

@@ -1,21 +1,24 @@
 //! Recipes: reading one, and what can be asked of it.
 //!
 //! The text becomes a tree whose values know their lines (`table`). The tree is laid over those of
-//! its parent and its parts (`layers`). The result is read into a `Section` for each output, with
-//! every expression and pattern parsed, so that most mistakes show before a model is opened.
+//! its parent and its parts (`loader`, `layers`). The result is read into a `Section` for each
+//! output, with every expression and pattern parsed, so that most mistakes show before a model is
+//! opened.
 
 mod builder;
 mod catalog;
 mod formula;
+mod interface;
 mod keys;
 mod layers;
+mod loader;
 mod print;
 pub(crate) mod rule;
 pub(crate) mod section;
 mod table;
 pub(crate) mod transform;
+mod unused;
 
-use std::collections::HashSet;
 use std::path::Path;
 use std::str::FromStr;
 use std::sync::{Arc, LazyLock};
@@ -23,10 +26,12 @@ use std::sync::{Arc, LazyLock};
 pub use builder::{RecipeBuilder, RuleBuilder, Setting};
 pub(crate) use formula::{Expr, Text};
 use indexmap::IndexMap;
+use interface::Interface;
+pub use interface::Variable;
 use layers::{Expanded, Layer};
 use section::Section;
 use table::{Document, Entry, Node, Table};
-use tensorferry_store::{Error, FileSource, Limits, Notice, Result, Source};
+use tensorferry_store::{Error, Result};
 
 use crate::inputs::MAIN;
 
@@ -41,6 +46,7 @@ pub struct Recipe {
     /// `None` for a part, which means nothing alone.
     expanded: Option<Arc<Expanded>>,
     inputs: IndexMap<String, InputSpec>,
+    interface: Interface,
     pub(crate) base: Section,
     pub(crate) outputs: Vec<Section>,
     /// What the reverse conversion has besides the inverted rules.
@@ -76,15 +82,14 @@ pub enum InputKind {
 }
 
 impl Recipe {
-    /// Reads a recipe's file. A mistake in it is shown at its line.
+    /// Reads a recipe's file, and the files that it extends or uses. A mistake is shown at its line.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
-        let source: &dyn Source = &FileSource::open(path)?;
-        Self::parse(source.name(), source.read_text(&Limits::default())?)
+        Self::parse(loader::read(path.as_ref())?)
     }
 
     /// The built-in recipe called `name`.
     pub fn built_in(name: &str) -> Result<Self> {
-        Self::from_tree(catalog::tree(name)?)
+        Self::from_tree(&*catalog::tree(name)?)
     }
 
     /// The names of the built-in recipes, sorted.
@@ -125,7 +130,8 @@ impl Recipe {
         &self.document.text
     }
 
-    /// TOML that does the same, with its parents and its parts written into it.
+    /// TOML that does the same, with its parents and its parts written into it. It has no variable
+    /// that nothing reads, and every later release runs it.
     pub fn expanded_text(&self) -> String {
         match &self.expanded {
             Some(expanded) => print::expanded(&self.about, expanded),
@@ -188,63 +194,27 @@ impl Recipe {
         Ok(Self { base, inverted: Some(self.base.rules.clone()), ..self.clone() })
     }
 
-    /// A warning for each of its own variables that nothing reads, which is usually misspelt.
-    pub(crate) fn unused_variables(&self) -> Vec<Notice> {
-        let Some(expanded) = self.expanded.as_ref().filter(|_| !self.document.built_in) else {
-            return Vec::new();
-        };
-        let outputs = expanded.outputs.iter().map(|(_, output)| output);
-        let layers: Vec<&Layer> =
-            [&expanded.top, &expanded.reverse].into_iter().chain(outputs).collect();
-        let mut words = HashSet::from(["config"]);
-        let mut stored = HashSet::new();
-        for layer in &layers {
-            layer.nodes().for_each(|node| node.collect_words(&mut words));
-            for key in layer.table("keys") {
-                words.insert(&key.key);
-                stored.insert(format!("stored_{}", key.key));
-            }
-        }
-
-        let mut notices = Vec::new();
-        for variable in layers.iter().flat_map(|layer| layer.table("vars")) {
-            let is_own = Arc::ptr_eq(variable.key_place.document(), &self.document);
-            if is_own && !words.contains(variable.key.as_str()) && !stored.contains(&variable.key) {
-                let (place, name) = (variable.key_place.location(), &variable.key);
-                let message = format!("{place}: nothing uses the variable `{name}`");
-                notices.push(Notice::warning(message).with_code("unused-variable"));
-            }
-        }
-        notices
-    }
-
-    fn parse(name: &str, text: String) -> Result<Self> {
-        let document = Arc::new(Document { name: name.to_owned(), text, built_in: false });
-        Self::from_tree(&Node::parse(&document)?)
+    fn parse(document: Document) -> Result<Self> {
+        Self::from_tree(&Node::parse(&Arc::new(document))?)
     }
 
     fn from_tree(root: &Node) -> Result<Self> {
-        let Some(version) = root.child("format") else {
-            return Err(root
-                .place
-                .error("the recipe has no version", "begin it with `format = 1`"));
-        };
-        if version.number()? != FORMAT {
-            let message = "this release reads recipes of format 1";
-            return Err(version.place.error(message, "upgrade tensorferry"));
-        }
+        check_format(root)?;
         let own = Table::new(&root.place, root.entries()?);
         let mut recipe = Self {
             document: root.place.document().clone(),
             about: own.get("about", Node::string)?.unwrap_or_default(),
             expanded: None,
             inputs: IndexMap::new(),
+            interface: Interface::default(),
             base: Section::default(),
             outputs: Vec::new(),
             reverse: Section::default(),
             inverted: None,
         };
         if own.flag("part")? {
+            layers::top_table(root)?;
+            recipe.interface = Interface::of_part(root)?;
             return Ok(recipe);
         }
 
@@ -259,8 +229,26 @@ impl Recipe {
         for (_, output) in &expanded.outputs {
             recipe.outputs.push(read(output)?);
         }
+        recipe.interface = recipe.read_interface(&expanded)?;
         recipe.expanded = Some(Arc::new(expanded));
         Ok(recipe)
+    }
+
+    fn read_interface(&self, expanded: &Expanded) -> Result<Interface> {
+        let mut interface = Interface::default();
+        interface.unsupported.clone_from(&expanded.unsupported);
+        let mut add = |layer: &Layer, sections: &[&Section], is_reverse| {
+            let defines = |name: &str| sections.iter().any(|section| section.defines(name));
+            interface.add(layer.table("needs"), layer.table("offers"), is_reverse, defines)
+        };
+        if self.outputs.is_empty() {
+            add(&expanded.top, &[&self.base], false)?;
+            add(&expanded.reverse, &[&self.base, &self.reverse], true)?;
+        }
+        for ((_, layer), section) in expanded.outputs.iter().zip(&self.outputs) {
+            add(layer, &[section], false)?;
+        }
+        Ok(interface)
     }
 }
 
@@ -268,8 +256,20 @@ impl FromStr for Recipe {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        Self::parse("recipe", text.trim_start_matches('\u{feff}').to_owned())
+        let text = text.trim_start_matches('\u{feff}').to_owned();
+        Self::parse(Document { name: "recipe".to_owned(), text, path: None, built_in: false })
     }
+}
+
+fn check_format(root: &Node) -> Result<()> {
+    let Some(version) = root.child("format") else {
+        return Err(root.place.error("the recipe has no version", "begin it with `format = 1`"));
+    };
+    if version.number()? != FORMAT {
+        let message = "this release reads recipes of format 1";
+        return Err(version.place.error(message, "upgrade tensorferry"));
+    }
+    Ok(())
 }
 
 fn read_input(entry: &Entry) -> Result<InputSpec> {

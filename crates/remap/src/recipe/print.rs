@@ -1,19 +1,24 @@
 //! Writing an expanded recipe as TOML.
 
+use tensorferry_store::text::printable;
+
 use super::builder::{Setting, key};
 use super::layers::Expanded;
 use super::table::{Content, Entry, Node};
+use super::unused;
 use crate::expr::Val;
 
 /// A recipe that does the same, and has neither `extends` nor `use`.
 pub(super) fn expanded(about: &str, recipe: &Expanded) -> String {
-    let mut text = format!("format = 1\nabout = {}\n", Setting::from(about).0);
-    let mut top = recipe.top.entries();
+    let mut recipe = recipe.clone();
     if !recipe.outputs.is_empty() {
         // Each output has the rest already.
-        top.retain(|entry| ["to", "inputs"].contains(&entry.key.as_str()));
+        recipe.top.retain(|key| ["to", "inputs"].contains(&key));
     }
-    section(&mut text, "", &top);
+    unused::prune(&mut recipe);
+
+    let mut text = format!("format = 1\nabout = {}\n", Setting::from(about).0);
+    section(&mut text, "", &recipe.top.entries());
     for (name, output) in &recipe.outputs {
         let mut entries = output.entries();
         entries.retain(|entry| !["inputs", "projector"].contains(&entry.key.as_str()));
@@ -45,7 +50,8 @@ fn section(text: &mut String, path: &str, entries: &[Entry]) {
             continue;
         }
         for item in entry.value.items().iter().filter(|item| !is_empty_group(item)) {
-            *text += &format!("\n[[{path}]] # from {}\n", item.place.document().name);
+            let origin = printable(&item.place.document().name);
+            *text += &format!("\n[[{path}]] # from {origin}\n");
             section(text, &format!("{path}."), item.entries().unwrap_or_default());
         }
     }

@@ -24,6 +24,8 @@ pub(super) const KEYS: &[&str] = &[
     "keys",
     "keys_in",
     "rename",
+    "needs",
+    "offers",
     "vars",
     "ranges",
     "builtins",
@@ -159,6 +161,11 @@ impl Section {
             section.keys.push(key);
         }
         Ok(section)
+    }
+
+    /// Whether it has a variable or a built-in called `name`.
+    pub(super) fn defines(&self, name: &str) -> bool {
+        self.vars.contains_key(name) || self.builtins.contains_key(name)
     }
 
     /// The reverse conversion: `own`, which is `[reverse]`, with what it shares with this section.

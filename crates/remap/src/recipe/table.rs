@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 use std::ops::Range;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use tensorferry_store::{Error, Result};
@@ -18,6 +19,8 @@ const MAX_DEPTH: usize = 64;
 pub(crate) struct Document {
     pub(crate) name: String,
     pub(crate) text: String,
+    /// Of its file. The paths in it are relative to that.
+    pub(crate) path: Option<PathBuf>,
     pub(crate) built_in: bool,
 }
 

@@ -1,108 +1,195 @@
-//! What users stored with release 3709770 goes on working.
+//! What users stored with release 74849c2 goes on working.
 //!
-//! `tests/released` has that release's recipes, as `tensorferry recipes NAME` printed them, and in
-//! `digests.txt`, a digest of the tensors that its binary made with each. A saved copy, which now
-//! extends today's parents, must give those tensors, and so must today's recipe of that name.
+//! | In `tests/released` | What it is |
+//! |---|---|
+//! | `manual` | The recipes of that release's manual, the two that it says to start from, and others that use only what it shows. `reference.toml` has the keys and functions that no other has |
+//! | `expanded` | What its `recipes NAME --expanded` printed, for recipes that between them call every built-in |
+//! | `files` | What it wrote, in each format |
+//! | `digests.txt` | What it made with each recipe, and what is in each file |
 //!
-//! With `RELEASED_BINARY` naming that binary, the digests are checked against it too, and what it
-//! wrote is read with today's readers.
+//! None of that is ever edited. With `RELEASED_BINARY` naming that release's binary, it runs the
+//! recipes instead of today's library, which checks the digests, or shows those of a new case.
+
+#[path = "../recipes/digest.rs"]
+mod digest;
+mod inputs;
+#[path = "../recipes/outline.rs"]
+mod outline;
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use tensorferry::{Recipe, TensorStore};
-
-#[path = "../recipes/outline.rs"]
-mod outline;
+use serde_json::{Value as Json, json};
 
 use self::outline::Outline;
-use crate::{Scratch, hash, repository};
-
-const FOR_LLAMA_CPP: &str = "bert distilbert gemma gemma2 gemma3 gpt2 llama mistral mixtral phi3 \
-                             qwen2 qwen3 qwen3-moe roberta t5";
+use crate::{Scratch, repository};
 
 fn released(file: &str) -> PathBuf {
     repository("crates/tensorferry/tests/released").join(file)
 }
 
-/// Of the names, dtypes, shapes and bytes of the tensors in a folder's files, in any order.
-fn digest(folder: &Path) -> String {
-    let mut sum = 0u64;
-    for file in folder.read_dir().unwrap().map(|entry| entry.unwrap().path()) {
-        let extension = file.extension().unwrap_or_default();
-        if !["bin", "gguf", "pdparams", "pt", "safetensors"].iter().any(|known| extension == *known)
-        {
-            continue;
+/// Fails unless a file, or the files of a folder, hold what `digests.txt` says under `case`.
+fn assert_pinned(case: &str, path: &Path) {
+    let mut line = format!("{case} {}", digest::of_tensors(&digest::tensors(path)));
+    if path.is_file() {
+        line += &format!(" {}", digest::of_metadata(path));
+    } else {
+        for file in digest::files(path).iter().filter(|file| digest::is_checkpoint(file)) {
+            line += &format!(" {file}={}", digest::of_metadata(&path.join(file)));
         }
-        for (name, tensor) in tensorferry::open(&file).unwrap().entries().unwrap() {
-            let described = format!("{name} {} {:?}", tensor.dtype(), tensor.shape());
-            sum = sum
-                .wrapping_add(hash(&[described.into_bytes(), tensor.to_bytes().unwrap()].concat()));
-        }
+        line += &format!(" json={}", digest::of_json(path, |_| true));
     }
-    format!("{sum:016x}")
+    let pinned = std::fs::read_to_string(released("digests.txt")).unwrap();
+    assert!(pinned.lines().any(|known| known == line), "it gives `{line}`");
 }
 
-/// Holds one conversion of `input` to the release. `case` is the recipe's name, and perhaps a
-/// colon and more.
-pub(crate) fn check(scratch: &Scratch, case: &str, input: &str, with: &[(&str, &str)]) {
-    let name = case.split(':').next().unwrap();
-    let digests = std::fs::read_to_string(released("digests.txt")).unwrap();
-    let assert_released = |folder: &str| {
-        let line = format!("{case} {}", digest(&scratch.path(folder)));
-        assert!(digests.lines().any(|known| known == line), "{folder} gives `{line}`");
-    };
-
-    if let Some(binary) = std::env::var_os("RELEASED_BINARY") {
-        let mut command = Command::new(binary);
-        command.args(["convert", input, "by-the-release/", "--recipe", name, "--quiet"]);
-        command.args(with.iter().map(|(input, path)| format!("--with={input}={path}")));
-        assert!(command.current_dir(scratch.path("")).status().unwrap().success());
-        assert_released("by-the-release");
-    }
-    let saved = released(&format!("{name}.toml"));
-    for (recipe, folder) in [(saved.to_str().unwrap(), "by-the-saved/"), (name, "by-todays/")] {
-        scratch.convert(input, folder, scratch.recipe(recipe, with)).unwrap();
-        assert_released(folder);
-    }
+/// One recipe, and a folder with its inputs. The main one is called `model`.
+struct Case<'a> {
+    recipe: &'a str,
+    scratch: Scratch,
+    with: &'a [(&'a str, &'a str)],
 }
 
-#[test]
-fn the_recipes_for_llama_cpp_give_the_same_tensors_there_and_back() {
-    for name in FOR_LLAMA_CPP.split_whitespace() {
+impl<'a> Case<'a> {
+    fn new(recipe: &'a str, write_inputs: impl FnOnce(&Scratch)) -> Self {
         let scratch = Scratch::new();
-        Outline::named(name).write(&scratch.path("model"));
-        check(&scratch, name, "model", &[]);
-        // Its way back is BERT's.
-        if name == "roberta" {
-            continue;
-        }
+        write_inputs(&scratch);
+        Self { recipe, scratch, with: &[] }
+    }
 
-        let saved = released(&format!("{name}.toml"));
-        let back = |recipe: &str, folder: &str| {
-            let reversed = |options: &mut _| {
-                scratch.recipe(recipe, &[])(options);
-                options.reverse = true;
+    fn on_outline(recipe: &'a str, outline: &str) -> Self {
+        Self::new(recipe, |scratch| Outline::named(outline).write(&scratch.path("model")))
+    }
+
+    /// Sets keys of the model's config. Null removes one.
+    fn config(self, edits: Json) -> Self {
+        let mut config = self.scratch.json("model/config.json");
+        for (key, value) in edits.as_object().unwrap() {
+            match value {
+                Json::Null => config.as_object_mut().unwrap().remove(key),
+                _ => config.as_object_mut().unwrap().insert(key.clone(), value.clone()),
             };
-            scratch.convert("by-the-saved/model.gguf", folder, reversed).unwrap();
-            digest(&scratch.path(folder))
+        }
+        self.scratch.write("model/config.json", config.to_string());
+        self
+    }
+
+    fn with(self, with: &'a [(&'a str, &'a str)]) -> Self {
+        Self { with, ..self }
+    }
+
+    fn forward(self) -> Self {
+        self.convert("model", "out/", false);
+        assert_pinned(self.recipe, &self.scratch.path("out"));
+        self
+    }
+
+    fn both_ways(self) {
+        let case = self.forward();
+        let files = digest::files(&case.scratch.path("out"));
+        let file = files.iter().find(|file| digest::is_checkpoint(file)).unwrap();
+        case.convert(&format!("out/{file}"), "back/", true);
+        assert_pinned(&format!("{}:reverse", case.recipe), &case.scratch.path("back"));
+    }
+
+    fn convert(&self, input: &str, output: &str, reverse: bool) {
+        let recipe = released(&format!("{}.toml", self.recipe));
+        let Some(binary) = std::env::var_os("RELEASED_BINARY") else {
+            let converted = self.scratch.convert(input, output, |options| {
+                self.scratch.recipe(recipe.to_str().unwrap(), self.with)(options);
+                options.reverse = reverse;
+            });
+            converted.unwrap_or_else(|error| panic!("{}: {error}", self.recipe));
+            return;
         };
-        assert_eq!(back(saved.to_str().unwrap(), "saved-back/"), back(name, "back/"), "{name}");
+        let mut command = Command::new(binary);
+        command.args(["convert", input, output, "--quiet", "--recipe"]).arg(recipe);
+        command.args(self.with.iter().map(|(input, path)| format!("--with={input}={path}")));
+        if reverse {
+            command.arg("--reverse");
+        }
+        let status = command.current_dir(self.scratch.path("")).status().unwrap();
+        assert!(status.success(), "{}", self.recipe);
     }
 }
 
 #[test]
-fn every_recipe_still_parses_and_keeps_its_name_and_inputs() {
+fn the_manuals_own_recipes_give_the_same_files() {
+    let sample = |scratch: &Scratch| scratch.copy("samples/tiny-llama", "model");
+    Case::new("manual/port", inputs::checkpoint).both_ways();
+    Case::new("manual/my-llama", sample).both_ways();
+    Case::on_outline("manual/my-granite", "granite").both_ways();
+    Case::on_outline("manual/llama", "llama").both_ways();
+    Case::on_outline("manual/mmproj-smolvlm", "mmproj-smolvlm").forward();
+    Case::new("manual/reference", sample).forward();
+}
+
+#[test]
+fn recipes_made_from_the_guides_table_give_the_same_files() {
+    for (recipe, outline) in [
+        ("manual/experts", "qwen3-moe"),
+        ("manual/no-gate", "nemotron"),
+        ("manual/sliding", "olmo3"),
+        ("manual/llama3-rope", "apertus"),
+        ("manual/mrope", "qwen2-vl"),
+    ] {
+        Case::on_outline(recipe, outline).both_ways();
+    }
+    Case::on_outline("manual/gpt-like", "gpt-neox").forward();
+
+    let factors: Vec<f64> = (1..=8).map(f64::from).collect();
+    let rope = json!({"long_factor": factors, "short_factor": factors, "type": "su"});
+    Case::on_outline("manual/longrope", "mistral")
+        .config(json!({"rope_scaling": rope, "original_max_position_embeddings": 64}))
+        .forward();
+}
+
+#[test]
+fn a_table_of_defaults_gives_the_same_files() {
+    let omitted = json!({
+        "max_position_embeddings": null, "rms_norm_eps": null,
+        "rope_parameters": null, "partial_rotary_factor": null, "tie_word_embeddings": null,
+    });
+    let sample = |scratch: &Scratch| scratch.copy("samples/tiny-llama", "model");
+    Case::new("manual/defaults", sample).config(omitted.clone()).both_ways();
+    Case::on_outline("manual/whole-table", "glm").config(omitted).both_ways();
+}
+
+#[test]
+fn expanded_recipes_for_llama_cpp_give_the_same_files() {
+    Case::on_outline("expanded/apertus", "apertus").both_ways();
+    Case::on_outline("expanded/embeddinggemma", "embeddinggemma-dense").both_ways();
+    Case::on_outline("expanded/gemma4", "gemma4-moe").both_ways();
+    Case::on_outline("expanded/gpt-oss", "gpt-oss-mxfp4").both_ways();
+    Case::on_outline("expanded/mmproj-mistral3", "mmproj-mistral3").forward();
+}
+
+#[test]
+fn expanded_ports_give_the_same_files() {
+    Case::new("expanded/whisper", inputs::whisper).forward();
+    Case::new("expanded/meta", inputs::meta).forward();
+    Case::new("expanded/blip2", inputs::blip2).with(&[("template", "like.pdparams")]).forward();
+    Case::new("expanded/eva02-clip", inputs::eva02_clip)
+        .with(&[("config", "config.json"), ("merges", "merges.txt")])
+        .forward();
+    Case::new("expanded/otter", inputs::otter)
+        .with(&[("config", "config.json"), ("llama", "llama"), ("clip", "clip")])
+        .forward();
+}
+
+#[test]
+fn its_files_open_whole() {
     let mut count = 0;
-    for file in released("").read_dir().unwrap().map(|entry| entry.unwrap().path()) {
-        let Some(name) = file.file_name().unwrap().to_str().unwrap().strip_suffix(".toml") else {
-            continue;
-        };
-        let (saved, todays) = (Recipe::open(&file).unwrap(), Recipe::built_in(name).unwrap());
-        for input in saved.inputs() {
-            assert!(todays.inputs().any(|known| known.name == input.name), "{name}");
-        }
+    for entry in released("files").read_dir().unwrap().map(Result::unwrap) {
+        assert_pinned(&format!("files/{}", entry.file_name().display()), &entry.path());
         count += 1;
     }
-    assert_eq!(count, 24);
+    assert_eq!(count, 9);
+    // The index leads to the same tensors as the shards hold.
+    let shards = tensorferry::open(released("files/shards")).unwrap();
+    let sample = tensorferry::open(repository("samples/checkpoint.pt")).unwrap();
+    assert_eq!(
+        digest::of_tensors(&digest::named(&shards)),
+        digest::of_tensors(&digest::named(&sample))
+    );
 }

@@ -3,7 +3,7 @@
 use serde_json::json;
 use tensorferry::{DType, TensorMap, TensorStore};
 
-use crate::{Scratch, model, released, says, values};
+use crate::{Scratch, model, says, values};
 
 const TORCH: &str = "b.#.attn.q_bias 2, b.#.attn.v_bias 2, b.#.attn.qkv.weight 6 2, b.#.square.weight 2 2, word_embeddings.weight 2 2, conv.weight 2 2 2 2";
 const PADDLE: &str = "conv.weight 2 2 2 2, b.#.attn.qkv.weight 2 6, b.#.attn.qkv.bias 6, b.#.square.weight 2 2, word_embeddings.weight 2 2, opt_model.opt.w 1";
@@ -24,8 +24,6 @@ fn blip2_transposes_by_name_fuses_the_bias_and_follows_the_template() {
     assert!(
         says(&report, "does not have: unwanted") && says(&report, "may be absent: opt_model.opt.w")
     );
-
-    released::check(&scratch, "blip2", "source.pt", &[("template", "template.pdparams")]);
 
     let out = scratch.open("out.pdparams");
     assert!(out.names().eq(model(1, PADDLE).names().take(5)));
@@ -91,7 +89,6 @@ const EVA_INPUTS: &[(&str, &str)] = &[("config", "c.json"), ("merges", "merges.t
 #[test]
 fn eva_finds_the_folders_checkpoint_and_writes_its_header_and_f16() {
     let (scratch, source) = eva(516);
-    released::check(&scratch, "eva02-clip", "folder", EVA_INPUTS);
     for _also_beside_its_own_output in 0..2 {
         scratch
             .convert(

@@ -3,7 +3,7 @@
 use serde_json::json;
 use tensorferry::{DType, TensorMap, TensorStore, Value};
 
-use crate::{Scratch, model, released, says, values};
+use crate::{Scratch, model, says, values};
 
 /// Each `module extents` as its weight and its bias.
 fn with_biases(prefix: &str, modules: &str) -> String {
@@ -76,7 +76,6 @@ fn internvl_takes_the_dtype_and_files_of_a_reference_and_is_held_to_its_weights(
     let (scratch, _) = internvl();
     let convert =
         || scratch.convert("custom", "out/", scratch.recipe("internvl", &[("reference", "hf")]));
-    released::check(&scratch, "internvl", "custom", &[("reference", "hf")]);
     assert!(convert().unwrap().distance.is_none());
     assert_eq!(scratch.list("out"), ["config.json", "model.safetensors", "processor_config.json"]);
     let mut reference = TensorMap::from_store(&scratch.open("out")).unwrap();
@@ -184,7 +183,6 @@ fn otter_refuses_parts_that_do_not_belong_together() {
 #[test]
 fn otter_is_laid_over_its_bases_with_grown_embeddings_and_a_saved_tokenizer() {
     let (scratch, vocab) = otter();
-    released::check(&scratch, "otter", "in.pt", &OTTER_INPUTS);
     let report = scratch.convert("in.pt", "out/", scratch.recipe("otter", &OTTER_INPUTS)).unwrap();
     assert!(says(&report, "has 6 layers, and the checkpoint's has 1"));
     assert!(!says(&report, "no place for"));
@@ -247,7 +245,6 @@ fn paligemma_gives_two_files_from_bf16_for_either_text_model() {
             (json!(4), json!(2));
         scratch.write("pali/config.json", config.to_string());
         scratch.convert("pali", "out/", scratch.recipe("paligemma", &[])).unwrap();
-        released::check(&scratch, &format!("paligemma:{architecture}"), "pali", &[]);
 
         let (source, text, vision) = (
             scratch.open("pali"),

@@ -41,11 +41,11 @@ pub(crate) fn of_metadata(file: &Path) -> String {
     digest(parts.into_iter().map(String::into_bytes))
 }
 
-/// Of a folder's `config.json`, and of the other JSON files that are not the tokenizer's.
-pub(crate) fn of_configs(folder: &Path) -> String {
+/// Of those JSON files in and below a folder whose paths `keep` takes.
+pub(crate) fn of_json(folder: &Path, keep: impl Fn(&str) -> bool) -> String {
     let mut parts = Vec::new();
     for name in files(folder) {
-        if name.ends_with(".json") && !name.contains("token") {
+        if name.ends_with(".json") && keep(&name) {
             let mut json: Json =
                 serde_json::from_slice(&fs::read(folder.join(&name)).unwrap()).unwrap();
             json.sort_all_objects();
@@ -59,21 +59,24 @@ pub(crate) fn of_configs(folder: &Path) -> String {
 /// that folder's and a slash.
 pub(crate) fn tensors(path: &Path) -> BTreeMap<String, Tensor> {
     if path.is_file() {
-        let model = tensorferry::open(path).unwrap();
-        return model.names().map(|name| (name.to_owned(), model.tensor(name).unwrap())).collect();
+        return named(&tensorferry::open(path).unwrap());
     }
     let mut all = BTreeMap::new();
-    for file in files(path) {
-        let extensions = [".safetensors", ".gguf", ".bin", ".pt", ".pdparams"];
-        if !extensions.iter().any(|extension| file.ends_with(extension)) {
-            continue;
-        }
+    for file in files(path).into_iter().filter(|file| is_checkpoint(file)) {
         let prefix = &file[..file.rfind('/').map_or(0, |slash| slash + 1)];
         for (name, tensor) in tensors(&path.join(&file)) {
             assert!(all.insert(format!("{prefix}{name}"), tensor).is_none(), "two have {name}");
         }
     }
     all
+}
+
+pub(crate) fn named(store: &dyn TensorStore) -> BTreeMap<String, Tensor> {
+    store.names().map(|name| (name.to_owned(), store.tensor(name).unwrap())).collect()
+}
+
+pub(crate) fn is_checkpoint(file: &str) -> bool {
+    [".safetensors", ".gguf", ".bin", ".pt", ".pdparams"].iter().any(|end| file.ends_with(end))
 }
 
 /// The files in and below a folder, sorted, with `/` in their paths.

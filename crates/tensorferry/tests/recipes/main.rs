@@ -75,7 +75,8 @@ fn check_outline(name: &str) -> Result<(), Failed> {
                 round_trip::check([&model, &gguf, &back], &forward, &reverse)?;
                 let tensors = digest::of_tensors(&digest::tensors(&back));
                 lines.push(format!("reverse-tensors {tensors}"));
-                lines.push(format!("reverse-config {}", digest::of_configs(&back)));
+                let configs = digest::of_json(&back, |name| !name.contains("token"));
+                lines.push(format!("reverse-config {configs}"));
             }
         }
     }

@@ -85,6 +85,8 @@ pub struct Call<'a> {
     pub input: &'a Input<'a>,
     /// Its arguments: `i64`, `f64`, `bool`, strings, or arrays of one of those. A null one is absent.
     pub args: Metadata,
+    /// Those of its arguments that are tables.
+    pub json: serde_json::Map<String, serde_json::Value>,
     /// The limits of this run.
     pub limits: &'a Limits,
 }
@@ -95,6 +97,8 @@ pub struct Call<'a> {
 pub struct Built {
     /// Values for the recipe's expressions, as `name.key`.
     pub values: Metadata,
+    /// More such values, which may be tables, or lists of anything.
+    pub json: serde_json::Map<String, serde_json::Value>,
     /// Metadata for the output. The recipe's own keys win.
     pub metadata: Metadata,
     /// Files to write beside the output, by name.

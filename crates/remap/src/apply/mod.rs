@@ -76,11 +76,11 @@ impl Recipe {
 
     /// The sub-folders whose weights it wants among the main input's, as `folder/name`.
     #[doc(hidden)]
-    pub fn sub_folders(&self, inputs: &Inputs<'_>) -> Result<Vec<String>> {
+    pub fn sub_folders(&self, inputs: &Inputs<'_>, builtins: &Builtins) -> Result<Vec<String>> {
         if self.inverted.is_some() {
             return Ok(Vec::new());
         }
-        self.ask(inputs, sub_folders)
+        sub_folders(&Scope::new(self, &self.base, inputs, builtins, &Cell::new(0)))
     }
 
     fn ask<T>(&self, inputs: &Inputs<'_>, ask: impl FnOnce(&Scope<'_>) -> T) -> T {

@@ -316,15 +316,21 @@ impl<'a> Scope<'a> {
                 .place
                 .error(format!("there is no built-in `{}`", call.function), help));
         };
-        let mut args = Metadata::new();
+        let (mut args, mut json) = (Metadata::new(), serde_json::Map::new());
         for (key, expr) in &call.args {
-            if let Some(value) = self.eval_nullable(expr, Val::to_value)? {
-                args.insert(key, value);
-            }
+            self.eval_nullable(expr, |value| {
+                match value {
+                    Val::Map(_) => drop(json.insert(key.clone(), value.to_json())),
+                    _ => drop(args.insert(key, value.to_value()?)),
+                }
+                Ok(())
+            })?;
         }
-        let built = function(&Call { input, args, limits: &self.inputs.limits })
+        let built = function(&Call { input, args, json, limits: &self.inputs.limits })
             .map_err(|error| call.place.blame(error))?;
-        let values = Val::from(&built.values);
+        let plain = built.values.iter().map(|(key, value)| (key.to_owned(), Val::from(value)));
+        let nested = built.json.iter().map(|(key, json)| (key.clone(), Val::from(json.clone())));
+        let values = Val::map(plain.chain(nested));
         self.count_values(values.weight() + Val::from(&built.metadata).weight())?;
         self.count_memory(built.files.iter().map(|(_, bytes)| bytes.len()).sum())?;
         self.built.borrow_mut().insert(name.to_owned(), built);

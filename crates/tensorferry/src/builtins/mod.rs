@@ -1,11 +1,16 @@
 //! The standard built-ins: what the built-in recipes need and cannot say as data.
 
 mod card;
+mod layers;
 pub(crate) mod mix;
 mod mxfp4;
 mod native_tokenizer;
 mod rope;
+mod rope_settings;
+mod sentence_transformers;
+mod settings;
 mod speech;
+mod stop_tokens;
 mod tokenizer;
 
 use tensorferry_remap::Builtins;
@@ -20,6 +25,13 @@ pub fn builtins() -> Builtins {
         .with_function("native-tokenizer", native_tokenizer::convert)
         .with_function("llama3-rope-factors", rope::factors)
         .with_function("llama3-rope-settings", rope::settings)
+        .with_function("rope-settings", rope_settings::read)
+        .with_function("rope-scaling", rope_settings::scaling)
+        .with_function("sentence-transformers", sentence_transformers::read)
+        .with_function("sentence-transformers-files", sentence_transformers::write)
+        .with_function("sliding-layers", layers::sliding)
+        .with_function("per-layer-config", layers::per_layer)
+        .with_function("stop-tokens", stop_tokens::stop_tokens)
         .with_operation("mxfp4", mxfp4::repack);
     mix::with_mixes(tokenizer::with_tokenizers(functions))
 }

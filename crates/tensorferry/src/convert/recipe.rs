@@ -122,7 +122,7 @@ impl<'a> Job<'a> {
 
     fn open_sub_folders(&mut self) -> Result<()> {
         let Some(recipe) = &self.recipe else { return Ok(()) };
-        for name in recipe.sub_folders(&self.inputs())? {
+        for name in recipe.sub_folders(&self.inputs(), &self.request.builtins)? {
             if let Some(inner) = self.model.open_sub_folder(&name)? {
                 self.model.adopt(&inner)?;
             }

@@ -9,6 +9,7 @@ mod parts;
 #[cfg(all(unix, feature = "hub"))]
 mod proxy;
 #[cfg(target_os = "linux")]
+mod recipes;
 mod safety;
 #[cfg(feature = "hub")]
 #[expect(dead_code, reason = "the Hub's own tests use the rest")]

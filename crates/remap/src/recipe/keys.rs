@@ -26,6 +26,8 @@ pub(crate) struct Key {
     place: Place,
     /// The spellings of the config's key, each as the parts of a path. The first is written.
     paths: Vec<Vec<String>>,
+    /// A value that comes before the config's keys.
+    first: Option<Expr>,
     default: Option<Expr>,
     /// Whether null is a value of its own, which no metadata key stands for.
     nullable: bool,
@@ -34,11 +36,14 @@ pub(crate) struct Key {
     when: Option<Expr>,
     /// The value in a reverse conversion, if the metadata lacks it.
     back: Option<Expr>,
+    /// Whether a reverse conversion puts it into the config.
+    written: bool,
 }
 
 impl Key {
     pub(super) fn read(entry: &Entry) -> Result<Self> {
-        let known = [&TYPES[..], &["config", "default", "nullable", "when", "back"]].concat();
+        let fields = ["config", "first", "default", "nullable", "when", "back", "written"];
+        let known = [&TYPES[..], &fields].concat();
         let table = entry.value.table(&known)?;
         table.at_most_one(&TYPES)?;
         table.require("config", Ok)?;
@@ -53,11 +58,13 @@ impl Key {
             name: entry.key.clone(),
             place: entry.key_place.clone(),
             paths,
+            first: table.get("first", Expr::read)?,
             default: table.get("default", Expr::read)?,
             nullable: table.flag("nullable")?,
             metadata: read_metadata_key(&table)?,
             when: table.get("when", Expr::read)?,
             back: table.get("back", Expr::read)?,
+            written: table.get("written", Node::flag)?.unwrap_or(true),
         })
     }
 
@@ -74,7 +81,7 @@ impl Key {
         }
     }
 
-    /// `config.a ?? config.b ?? default`.
+    /// `first ?? config.a ?? config.b ?? default`.
     fn in_config(&self, config: &str) -> Ast {
         let at = |path: &[String]| path.iter().fold(Ast::Name(config.to_owned()), Ast::member);
         let mut value = match &self.default {
@@ -83,6 +90,7 @@ impl Key {
             None => at(&self.paths[0]),
         };
         for path in self.paths.iter().rev() {
+            // `??` passes over a null, so a key that is there with one has to be asked for.
             if let (true, Some((last, outer))) = (self.nullable, path.split_last()) {
                 let table = at(outer).or_else(Ast::Map(Vec::new()));
                 let is_there = Ast::binary("in", Ast::Literal(Val::text(last)), table);
@@ -90,7 +98,10 @@ impl Key {
             }
             value = at(path).or_else(value);
         }
-        value
+        match &self.first {
+            Some(first) => (*first.ast).clone().or_else(value),
+            None => value,
+        }
     }
 
     /// `metadata[key] ?? back`.
@@ -105,6 +116,7 @@ impl Key {
         };
         match (stored, fallback) {
             (Some(stored), Some(fallback)) => stored.or_else(fallback),
+            // The forward conversion may have left it out.
             (Some(stored), None) if self.when.is_some() => stored,
             (Some(stored), None) => Ast::Call("required".to_owned(), vec![stored]),
             (None, Some(fallback)) => fallback,
@@ -132,12 +144,20 @@ pub(super) fn add_reverse(keys: &[Key], section: &mut Section) {
     let mut config = Vec::new();
     for key in keys {
         let stored = format!("stored_{}", key.name);
-        insert(&mut config, &key.paths[0], Ast::Name(stored.clone()));
+        if key.written {
+            insert(&mut config, &key.paths[0], Ast::Name(stored.clone()));
+        }
         section.vars.entry(stored).or_insert_with(|| key.expr(key.in_metadata()));
     }
     section.vars.entry("keys".to_owned()).or_insert_with(|| first.expr(Ast::Map(config)));
 }
 
+/// Whether [`add_reverse`] would add a variable called `name`.
+pub(super) fn defines_in_reverse(keys: &[Key], name: &str) -> bool {
+    keys.iter().any(|key| name == "keys" || name.strip_prefix("stored_") == Some(&key.name))
+}
+
+/// Makes the tables on the way to `path`. Of two values at one path, the later wins unless missing.
 fn insert(table: &mut Vec<(String, Ast)>, path: &[String], value: Ast) {
     let Some((name, rest)) = path.split_first() else { return };
     if rest.is_empty() {

@@ -188,6 +188,10 @@ impl Layer {
 
     /// Lays the entries of a later section over this one.
     fn add(&mut self, entries: &[Entry]) -> Result<()> {
+        let vars = entries.iter().find(|entry| entry.key == "vars");
+        if let Some(defaults) = vars.and_then(|vars| vars.value.child("defaults")) {
+            self.read_defaults_from(defaults)?;
+        }
         // A `[keys]` entry displaces an inherited variable, but not one of its own section.
         if let Some(keys) = entries.iter().find(|entry| entry.key == "keys") {
             self.add_keys(keys)?;
@@ -226,6 +230,29 @@ impl Layer {
         }
     }
 
+    /// Release 74849c2's manual gives defaults as a table in `[vars]`, and recipes that follow it
+    /// must keep running. Each inherited entry that the table names takes its default from there.
+    fn read_defaults_from(&mut self, defaults: &Node) -> Result<()> {
+        let Some(Content::Table(keys)) = self.0.get_mut("keys").map(|k| &mut k.value.content)
+        else {
+            return Ok(());
+        };
+        for key in keys {
+            let default = match key.key.as_str() {
+                // The table replaced its parent's whole, and these two could be left out of it.
+                "ties" => "defaults.ties ?? false".to_owned(),
+                "rotary_share" => "defaults.rotary_share ?? 1".to_owned(),
+                name if defaults.child(name).is_some() => format!("defaults.{name}"),
+                _ => continue,
+            };
+            let value = Node { place: defaults.place.clone(), content: Content::Text(default) };
+            let field = Entry { key: "default".to_owned(), key_place: value.place.clone(), value };
+            let amendment = key.with(Content::Table(vec![field])).value;
+            amend(&mut key.value, &amendment)?;
+        }
+        Ok(())
+    }
+
     fn add_keys(&mut self, keys: &Entry) -> Result<()> {
         let mut table = self.take_table("keys");
         let mut redefined = HashSet::new();
@@ -234,7 +261,7 @@ impl Layer {
                 table.shift_remove(&entry.key).ok_or_else(|| nothing_inherited(entry))?;
                 continue;
             }
-            if entry.value.child("config").or(entry.value.child("default")).is_some() {
+            if ["config", "first", "default"].iter().any(|key| entry.value.child(key).is_some()) {
                 redefined.insert(entry.key.clone());
             }
             match table.get_mut(&entry.key) {

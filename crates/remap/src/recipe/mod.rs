@@ -16,6 +16,8 @@ mod print;
 pub(crate) mod rule;
 pub(crate) mod section;
 mod table;
+#[cfg(test)]
+mod tests;
 pub(crate) mod transform;
 mod unused;
 
@@ -238,7 +240,10 @@ impl Recipe {
         let mut interface = Interface::default();
         interface.unsupported.clone_from(&expanded.unsupported);
         let mut add = |layer: &Layer, sections: &[&Section], is_reverse| {
-            let defines = |name: &str| sections.iter().any(|section| section.defines(name));
+            let defines = |name: &str| {
+                let is_stored = is_reverse && keys::defines_in_reverse(&self.base.keys, name);
+                is_stored || sections.iter().any(|section| section.defines(name))
+            };
             interface.add(layer.table("needs"), layer.table("offers"), is_reverse, defines)
         };
         if self.outputs.is_empty() {

@@ -4,7 +4,7 @@ use serde_json::{Value as Json, json};
 use tensorferry_remap::store::{Result, TensorMap, TensorStore, Value};
 use tensorferry_remap::{Builtins, Inputs};
 
-use crate::{model, recipe};
+use crate::{model, recipe, run};
 
 const KEYS: &str = "
 keys_in = 'text'
@@ -52,6 +52,26 @@ fn null_is_the_default_unless_the_key_is_nullable() {
     assert_eq!(stored.metadata().get("m.eps"), Some(&Value::F32(0.5)));
     assert_eq!(stored.metadata().get("m.window"), None);
     assert_eq!(back(&stored).unwrap().get("window"), Some(&Json::Null));
+}
+
+#[test]
+fn first_comes_before_the_config_and_the_default() {
+    for (config, size) in [("{ a = 1, b = 2 }", 1), ("{ b = 2 }", 2), ("{}", 3)] {
+        let entry = "{ first = 'config.a', config = 'b', default = 3, u32 = 'size' }";
+        let stored = run(&format!("vars.config = {config}\nkeys.size = {entry}"), &model(&[]));
+        assert_eq!(stored.unwrap().metadata().get("size"), Some(&Value::U32(size)));
+    }
+}
+
+#[test]
+fn an_entry_that_is_not_written_leaves_no_table_behind() {
+    let body = "keys.a = { config = 'x.a', back = 1, written = false }
+        keys.b = { config = 'b', back = 'stored_a + 1' }
+        reverse.files.'config.json' = { json = 'keys' }";
+    let (reversed, stored) = (recipe(body).unwrap().reverse().unwrap(), model(&[]));
+    let plan = reversed.apply(&Inputs::new(&stored), &Builtins::new()).unwrap();
+    let config: Json = serde_json::from_slice(&plan.outputs[0].files[0].1).unwrap();
+    assert_eq!(config, json!({"b": 2}));
 }
 
 #[test]

@@ -1,12 +1,11 @@
 //! Parents, parts and amendments, tried on the built-in recipe for Llama.
 
 use tensorferry_remap::store::{Result, TensorMap, TensorStore, Value};
-use tensorferry_remap::{Inputs, Plan, Recipe};
+use tensorferry_remap::{Built, Builtins, Inputs, Plan, Recipe};
 
-use crate::{model, names, plan, recipe, values};
+use crate::{model, names, recipe, values};
 
 const LLAMA: &str = "extends = 'llama'
-builtins.tokenizer = { call = 'tokenizer', when = false }
 vars.config = { model_type = \"'llama'\", vocab_size = 3, hidden_size = 4, intermediate_size = 2, \
 num_hidden_layers = 1, num_attention_heads = 1, tie_word_embeddings = true }
 ";
@@ -29,7 +28,16 @@ fn llama(more: &[(&str, &[usize])]) -> TensorMap {
 }
 
 fn extended(body: &str, source: &TensorMap) -> Result<Plan> {
-    plan(&format!("{LLAMA}{body}"), &Inputs::new(source))
+    apply(&recipe(&format!("{LLAMA}{body}"))?, source)
+}
+
+/// The real built-ins are in another crate, and a plain Llama wants nothing of these.
+fn apply(recipe: &Recipe, source: &TensorMap) -> Result<Plan> {
+    let mut builtins = Builtins::new();
+    for name in ["tokenizer", "rope-settings", "sentence-transformers"] {
+        builtins = builtins.with_function(name, |_| Ok(Built::default()));
+    }
+    recipe.apply(&Inputs::new(source), &builtins)
 }
 
 fn output(body: &str) -> TensorMap {
@@ -108,6 +116,20 @@ fn an_inherited_key_is_amended_or_removed() {
 }
 
 #[test]
+fn a_built_in_recipe_gives_its_defaults_in_keys() {
+    for name in Recipe::built_in_names() {
+        let own: toml::Table = Recipe::built_in(name).unwrap().text().parse().unwrap();
+        let is_for_llama_cpp = own.contains_key("extends") || own.contains_key("part");
+        let Some(vars) = own.get("vars").filter(|_| is_for_llama_cpp) else { continue };
+        for (variable, value) in vars.as_table().unwrap() {
+            let words: Vec<&str> = value.as_str().unwrap_or_default().split(' ').collect();
+            let is_a_default = matches!(words[..], [key, "??", _] if key.starts_with("text."));
+            assert!(variable != "defaults" && !is_a_default, "{name}: {variable}");
+        }
+    }
+}
+
+#[test]
 fn a_parents_private_variable_cannot_be_met_by_chance() {
     let body = "vars._is_causal = false\nmetadata.mine = { bool = '_is_causal' }";
     let tensors = output(body);
@@ -120,7 +142,7 @@ fn what_cannot_be_layered_is_shown_at_its_line() {
     for (line, words) in [
         ("use = ['qwen2']", "not a part"),
         ("use = ['gguf-biasses']", "did you mean `gguf-biases`"),
-        ("use = ['my-part.toml']", "only a built-in recipe"),
+        ("builds_on = 'llama'", "is for a part"),
         ("tensors.nothing = { amend = true }", "nothing with this key is inherited"),
         ("tensors.nothing = false", "--expanded"),
         ("keys.nothing = false", "nothing with this key is inherited"),
@@ -135,7 +157,8 @@ fn the_expanded_text_runs_as_the_recipe_does() {
     let source = llama(&[]);
     let text = recipe(LLAMA).unwrap().expanded_text();
     assert!(!text.contains("\nextends"), "{text}");
-    let flat = plan(&text.replacen("format = 1", "", 1), &Inputs::new(&source)).unwrap();
+    let flat = apply(&text.parse().unwrap(), &source).unwrap();
+    assert_eq!(flat.notices, []);
     let (flat, layered) = (&flat.outputs[0].tensors, output(""));
     assert_eq!((names(flat), flat.metadata()), (names(&layered), layered.metadata()));
     for name in layered.names() {

@@ -3,9 +3,11 @@
 mod captures;
 mod completeness;
 mod expressions;
+mod files;
 mod filter;
 mod findings;
 mod functions;
+mod interface;
 mod keys;
 mod layering;
 mod mistakes;

@@ -1,6 +1,7 @@
 //! Across the crates, through the front door.
 
 mod adapters;
+mod builtins;
 mod compare;
 mod folders;
 mod inspect;

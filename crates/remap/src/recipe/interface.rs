@@ -56,16 +56,16 @@ impl Interface {
                 declared_in: entry.key_place.document().name.clone(),
             })
         };
-        for entry in needs {
-            let list = if defines(&entry.key) { &mut self.offers } else { &mut self.needs };
-            list.entry(entry.key.clone()).or_insert(read(entry)?);
-        }
         for entry in offers {
             let variable = read(entry)?;
             // A later recipe may have removed it.
             if defines(&entry.key) {
                 self.offers.entry(entry.key.clone()).or_insert(variable);
             }
+        }
+        for entry in needs {
+            let list = if defines(&entry.key) { &mut self.offers } else { &mut self.needs };
+            list.entry(entry.key.clone()).or_insert(read(entry)?);
         }
         Ok(())
     }

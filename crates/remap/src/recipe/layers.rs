@@ -59,6 +59,10 @@ impl Expanded {
         Self::with_parents(root, &mut Loader::new(root.place.document()), true)
     }
 
+    pub(super) fn inherits(&self) -> bool {
+        !self.included.is_empty()
+    }
+
     /// An output's parent gives only its top, so it is read without `with_outputs`.
     fn with_parents(root: &Node, loader: &mut Loader, with_outputs: bool) -> Result<Self> {
         let table = top_table(root)?;

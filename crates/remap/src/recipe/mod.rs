@@ -192,6 +192,7 @@ impl Recipe {
             return Err(Error::unsupported(format!("the recipe has no inverse: {why}"))
                 .in_file(self.name()));
         }
+        self.check_config_tables()?;
         let base = self.base.reversed(self.reverse.clone());
         Ok(Self { base, inverted: Some(self.base.rules.clone()), ..self.clone() })
     }

@@ -7,13 +7,31 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use tensorferry_store::Notice;
+use tensorferry_store::{Notice, Result};
 
 use super::Recipe;
 use super::layers::{Expanded, Layer};
 use super::table::Entry;
 
+/// Internal variables by which the built-in recipes of release 74849c2 added to a reversed config.
+const CONFIG_TABLES: [&str; 4] = ["extra_config", "model_config", "decoder_config", "rope_config"];
+
 impl Recipe {
+    /// Fails if it expects a parent to read one of [`CONFIG_TABLES`], as a copy of such a recipe
+    /// does. A warning is not enough there: the config would describe another model.
+    pub(super) fn check_config_tables(&self) -> Result<()> {
+        let Some(expanded) = &self.expanded else { return Ok(()) };
+        let is_table = |entry: &Entry| CONFIG_TABLES.contains(&entry.key.as_str());
+        if !expanded.inherits() || !expanded.reverse.table("vars").iter().any(is_table) {
+            return Ok(());
+        }
+        let Some(table) = unread(expanded).into_iter().find(|entry| is_table(entry)) else {
+            return Ok(());
+        };
+        let message = format!("nothing reads `{}`, so the config would lack its keys", table.key);
+        Err(table.key_place.error(message, "make each an entry of `[keys]`, with a `back`"))
+    }
+
     /// A warning for each unread variable of its own file.
     pub(crate) fn unused_variables(&self) -> Vec<Notice> {
         let Some(expanded) = self.expanded.as_ref().filter(|_| !self.document.built_in) else {

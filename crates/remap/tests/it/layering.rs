@@ -130,6 +130,17 @@ fn a_built_in_recipe_gives_its_defaults_in_keys() {
 }
 
 #[test]
+fn keys_for_the_config_that_no_parent_reads_are_refused() {
+    let body = "extends = 'llama'\nreverse.vars.extra_config = { size = 1 }";
+    let error = recipe(body).unwrap().reverse().unwrap_err();
+    assert!(
+        error.file() == Some("recipe:3") && error.help().unwrap().contains("[keys]"),
+        "{error}"
+    );
+    recipe(&format!("{body}\nreverse.vars.config = 'extra_config'")).unwrap().reverse().unwrap();
+}
+
+#[test]
 fn a_parents_private_variable_cannot_be_met_by_chance() {
     let body = "vars._is_causal = false\nmetadata.mine = { bool = '_is_causal' }";
     let tensors = output(body);

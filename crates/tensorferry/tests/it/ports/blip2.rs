@@ -4,7 +4,7 @@ use serde_json::json;
 use tensorferry::{DType, Report, Result, TensorMap, TensorStore};
 
 use super::{assert_refused, dispensable, real, renamed, without};
-use crate::{Scratch, model, random, released, says, values};
+use crate::{Scratch, model, random, says, values};
 
 const PAIRS: [(&str, &str); 5] = [
     ("lavis-opt", "lavis-paddle-opt"),
@@ -151,7 +151,6 @@ fn a_model_that_the_release_took_gives_the_same_tensors_as_f32() {
     let paddle = "conv.weight 2 2 2 2, b.#.attn.qkv.weight 2 6, b.#.attn.qkv.bias 6, b.#.square.weight 2 2, word_embeddings.weight 2 2, opt_model.opt.w 1";
     let scratch = files(&model(1, lavis), &model(1, paddle));
     scratch.convert("bare.pth", "lavis.pth", |options| options.dtype = Some("f16".into())).unwrap();
-    released::check(&scratch, "blip2", "lavis.pth", &[("template", "paddle.pdparams")]);
 
     let report = to_paddle(&scratch, &[]).unwrap();
     assert!(

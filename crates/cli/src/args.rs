@@ -88,11 +88,11 @@ pub(crate) struct Convert {
     pub(crate) output: PathBuf,
 
     /// A format (safetensors, torch, paddle, ggml, gguf, npz, npy) or a runtime (transformers,
-    /// llama.cpp, whisper.cpp) [default: the recipe's, else OUTPUT's extension]
+    /// llama.cpp, whisper.cpp, mlx, vllm, comfyui, diffusers) [default: the recipe's, else OUTPUT's extension]
     #[arg(long, value_name = "FORMAT|RUNTIME", value_parser = to, help_heading = "Output")]
     pub(crate) to: Option<To>,
-    /// f32, f16, bf16, f64, or a mix of llama-quantize's, such as q8_0, q6_k, q4_k_m or iq4_xs;
-    /// several, with commas, give a GGUF each in a folder
+    /// f32, f16, bf16, f64, or one of the runtime's quantisations, such as q4_k_m, int4, fp8 or
+    /// nvfp4; same keeps the input's; several, with commas, give a GGUF each in a folder
     #[arg(long, value_name = "TYPE", help_heading = "Output")]
     pub(crate) dtype: Option<String>,
     /// Let a cast turn finite values infinite
@@ -120,6 +120,9 @@ pub(crate) struct Convert {
     #[arg(long, help_heading = "Output")]
     pub(crate) mmproj: bool,
 
+    /// How many neighbours share a scale, in the integer types of MLX and vLLM
+    #[arg(long, value_name = "N", help_heading = "Quantising")]
+    pub(crate) group_size: Option<usize>,
     /// Weigh each column by llama-imatrix's file
     #[arg(long, value_name = "FILE", help_heading = "Quantising")]
     pub(crate) imatrix: Option<PathBuf>,

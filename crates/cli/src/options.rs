@@ -40,6 +40,7 @@ impl Convert {
         options.allow_overflow = self.allow_overflow;
         options.imatrix.clone_from(&self.imatrix);
         options.tensor_types.clone_from(&self.tensor_type);
+        options.group_size = self.group_size;
         options.target_size = self.target_size;
 
         match self.to {

@@ -42,15 +42,18 @@ mod encode;
 mod endian;
 mod half;
 mod imatrix;
+mod importance;
 mod mix;
+pub mod scaled;
 mod types;
 mod weighted;
 
 pub use endian::from_big_endian;
 pub use imatrix::Imatrix;
+pub use importance::Importance;
 pub use mix::{DTypeChoice, Mix};
 #[doc(hidden)]
 pub use mix::{fitting_type, is_quantisable, requantised};
 pub use tensorferry_store as store;
 pub use types::*;
-pub use weighted::{Importance, encode_weighted, uses_importance};
+pub use weighted::{encode_weighted, uses_importance};

@@ -19,18 +19,25 @@
 mod adapter;
 mod arithmetic;
 mod average;
-mod comfyui;
+
 #[doc(hidden)]
 pub mod join;
 mod quantised;
+mod shapes;
 
 pub use adapter::{
     Change, Factors, LowRankChanges, adapter_alone, follow, is_adapter, low_rank_changes,
     merge_adapter,
 };
 pub use average::average;
-pub use comfyui::restore_shapes;
+
 pub use quantised::{
-    dequantize, dequantize_except_mxfp4, may_have_codes, quantisation, scheme_of_codes,
-    unexplained_codes,
+    dequantize, dequantize_except_mxfp4, may_have_codes, quantisation, quantisation_method,
+    requantize, scheme_of_codes, unexplained_codes,
 };
+pub use shapes::restore_shapes;
+
+/// The schemes that a weight can be packed in, for the runtimes that read them.
+pub mod schemes {
+    pub use crate::quantised::{comfyui, compressed, mlx};
+}

@@ -26,6 +26,7 @@ use tensorferry_store::{Model, Result, TensorStore, Value};
 use tensorferry_target::{KeyTypes, Remap, Request, SizeOf, Target};
 
 pub use self::builtins::builtins;
+pub use self::quantise::estimates;
 
 const ARCHITECTURE: &str = "general.architecture";
 
@@ -74,8 +75,12 @@ impl Target for LlamaCpp {
         request.has_several_dtypes || request.mmproj || request.target_size.is_some()
     }
 
-    fn check(&self, _: &Request) -> Result<()> {
-        Ok(())
+    fn check(&self, request: &Request) -> Result<()> {
+        request.check_group_size(&[])
+    }
+
+    fn takes_as_it_is(&self, model: &Model) -> bool {
+        self.has_layout_of(model)
     }
 
     fn has_layout_of(&self, model: &Model) -> bool {
@@ -154,11 +159,12 @@ impl Target for WhisperCpp {
     }
 
     fn check(&self, request: &Request) -> Result<()> {
-        request.refuse_projector()
+        request.refuse_projector()?;
+        LlamaCpp.check(request)
     }
 
     /// A GGUF becomes a GGML file as it is.
-    fn has_layout_of(&self, model: &Model) -> bool {
+    fn takes_as_it_is(&self, model: &Model) -> bool {
         LlamaCpp.has_layout_of(model)
     }
 

@@ -49,6 +49,13 @@ pub(crate) fn for_model(model: &mut Model, request: &Request) -> Result<Option<R
     Ok(Some(recipe))
 }
 
+/// The recipe for the language model that the config describes.
+pub(crate) fn for_config(model: &Model, request: &Request) -> Result<Recipe> {
+    let kinds = model.config()?.map(model_types).unwrap_or_default();
+    let recipe = search(&kinds, model, request, |recipe| if_it_writes("gguf", recipe))?;
+    recipe.ok_or_else(|| unknown(model, &kinds, "to GGUF"))
+}
+
 pub(crate) fn for_projector(model: &Model, request: &Request) -> Result<Recipe> {
     let Some(config) = model.own_config()? else {
         let error = Error::invalid("a projector is made from a model's folder, with its config");

@@ -9,16 +9,16 @@ use std::collections::BinaryHeap;
 
 /// One way to store a tensor.
 #[derive(Clone, Copy, Debug)]
-pub struct Offer {
+pub(crate) struct Offer {
     /// Its size.
-    pub bytes: u64,
+    pub(crate) bytes: u64,
     /// The harm that it does the model.
-    pub loss: f64,
+    pub(crate) loss: f64,
 }
 
 /// The index of the offer to take from each list. The lists are not empty, and each has its
 /// smallest offer first. Those are taken if nothing fits.
-pub fn allocate(lists: &[Vec<Offer>], budget: u64) -> Vec<usize> {
+pub(crate) fn allocate(lists: &[Vec<Offer>], budget: u64) -> Vec<usize> {
     let mut best = (f64::INFINITY, vec![0; lists.len()]);
     let Some(largest) = (0..lists.len()).max_by_key(|&list| lists[list][0].bytes) else {
         return Vec::new();

@@ -14,10 +14,14 @@
 
 #![forbid(unsafe_code)]
 
-pub mod allocate;
+mod allocate;
+mod encoding;
+pub mod fit;
 mod metadata;
+pub mod packing;
 pub mod recipes;
 mod request;
+mod sample;
 mod tensor_types;
 mod transformers;
 
@@ -27,8 +31,10 @@ use tensorferry_remap::Recipe;
 use tensorferry_steps as steps;
 use tensorferry_store::{Model, Result, TensorMap};
 
+pub use self::encoding::{Encoding, Quantisation};
 pub use self::metadata::{KeyTypes, MetadataEdit};
 pub use self::request::{ImatrixFile, Request};
+pub use self::sample::Sample;
 pub use self::tensor_types::tensor_types;
 pub use self::transformers::Transformers;
 
@@ -45,6 +51,16 @@ pub trait Target: Debug + Send + Sync {
 
     /// The name of the format that it reads by default.
     fn format(&self) -> &'static str;
+
+    /// Whether it reads files of the format with this name.
+    fn reads(&self, format: &str) -> bool {
+        format == self.format()
+    }
+
+    /// The schemes that it runs as they are published, by their [methods](steps::quantisation_method).
+    fn schemes(&self) -> &'static [&'static str] {
+        &[]
+    }
 
     /// The names of the dtypes and quantisations that it has.
     fn dtypes(&self) -> Vec<&'static str>;
@@ -75,12 +91,28 @@ pub trait Target: Debug + Send + Sync {
         false
     }
 
+    /// Whether `model` is of a kind that only this runtime reads from `format`.
+    fn claims(&self, _model: &Model, _format: &str) -> bool {
+        false
+    }
+
     /// Refuses a request that the runtime has no answer to, whatever the model.
     fn check(&self, request: &Request) -> Result<()>;
 
     /// Whether `model` has this runtime's layout, and not that of transformers.
     fn has_layout_of(&self, _model: &Model) -> bool {
         false
+    }
+
+    /// Whether `model` needs no recipe, though it may have some runtime's layout.
+    fn takes_as_it_is(&self, _model: &Model) -> bool {
+        false
+    }
+
+    /// Whether a model in its layout is given that of transformers in an output that names no
+    /// runtime, which is a folder or else a lone file.
+    fn is_reversed_for(&self, is_folder: bool) -> bool {
+        is_folder
     }
 
     /// Whether it needs to know the model's architecture, and so starts from transformers' layout.

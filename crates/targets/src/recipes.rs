@@ -35,6 +35,18 @@ pub fn search(
     }
 }
 
+/// The surest of the built-in recipes that are for `runtime`, as `candidate` gives them.
+pub fn for_runtime(
+    runtime: &str,
+    model: &Model,
+    request: &Request,
+    candidate: impl Fn(Recipe) -> Option<Recipe>,
+) -> Result<Option<Recipe>> {
+    let is_for_it = |recipe: &Recipe| recipe.format() == Some(runtime) && !recipe.is_part();
+    let candidate = |recipe| Some(recipe).filter(is_for_it).and_then(&candidate);
+    surest(Recipe::built_in_names_for(runtime), model, request, candidate)
+}
+
 /// Like [`search`], among the built-in recipes called `names`.
 pub fn surest(
     names: impl IntoIterator<Item = &'static str>,

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use tensorferry_quant::Imatrix;
 use tensorferry_remap::Inputs;
+use tensorferry_store::text::list;
 use tensorferry_store::{Allowed, DType, Error, Model, Result, Tensor, Workers};
 
 use crate::MetadataEdit;
@@ -16,6 +17,12 @@ pub struct Request {
     pub dtype: Option<String>,
     /// Whether the same model is written in other dtypes too, into the same folder.
     pub has_several_dtypes: bool,
+    /// The name of the output's format.
+    pub format: String,
+    /// Whether the output is a folder, and so has room for a config and a tokenizer.
+    pub is_folder: bool,
+    /// How many neighbouring integers share a scale.
+    pub group_size: Option<usize>,
     /// The importance matrix.
     pub imatrix: Option<Arc<ImatrixFile>>,
     /// Patterns of output tensors, each with the name of their type.
@@ -77,12 +84,58 @@ impl Request {
     /// The first option that is given of those that only a quantiser understands.
     pub fn quantiser_option(&self) -> Option<&'static str> {
         let options = [
+            ("`options.group_size`", self.group_size.is_some()),
             ("`options.imatrix`", self.imatrix.is_some()),
             ("`options.tensor_types`", !self.tensor_types.is_empty()),
             ("`options.target_size`", self.target_size.is_some()),
         ];
         let (name, _) = options.into_iter().find(|(_, is_given)| *is_given)?;
         Some(name)
+    }
+
+    /// Whether some tensors are to be other than plain floats.
+    pub fn quantises(&self) -> bool {
+        let is_float = |name: &str| name.parse().is_ok_and(DType::is_plain_float);
+        let mut types = self.dtype.iter().chain(self.tensor_types.iter().map(|(_, it)| it));
+        self.target_size.is_some() || !types.all(|name| is_float(&name.to_ascii_lowercase()))
+    }
+
+    /// For a runtime whose models have one dtype each: fails if several are asked for.
+    pub fn refuse_several_dtypes(&self) -> Result<()> {
+        if self.has_several_dtypes {
+            let message = "several dtypes at once are for GGUF and GGML";
+            return Err(Error::unsupported(message).with_help("convert once for each"));
+        }
+        Ok(())
+    }
+
+    /// Fails unless the output is a folder, which `runtime` needs.
+    pub fn require_folder(&self, runtime: &str) -> Result<()> {
+        if self.is_folder {
+            return Ok(());
+        }
+        let error =
+            Error::invalid(format!("{runtime} loads a folder, with a config beside the weights"));
+        Err(error.with_help("end the output in /"))
+    }
+
+    /// Fails if a group size is asked for that is not one of `sizes`, or that no type would use.
+    pub fn check_group_size(&self, sizes: &[usize]) -> Result<()> {
+        let Some(size) = self.group_size else { return Ok(()) };
+        let mut types = self.dtype.iter().chain(self.tensor_types.iter().map(|(_, it)| it));
+        let has_integers = types.any(|name| name.to_ascii_lowercase().starts_with("int"));
+        if sizes.is_empty() || !(has_integers || self.target_size.is_some()) {
+            let error =
+                Error::invalid("`options.group_size` is for the integer types of MLX and vLLM");
+            return Err(error.with_help("leave it out: other types have their own blocks"));
+        }
+        if !sizes.contains(&size) {
+            let sizes = list(sizes.iter().map(ToString::to_string));
+            let error =
+                Error::unsupported(format!("the runtime has no kernel for groups of {size}"));
+            return Err(error.with_help(format!("it takes {sizes}")));
+        }
+        Ok(())
     }
 
     /// For a runtime that has no projectors: fails if one is asked for.

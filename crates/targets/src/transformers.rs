@@ -19,6 +19,10 @@ impl Target for Transformers {
         "safetensors"
     }
 
+    fn reads(&self, _format: &str) -> bool {
+        true
+    }
+
     fn dtypes(&self) -> Vec<&'static str> {
         vec!["f16", "bf16", "f32", "f64"]
     }
@@ -27,13 +31,11 @@ impl Target for Transformers {
         request.refuse_projector()?;
         if let Some(option) = request.quantiser_option() {
             let message = format!("{option} is for quantising, and this output has plain floats");
-            return Err(Error::unsupported(message).with_help("end the output in .gguf"));
+            return Err(Error::unsupported(message).with_help(
+                "end the output in .gguf, or pass `options.target = mlx`, vllm or comfyui",
+            ));
         }
-        if request.has_several_dtypes {
-            let message = "several dtypes at once are for GGUF and GGML";
-            return Err(Error::unsupported(message).with_help("convert once for each"));
-        }
-        Ok(())
+        request.refuse_several_dtypes()
     }
 
     fn dequantize(&self, mut model: Model, request: &Request) -> Result<Model> {

@@ -2,13 +2,18 @@
 
 use tensorferry_remap::suggest;
 
+pub use tensorferry_diffusion::{ComfyUi, Diffusers};
 pub use tensorferry_llama_cpp::{LlamaCpp, WhisperCpp};
+pub use tensorferry_mlx::Mlx;
 pub use tensorferry_target::{Request, Target, Transformers};
+pub use tensorferry_vllm::Vllm;
 
 use crate::{Error, Format, Result};
 
-/// Every built-in target.
-pub static ALL: &[&dyn Target] = &[&Transformers, &LlamaCpp, &WhisperCpp];
+/// Every built-in target. Where two know a model's layout, as with a diffusion model's GGUF, the
+/// first is right.
+pub static ALL: &[&dyn Target] =
+    &[&Transformers, &Mlx, &Vllm, &ComfyUi, &Diffusers, &LlamaCpp, &WhisperCpp];
 
 /// The built-in target with this [name](Target::name).
 pub fn named(name: &str) -> Option<&'static dyn Target> {
@@ -38,7 +43,10 @@ pub(crate) fn dtype(target: &dyn Target, typed: &str) -> Result<&'static str> {
     if let Some(known) = target.dtype(name) {
         return Ok(known);
     }
-    let others = ALL.iter().filter(|other| other.dtype(name).is_some());
+    let others = ALL.iter().filter(|other| {
+        other.dtypes().contains(&name)
+            || (other.format() != "safetensors" && other.dtype(name).is_some())
+    });
     let others: Vec<_> = others.map(|other| option_for(*other)).collect();
     if others.is_empty() {
         let error = Error::invalid(format!("`{name}` is not a dtype that can be written"));

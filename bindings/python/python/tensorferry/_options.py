@@ -50,6 +50,7 @@ class ConvertOptions(TransformOptions, ReadOptions, total=False):
     max_shard_size: Size | None
     part: tuple[int, int] | str | None
     mmproj: bool
+    group_size: int | None
     imatrix: Path | None
     tensor_type: Pairs | None
     target_size: Size | None

@@ -51,7 +51,7 @@ pub(crate) fn to_levels<S: Simd, const N: usize>(
 
 /// Each round trades one bit of a value's row for one of its column.
 #[cfg_attr(not(debug_assertions), inline(always))]
-fn transpose<S: Simd>(square: &mut [Lanes<S>; LANES]) {
+pub(crate) fn transpose<S: Simd>(square: &mut [Lanes<S>; LANES]) {
     interleave::<S, 8>(square);
     interleave::<S, 4>(square);
     interleave::<S, 2>(square);

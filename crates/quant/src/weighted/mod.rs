@@ -28,7 +28,8 @@ use self::affine::Affine;
 use self::batch::{Batch, Block, Choice};
 use self::lattice::Costs;
 pub(crate) use self::methods::{iq3_s, iq4_nl, iq4_xs};
-pub use self::operation::{Importance, encode_weighted, uses_importance};
+pub(crate) use self::operation::matrix_index;
+pub use self::operation::{encode_weighted, uses_importance};
 use self::scaled::Scaled;
 use crate::encode::lanes::LANES;
 

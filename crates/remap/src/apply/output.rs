@@ -1,11 +1,15 @@
 //! From the tensors that a section's rules made to a whole [`Model`].
 
+use std::collections::HashSet;
+
 use tensorferry_store::{Files, Folder, Model, Notice, Result, TensorMap};
 
 use super::metadata::{self, MetadataAndFiles};
 use super::scope::Scope;
 use super::{OutputTensor, dtypes, sub_folders};
+use crate::expr::Val;
 use crate::inputs::MAIN;
+use crate::pattern::Pattern;
 
 /// The section's output, and after it one for each sub-folder that it has tensors for.
 pub(super) fn assemble(
@@ -45,6 +49,7 @@ pub(super) fn assemble(
     }
     model.hints.dtype = default.or_else(|| input?.hints.dtype.clone());
     add_hints(&mut model, scope)?;
+    add_marks(&mut model, scope)?;
 
     let mut outputs = Vec::new();
     for folder in sub_folders(scope)? {
@@ -88,6 +93,24 @@ fn add_hints(model: &mut Model, scope: &Scope<'_>) -> Result<()> {
             return Err(text.place.error(message, "leave the folder to the output's path"));
         }
         hints.file = Some(name);
+    }
+    Ok(())
+}
+
+fn add_marks(model: &mut Model, scope: &Scope<'_>) -> Result<()> {
+    for (mark, list) in &scope.section.marks {
+        let parse = |list: &Val| -> Result<Vec<Pattern>> {
+            list.as_list()?.iter().map(|pattern| Pattern::parse(pattern.as_text()?)).collect()
+        };
+        let mut marked = HashSet::new();
+        for pattern in scope.eval_nullable(list, parse)?.unwrap_or_default() {
+            for (name, _) in &model.tensors {
+                if pattern.matches(name, &scope.inputs.limits)?.is_some() {
+                    marked.insert(name.to_owned());
+                }
+            }
+        }
+        model.hints.marks.insert(mark.clone(), marked);
     }
     Ok(())
 }

@@ -31,8 +31,10 @@ const TOP_KEYS: &[&str] = &[
     "reverse",
 ];
 /// Tables whose entries replace the inherited ones of the same name.
-const BY_NAME: &[&str] =
-    &["vars", "ranges", "builtins", "metadata", "files", "inputs", "rename", "needs", "offers"];
+const BY_NAME: &[&str] = &[
+    "vars", "ranges", "marks", "builtins", "metadata", "files", "inputs", "rename", "needs",
+    "offers",
+];
 /// Of each of these, a table has one, so that an amendment with one removes the others.
 const ALTERNATIVES: &[&[&str]] =
     &[section::CHECK_LEVELS, &["to", "drop"], &["fallback", "copy"], &section::TYPES];

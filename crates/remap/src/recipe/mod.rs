@@ -170,7 +170,7 @@ impl Recipe {
         self.inputs().chain([&*CONFIG])
     }
 
-    /// The format that it writes, if it is for one.
+    /// The format or the runtime that it writes for, if it is for one.
     pub fn format(&self) -> Option<&str> {
         self.base.to
     }

@@ -28,6 +28,7 @@ pub(super) const KEYS: &[&str] = &[
     "offers",
     "vars",
     "ranges",
+    "marks",
     "builtins",
     "check",
     "metadata",
@@ -36,7 +37,20 @@ pub(super) const KEYS: &[&str] = &[
     "group",
     "cast",
 ];
-const FORMATS: &[&str] = &["safetensors", "torch", "paddle", "ggml", "gguf", "npz", "npy"];
+/// What `to` can name: the formats, and the runtimes that have layouts of their own.
+const FORMATS: &[&str] = &[
+    "safetensors",
+    "torch",
+    "paddle",
+    "ggml",
+    "gguf",
+    "npz",
+    "npy",
+    "mlx",
+    "vllm",
+    "comfyui",
+    "diffusers",
+];
 pub(super) const TYPES: [&str; 12] =
     ["u8", "i8", "u16", "i16", "u32", "i32", "u64", "i64", "f32", "f64", "bool", "string"];
 
@@ -56,6 +70,7 @@ pub(crate) struct Section {
     pub(super) keys: Vec<Key>,
     pub(crate) vars: IndexMap<String, Expr>,
     pub(crate) ranges: IndexMap<String, Expr>,
+    pub(crate) marks: IndexMap<String, Expr>,
     pub(crate) builtins: IndexMap<String, BuiltinCall>,
     pub(crate) checks: Vec<Check>,
     pub(crate) metadata: IndexMap<String, MetadataKey>,
@@ -152,6 +167,7 @@ impl Section {
             keys: Vec::new(),
             vars: expressions(table, "vars")?,
             ranges: expressions(table, "ranges")?,
+            marks: expressions(table, "marks")?,
             builtins: table.map("builtins", read_call)?,
             checks: table.list("check", read_check)?,
             metadata: table.map("metadata", read_metadata_key)?,

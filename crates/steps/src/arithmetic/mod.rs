@@ -1,25 +1,32 @@
 //! The lazy operations that the steps are made of. They know no library's conventions.
 //!
-//! Each gives `f32`, and no step rounds that, so a weight is rounded once however many it goes
+//! Arithmetic gives `f32`, and no step rounds that, so a weight is rounded once however many it goes
 //! through.
 //!
 //! A value's bits depend on nothing but the inputs: every sum has a fixed order, whatever the tile,
 //! and no multiplication is fused with an addition, which not every processor can do.
 
+mod gather;
 mod low_rank;
 mod normalise;
+mod pack;
 mod pick;
+mod rotate;
 mod scale;
+mod swizzle;
 mod unpack;
 
 use std::ops::Range;
 
 use tensorferry_store::{Error, Result, Tensor};
 
+pub(crate) use gather::gather_columns;
 pub(crate) use low_rank::{PanelCache, add_product};
 pub(crate) use normalise::normalise;
 pub(crate) use pick::{Pick, Picks, pick_rows};
+pub(crate) use rotate::rotate;
 pub(crate) use scale::Scales;
+pub(crate) use swizzle::{swizzle, unswizzle};
 pub(crate) use unpack::Packing;
 
 /// The rows and columns of a tensor that must have two axes.

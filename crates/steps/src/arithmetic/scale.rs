@@ -1,4 +1,4 @@
-//! `(code - zero) * scale`, with a scale and a zero for each block of the codes.
+//! `(code - zero) * scale` or `code * scale + bias`, with those numbers for each block of the codes.
 //!
 //! A whole tensor, a row, a group of columns and a square are all blocks, so this one operation
 //! serves every scheme.
@@ -6,20 +6,22 @@
 use std::ops::Range;
 
 use fearless_simd::{Level, dispatch};
+use tensorferry_quant::scaled::Offset;
 use tensorferry_store::{Buffer, DType, Error, Operation, Result, Tensor, Tile};
 
 /// A grid of scales, with as many axes as the codes that it is for.
 pub(crate) struct Scales {
     scales: Tensor,
     block: Vec<usize>,
-    zeros: Option<Tensor>,
+    /// The zero points or the biases.
+    offsets: Option<(Offset, Tensor)>,
     groups: Option<Tensor>,
 }
 
 impl Scales {
     /// A scale for each block of this shape. The last block along an axis may be short.
     pub(crate) fn new(scales: Tensor, block: &[usize]) -> Self {
-        Self { scales, block: block.to_vec(), zeros: None, groups: None }
+        Self { scales, block: block.to_vec(), offsets: None, groups: None }
     }
 
     /// Scales that are broadcast: along each axis there is one, or one for each index of `shape`.
@@ -39,12 +41,22 @@ impl Scales {
 
     /// Adds a zero point for each scale.
     pub(crate) fn with_zeros(self, zeros: Option<Tensor>) -> Self {
-        Self { zeros, ..self }
+        Self { offsets: zeros.map(|zeros| (Offset::ZeroPoint, zeros)), ..self }
+    }
+
+    /// Adds a bias for each scale.
+    pub(crate) fn with_biases(self, biases: Tensor) -> Self {
+        Self { offsets: Some((Offset::Bias, biases)), ..self }
     }
 
     /// Adds a list of each column's group, for columns that are not grouped with their neighbours.
     pub(crate) fn with_groups(self, groups: Option<Tensor>) -> Self {
         Self { groups, ..self }
+    }
+
+    /// The shape of the codes that share a scale.
+    pub(crate) fn block(&self) -> &[usize] {
+        &self.block
     }
 
     /// Whether the grid has one scale for each block of `shape`.
@@ -68,14 +80,17 @@ impl Scales {
             )));
         }
         let mut inputs = vec![codes.cast(DType::F32)?, self.scales.cast(DType::F32)?];
-        if let Some(zeros) = &self.zeros {
-            if zeros.shape() != grid {
+        let mut offset = Offset::None;
+        if let Some((kind, offsets)) = &self.offsets {
+            if offsets.shape() != grid {
+                let what = if *kind == Offset::Bias { "biases" } else { "zero points" };
                 return Err(Error::malformed(format!(
-                    "zero points of shape {:?} do not fit scales of {grid:?}",
-                    zeros.shape()
+                    "{what} of shape {:?} do not fit scales of {grid:?}",
+                    offsets.shape()
                 )));
             }
-            inputs.push(zeros.cast(DType::F32)?);
+            offset = *kind;
+            inputs.push(offsets.cast(DType::F32)?);
         }
         if let Some(groups) = &self.groups {
             if groups.shape() != &shape[shape.len() - 1..] || !groups.dtype().is_integer() {
@@ -87,19 +102,15 @@ impl Scales {
             }
             inputs.push(groups.clone());
         }
-        let operation = Scale {
-            block: self.block,
-            has_zeros: self.zeros.is_some(),
-            has_groups: self.groups.is_some(),
-        };
+        let operation = Scale { block: self.block, offset, has_groups: self.groups.is_some() };
         Tensor::computed(DType::F32, shape, inputs, operation)
     }
 }
 
-/// Its inputs are the codes, the scales, and those of the zeros and the groups that it has.
+/// Its inputs are the codes, the scales, and those of the offsets and the groups that it has.
 struct Scale {
     block: Vec<usize>,
-    has_zeros: bool,
+    offset: Offset,
     has_groups: bool,
 }
 
@@ -117,10 +128,13 @@ impl Operation for Scale {
             Columns::InBlocks { start: region[last].start, block: self.block[last] }
         };
         let scales = inputs[1].read_region::<f32>(&cells)?;
-        let zeros = if self.has_zeros { Some(inputs[2].read_region(&cells)?) } else { None };
+        let offsets = match self.offset {
+            Offset::None => None,
+            _ => Some(inputs[2].read_region(&cells)?),
+        };
 
         let (width, grid_width) = (region[last].len(), cells[last].len());
-        let (mut row_scales, mut row_zeros) = (Buffer::new(width), Buffer::new(width));
+        let (mut row_scales, mut row_offsets) = (Buffer::new(width), Buffer::new(width));
         tile.fill_as(|values: &mut [f32]| {
             super::read_into(&inputs[0], region, values)?;
             let mut spread_row = None;
@@ -129,15 +143,18 @@ impl Operation for Scale {
                 if spread_row != Some(grid_row) {
                     let at = grid_row * grid_width..(grid_row + 1) * grid_width;
                     columns.spread(&scales[at.clone()], &mut row_scales);
-                    if let Some(zeros) = &zeros {
-                        columns.spread(&zeros[at], &mut row_zeros);
+                    if let Some(offsets) = &offsets {
+                        columns.spread(&offsets[at], &mut row_offsets);
                     }
                     spread_row = Some(grid_row);
                 }
-                if self.has_zeros {
-                    combine(row, &row_zeros, |code, zero| code - zero);
+                if self.offset == Offset::ZeroPoint {
+                    combine(row, &row_offsets, |code, zero| code - zero);
                 }
                 combine(row, &row_scales, |code, scale| code * scale);
+                if self.offset == Offset::Bias {
+                    combine(row, &row_offsets, |scaled, bias| scaled + bias);
+                }
             }
             Ok(())
         })

@@ -3,23 +3,24 @@
 use tensorferry_store::{DType, Error, Operation, Result, Tensor, Tile};
 
 /// Eight codes of any width fill whole bytes, so they are unpacked together.
-const GROUP: usize = 8;
+pub(super) const GROUP: usize = 8;
 
 /// How codes lie in a row of bytes, which is read as one long little-endian number.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Packing {
-    bits: usize,
+    pub(super) bits: usize,
     /// Where each of eight codes is, counted in codes from the lowest bit.
-    places: [u8; GROUP],
+    pub(super) places: [u8; GROUP],
 }
 
 impl Packing {
+    pub(super) const IN_ORDER: [u8; GROUP] = [0, 1, 2, 3, 4, 5, 6, 7];
     /// One code after another from the lowest bit up, across the ends of bytes and words.
     pub(crate) fn dense(bits: usize) -> Result<Self> {
         if !(1..=8).contains(&bits) {
             return Err(Error::unsupported(format!("codes of {bits} bits are not supported")));
         }
-        Ok(Self { bits, places: [0, 1, 2, 3, 4, 5, 6, 7] })
+        Ok(Self { bits, places: Self::IN_ORDER })
     }
 
     /// Codes of four bits, with the place of each of eight in their 32 bits.

@@ -4,14 +4,21 @@
 //! `gemv` has a row for each output, and pads its rows of scales and zero points.
 
 use serde_json::Value as Json;
-use tensorferry_store::{Error, Result};
+use tensorferry_quant::scaled::{Block, Codes, Format, Offset, quantise};
+use tensorferry_store::{DType, Error, Result, Tensor};
 
 use super::gptq::word_shape;
-use super::{Named, Parts, Scheme, positive, require_one_of};
+use super::requantise::cannot;
+use super::{Named, Parts, Scheme, fp8, positive, require_one_of};
 use crate::arithmetic::{Packing, Scales, transposed};
 
-pub(super) const SCHEME: Scheme =
-    Scheme { methods: &["awq"], check, decode, endings: &[".qweight", ".qzeros", ".scales"] };
+pub(super) const SCHEME: Scheme = Scheme {
+    methods: &["awq"],
+    check,
+    decode,
+    encode,
+    endings: &[".qweight", ".qzeros", ".scales"],
+};
 
 /// A word holds the codes 0, 2, 4, 6, 1, 3, 5 and 7, from its lowest bits up.
 const SHUFFLED: Packing = Packing::nibbles([0, 4, 1, 5, 2, 6, 3, 7]);
@@ -34,11 +41,7 @@ fn decode(parts: &mut Parts<'_>, settings: &Json) -> Result<Option<Named>> {
     let [rows, words] = word_shape(parts.tensor)?;
     let (columns, zero_columns) =
         (words.saturating_mul(8), word_shape(&zeros)?[1].saturating_mul(8));
-    let is_gemv = LAYOUT_KEYS
-        .iter()
-        .any(|key| settings[key].as_str().is_some_and(|name| name.eq_ignore_ascii_case("gemv")));
-
-    let values = if is_gemv {
+    let values = if is_gemv(settings) {
         let (packing, group_size) = (Packing::dense(4)?, group_size(settings, columns)?);
         let used = 0..columns.div_ceil(group_size);
         let zeros = packing.integers(&zeros, zero_columns, 0)?.slice(1, used.clone())?;
@@ -52,6 +55,33 @@ fn decode(parts: &mut Parts<'_>, settings: &Json) -> Result<Option<Named>> {
         transposed(&by_input)?
     };
     Ok(Some((format!("{module}weight"), values)))
+}
+
+fn encode(parts: &mut Parts<'_>, settings: &Json, values: &Tensor) -> Result<Vec<Named>> {
+    if is_gemv(settings) {
+        return Err(cannot("AWQ's gemv layout is only read"));
+    }
+    let module = parts.module();
+    let format = Format {
+        codes: Codes::Integer(4),
+        block: Block::Group(group_size(settings, values.shape()[1])?),
+        scale: fp8::scale_of(parts.required(module, "scales")?.dtype())?,
+        offset: Offset::ZeroPoint,
+    };
+    let new = quantise(values, format, None, None)?;
+    let mut tensors = vec![
+        (parts.name.to_owned(), SHUFFLED.pack(&transposed(&new.codes)?, DType::I32)?),
+        (format!("{module}scales"), transposed(&new.scales)?),
+    ];
+    if let Some(zeros) = new.offsets {
+        tensors.push((format!("{module}qzeros"), SHUFFLED.pack(&transposed(&zeros)?, DType::I32)?));
+    }
+    Ok(tensors)
+}
+
+fn is_gemv(settings: &Json) -> bool {
+    let mut layouts = LAYOUT_KEYS.iter().filter_map(|key| settings[key].as_str());
+    layouts.any(|name| name.eq_ignore_ascii_case("gemv"))
 }
 
 fn group_size(settings: &Json, inputs: usize) -> Result<usize> {

@@ -15,6 +15,9 @@ pub(super) const SCHEME: Scheme = Scheme {
     methods: &["bitsandbytes", "bitsandbytes_4bit", "bitsandbytes_8bit"],
     check: |_| Ok(()),
     decode,
+    encode: |_, _, _| {
+        Err(super::requantise::cannot("bitsandbytes quantises a model as it loads it"))
+    },
     endings: &["absmax", "quant_map", ".SCB", STATES[0], STATES[1]],
 };
 

@@ -7,7 +7,12 @@
 //! takes the group that its tensors fit, and it is an error if that leaves a doubt.
 
 use serde_json::{Value as Json, json};
+use tensorferry_quant::Importance;
+use tensorferry_quant::scaled::{Block, Codes, Format, Offset, Quantised, Scale, quantise};
 use tensorferry_store::{DType, Error, Result, Tensor};
+
+use super::gptq::subtract;
+use super::requantise::{cannot, quantise_in_groups};
 
 use super::{Named, Parts, Scheme, fp8, mxfp4, positive, require_one_of};
 use crate::arithmetic::{Packing, Scales};
@@ -16,6 +21,7 @@ pub(super) const SCHEME: Scheme = Scheme {
     methods: &["compressed-tensors", "compressed_tensors", "sparseml"],
     check,
     decode,
+    encode,
     endings: &[
         "weight_packed",
         "weight_scale",
@@ -40,9 +46,83 @@ const FORMATS: [&str; 9] = [
 
 /// The settings of NVFP4, which is the one format that its tensors' names give away.
 pub(super) fn nvfp4_settings() -> Json {
-    let weights =
-        json!({"num_bits": 4, "type": "float", "strategy": "tensor_group", "group_size": 16});
-    json!({"format": "nvfp4-pack-quantized", "config_groups": {"group_0": {"weights": weights}}})
+    json!({"format": "nvfp4-pack-quantized", "config_groups": {"group_0": group(Format::NVFP4)}})
+}
+
+/// A config's group for layers in `format`, without its `targets`. FP8 has its activations
+/// quantised too, as they come.
+pub fn group(format: Format) -> Json {
+    let is_integer = matches!(format.codes, Codes::Integer(_));
+    let kind = if is_integer { "int" } else { "float" };
+    let numbers =
+        json!({"num_bits": format.bits(), "type": kind, "symmetric": true, "dynamic": false});
+    let (mut weights, mut inputs) = (numbers.clone(), numbers);
+    inputs["dynamic"] = true.into();
+    match format.block {
+        Block::Group(size) => {
+            weights["strategy"] =
+                if format == Format::NVFP4 { "tensor_group" } else { "group" }.into();
+            weights["group_size"] = size.into();
+        }
+        Block::Tile(shape) => {
+            (weights["strategy"], weights["block_structure"]) = ("block".into(), json!(shape));
+            (inputs["strategy"], inputs["group_size"]) = ("group".into(), shape[1].into());
+        }
+        Block::Row => {
+            (weights["strategy"], inputs["strategy"]) = ("channel".into(), "token".into())
+        }
+        Block::Tensor => {
+            (weights["strategy"], inputs["strategy"]) = ("tensor".into(), "token".into())
+        }
+    }
+    let (name, scale_dtype) = match (format.scale, format.codes) {
+        (Scale::Fp8, _) => ("nvfp4-pack-quantized", Some("torch.float8_e4m3fn")),
+        (Scale::PowerOfTwo, Codes::Fp4) => ("mxfp4-pack-quantized", Some("torch.uint8")),
+        (Scale::PowerOfTwo, _) => ("mxfp8-quantized", Some("torch.uint8")),
+        (_, Codes::Fp8) => ("float-quantized", None),
+        _ => ("pack-quantized", None),
+    };
+    if let Some(dtype) = scale_dtype {
+        weights["scale_dtype"] = dtype.into();
+    }
+    if name != "float-quantized" {
+        inputs = Json::Null;
+    }
+    json!({"format": name, "weights": weights, "input_activations": inputs})
+}
+
+/// The tensors of the layer `module`, whose name ends in its dot, in a `format` with no offsets.
+/// NVFP4 needs the [`peak`](tensorferry_quant::scaled::peak) of all the layers that are fused with it.
+pub fn pack(
+    module: &str,
+    values: &Tensor,
+    format: Format,
+    importance: Option<&Importance>,
+    peak: Option<&Tensor>,
+) -> Result<Vec<(String, Tensor)>> {
+    let (mut global, mut unit) = (None, None);
+    if let Some(peak) = peak {
+        let divisor = fp8::reciprocal(peak)?.affine(Format::NVFP4_RANGE, 0.0)?;
+        (unit, global) = (Some(fp8::reciprocal(&divisor)?), Some(divisor));
+    }
+    let Quantised { codes, mut scales, .. } = quantise(values, format, importance, unit.as_ref())?;
+    if format.scale == Scale::PowerOfTwo {
+        scales = scales.bitcast(DType::U8)?;
+    }
+    let mut tensors = match format.codes {
+        Codes::Fp8 | Codes::I8 => vec![("weight", codes)],
+        Codes::Fp4 => vec![("weight_packed", Packing::dense(4)?.pack(&codes, DType::U8)?)],
+        Codes::Integer(bits) => {
+            let shape: Vec<i64> = values.shape().iter().map(|&extent| extent as i64).collect();
+            vec![
+                ("weight_packed", Packing::dense(bits.into())?.pack(&codes, DType::I32)?),
+                ("weight_shape", Tensor::from_vec(shape, &[values.shape().len()])?),
+            ]
+        }
+    };
+    tensors.push(("weight_scale", scales));
+    tensors.extend(global.map(|global| ("weight_global_scale", global)));
+    Ok(tensors.into_iter().map(|(last, tensor)| (format!("{module}{last}"), tensor)).collect())
 }
 
 fn check(settings: &Json) -> Result<()> {
@@ -72,8 +152,54 @@ fn decode(parts: &mut Parts<'_>, settings: &Json) -> Result<Option<Named>> {
     if parts.tensor.dtype().is_plain_float() {
         return Ok(None);
     }
-    let stored = Stored::take(parts, module)?;
+    let (_, values) = read(&Stored::take(parts, module)?, module, settings)?;
+    Ok(Some((format!("{module}weight"), values)))
+}
 
+fn encode(parts: &mut Parts<'_>, settings: &Json, values: &Tensor) -> Result<Vec<Named>> {
+    let module = parts.module();
+    let old = Stored::take(parts, module)?;
+    let (weights, _) = read(&old, module, settings)?;
+    let (bits, shape) = (positive(&weights["num_bits"]).unwrap_or(8), values.shape());
+    let old_scales = parts.required(module, "weight_scale")?;
+    let format = Format {
+        codes: match old.codes.dtype() {
+            DType::I32 | DType::I8 => Codes::Integer(bits.min(8) as u8),
+            DType::U8 => Codes::Fp4,
+            other => fp8::codes_of(other)?,
+        },
+        block: match block(weights, shape)? {
+            block if block == shape && weights["symmetric"] != false => Block::Tensor,
+            block => Block::Tile(block),
+        },
+        scale: fp8::scale_of(old_scales.dtype())?,
+        offset: if weights["symmetric"] == false { Offset::ZeroPoint } else { Offset::None },
+    };
+    // Layers that the runtime fuses share the global scale, so it has to stay.
+    let global = parts.optional(module, "weight_global_scale");
+    let unit = global.as_ref().map(fp8::reciprocal).transpose()?;
+    let new = quantise_in_groups(values, format, old.groups.as_ref(), unit.as_ref())?;
+
+    let stored_as = |codes: &Tensor, dtype: DType| match (dtype, bits) {
+        (DType::I32 | DType::U8, _) => Packing::dense(bits)?.pack(codes, dtype),
+        (DType::I8, 8) => codes.map_bytes(subtract::<128>),
+        (DType::I8, 4) => codes.map_bytes(subtract::<8>),
+        (DType::F8E4M3, _) => Ok(codes.clone()),
+        _ => Err(cannot(&format!("codes of {bits} bits in {dtype} are only read"))),
+    };
+    let mut tensors = vec![
+        (parts.name.to_owned(), stored_as(&new.codes, old.codes.dtype())?),
+        (format!("{module}weight_scale"), new.scales),
+    ];
+    if let (Some(zeros), Some(old)) = (new.offsets, old.zeros) {
+        let zeros = turned(&stored_as(&turned(&zeros)?, old.dtype())?)?;
+        tensors.push((format!("{module}weight_zero_point"), zeros));
+    }
+    Ok(tensors)
+}
+
+/// The `weights` settings of the group that a weight is in, and its values.
+fn read<'a>(stored: &Stored, module: &str, settings: &'a Json) -> Result<(&'a Json, Tensor)> {
     let groups = || entries(&settings["config_groups"]).filter(|g| g["weights"].is_object());
     let names_it = |group: &&Json| {
         let mut targets = group["targets"].as_array().into_iter().flatten();
@@ -84,18 +210,18 @@ fn decode(parts: &mut Parts<'_>, settings: &Json) -> Result<Option<Named>> {
         None => groups().collect(),
     };
     let mut error = Error::malformed("no group of the config quantises weights");
-    let mut found = None;
+    let mut found: Option<(Reading, _, _)> = None;
     for group in candidates {
         match (stored.read_as(&group["weights"]), &found) {
             (Err(misfit), _) => error = misfit,
-            (Ok((reading, _)), Some((other, _))) if reading != *other => {
+            (Ok((reading, _)), Some((other, ..))) if reading != *other => {
                 return Err(Error::unsupported("it fits two of the config's groups, which differ"));
             }
-            (Ok(fitting), _) => found = Some(fitting),
+            (Ok((reading, values)), _) => found = Some((reading, &group["weights"], values)),
         }
     }
-    let (_, values) = found.ok_or(error)?;
-    Ok(Some((format!("{module}weight"), values)))
+    let (_, weights, values) = found.ok_or(error)?;
+    Ok((weights, values))
 }
 
 /// The tensors of one weight.
@@ -204,8 +330,14 @@ fn signed(packed: &Tensor, bits: usize, len: usize) -> Result<Tensor> {
 
 /// Zero points are packed down the rows, of which they have as many as the weight of `shape`.
 fn unpack_zeros(packed: &Tensor, bits: usize, shape: &[usize]) -> Result<Tensor> {
-    let rows_axis = shape.len() - 2;
-    let mut swapped: Vec<_> = (0..shape.len()).collect();
-    swapped.swap(rows_axis, rows_axis + 1);
-    signed(&packed.permute(&swapped)?, bits, shape[rows_axis])?.permute(&swapped)
+    turned(&signed(&turned(packed)?, bits, shape[shape.len() - 2])?)
+}
+
+/// A matrix, or each of a stack, transposed.
+fn turned(tensor: &Tensor) -> Result<Tensor> {
+    let mut axes: Vec<_> = (0..tensor.shape().len()).collect();
+    if let [.., rows, columns] = &mut axes[..] {
+        std::mem::swap(rows, columns);
+    }
+    tensor.permute(&axes)
 }

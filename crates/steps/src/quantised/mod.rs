@@ -1,21 +1,24 @@
-//! Dequantising the weights of a model that was published quantised.
+//! The schemes in which quantised models are published: dequantising, and packing again.
 //!
 //! Such a model keeps each weight as several tensors: codes, scales, and perhaps zero points and
 //! more. Its config names the *scheme*, which says how they combine. A scheme is a file here and a
 //! row in [`SCHEMES`]. It is shown each tensor in turn, and where that holds codes, it takes the
-//! tensors that belong with them and gives the weight.
+//! tensors that belong with them and gives the weight. The same file stores a changed weight again.
 //!
 //! Codes and scales that are left over afterwards are an error. So a lost scale, or a layout that
 //! a scheme does not know, never passes for a plain weight.
 
 mod awq;
 mod bitsandbytes;
-mod compressed;
+pub mod comfyui;
+pub mod compressed;
 mod fp8;
 mod gptq;
+pub mod mlx;
 mod modelopt;
 mod mxfp4;
 mod parts;
+mod requantise;
 mod settings;
 
 use std::collections::{HashMap, HashSet};
@@ -25,10 +28,11 @@ use tensorferry_store::text::{count, folded_list, list};
 use tensorferry_store::{DType, Error, Notice, Result, Tensor, TensorMap, TensorStore};
 
 use self::parts::Parts;
+pub use self::requantise::requantize;
 use self::settings::Settings;
 use tensorferry_store::Model;
 
-/// A weight's name, and its values as `f32`.
+/// A tensor and its name.
 type Named = (String, Tensor);
 
 /// One way to store quantised weights.
@@ -37,8 +41,11 @@ struct Scheme {
     methods: &'static [&'static str],
     /// Refuses the settings that `decode` would get wrong.
     check: fn(&Json) -> Result<()>,
-    /// If the tensor at hand holds codes, gives their weight.
+    /// If the tensor at hand holds codes, gives their weight, as `f32`.
     decode: fn(&mut Parts<'_>, &Json) -> Result<Option<Named>>,
+    /// For codes that `decode` takes, gives those of the weight's tensors that other values change.
+    /// They are brought to the old ones' dtypes and shapes afterwards.
+    encode: fn(&mut Parts<'_>, &Json, &Tensor) -> Result<Vec<Named>>,
     /// How the names of its codes and scales end.
     endings: &'static [&'static str],
 }
@@ -46,9 +53,11 @@ struct Scheme {
 const SCHEMES: &[Scheme] = &[
     awq::SCHEME,
     bitsandbytes::SCHEME,
+    comfyui::SCHEME,
     compressed::SCHEME,
     fp8::SCHEME,
     gptq::SCHEME,
+    mlx::SCHEME,
     modelopt::SCHEME,
     mxfp4::SCHEME,
 ];
@@ -58,12 +67,19 @@ pub fn quantisation(model: &Model) -> Result<Option<String>> {
     Ok(Settings::of(model)?.map(|settings| settings.describe()))
 }
 
+/// Like [`quantisation`], without the width or the format: `gptq`, `compressed-tensors` and so on.
+pub fn quantisation_method(model: &Model) -> Result<Option<String>> {
+    Ok(Settings::of(model)?.map(|settings| settings.method))
+}
+
 /// Whether some tensor has a dtype that quantisers keep codes in. If none has, a config beside a
 /// lone file that names a scheme is another model's.
 pub fn may_have_codes(model: &Model) -> bool {
     // bitsandbytes can type codes as floats, but not its state.
-    let may_be_codes =
-        |dtype: DType| !dtype.is_quantised() && (dtype == DType::I32 || dtype.block_bytes() == 1);
+    let may_be_codes = |dtype: DType| {
+        !dtype.is_quantised()
+            && (matches!(dtype, DType::I32 | DType::U32) || dtype.block_bytes() == 1)
+    };
     model.tensors.iter().any(|(_, tensor)| may_be_codes(tensor.dtype()))
 }
 
@@ -142,7 +158,7 @@ struct Weight {
     sources: Vec<String>,
 }
 
-fn decode(tensors: &TensorMap, settings: &Settings) -> Result<Decoded> {
+fn scheme_of(settings: &Settings) -> Result<&'static Scheme> {
     let Some(scheme) = SCHEMES.iter().find(|scheme| scheme.methods.contains(&&*settings.method))
     else {
         let known: Vec<_> = SCHEMES.iter().map(|scheme| scheme.methods[0]).collect();
@@ -153,6 +169,11 @@ fn decode(tensors: &TensorMap, settings: &Settings) -> Result<Decoded> {
         )));
     };
     (scheme.check)(&settings.json)?;
+    Ok(scheme)
+}
+
+fn decode(tensors: &TensorMap, settings: &Settings) -> Result<Decoded> {
+    let scheme = scheme_of(settings)?;
 
     let mut decoded = Decoded::default();
     for (name, tensor) in tensors {
@@ -166,8 +187,13 @@ fn decode(tensors: &TensorMap, settings: &Settings) -> Result<Decoded> {
     }
 
     let mut stray = Vec::new();
-    for (name, tensor) in tensors.iter().filter(|(name, _)| !decoded.used.contains(*name)) {
-        if is_for_activations(name) {
+    for (name, tensor) in tensors {
+        if decoded.used.contains(name) {
+            continue;
+        }
+        if is_marker(name) {
+            decoded.used.insert(name.to_owned());
+        } else if is_for_activations(name) {
             decoded.unneeded.push(name.to_owned());
         } else if holds_codes(name, tensor) || scheme.endings.iter().any(|e| name.ends_with(e)) {
             stray.push(name);
@@ -182,6 +208,10 @@ fn decode(tensors: &TensorMap, settings: &Settings) -> Result<Decoded> {
 }
 
 impl Decoded {
+    /// The weights by their own names. Each one's first source is its codes.
+    fn by_weight(self) -> HashMap<String, Weight> {
+        self.weights.into_values().map(|weight| (weight.name.clone(), weight)).collect()
+    }
     /// Puts each weight in the place of its codes.
     fn put_in(self, model: &mut Model, scheme: &str) -> Result<()> {
         let old = model.take_tensors();
@@ -229,9 +259,15 @@ fn holds_codes(name: &str, tensor: &Tensor) -> bool {
     fp8::is_fp8(tensor.dtype()) || (name.ends_with(".weight") && !tensor.dtype().is_float())
 }
 
+/// Whether a tensor only says that the model is quantised, as ComfyUI's markers do.
+fn is_marker(name: &str) -> bool {
+    let last = name.rsplit('.').next().unwrap_or(name);
+    last == comfyui::MARKER || last == comfyui::OLD_MARKER
+}
+
 /// Whether a tensor says how to quantise a layer's input or output, or the attention cache.
 fn is_for_activations(name: &str) -> bool {
-    const LAST_PARTS: [&str; 10] = [
+    const LAST_PARTS: [&str; 9] = [
         "q_scale",
         "k_scale",
         "v_scale",
@@ -241,7 +277,6 @@ fn is_for_activations(name: &str) -> bool {
         "v_zero_point",
         "output_scale",
         "output_zero_point",
-        "scaled_fp8",
     ];
     // Stacked experts have these after an underscore, and other layers after a dot.
     const ENDINGS: [&str; 6] = [

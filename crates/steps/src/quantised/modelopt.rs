@@ -4,7 +4,10 @@
 //! `weight_scale` tell which format a layer has.
 
 use serde_json::Value as Json;
+use tensorferry_quant::scaled::{Format, quantise};
 use tensorferry_store::{DType, Result, Tensor};
+
+use super::requantise::cannot;
 
 use super::{Named, Parts, Scheme, fp8, mxfp4, positive, require_one_of};
 use crate::arithmetic::{Packing, Scales, matrix_shape, transposed};
@@ -13,6 +16,7 @@ pub(super) const SCHEME: Scheme = Scheme {
     methods: &["modelopt", "modelopt_fp4", "modelopt_fp8"],
     check,
     decode,
+    encode,
     endings: &["weight_scale", "weight_scale_2", "pre_quant_scale", "svdquant_lora_a"],
 };
 
@@ -80,12 +84,41 @@ fn decode(parts: &mut Parts<'_>, settings: &Json) -> Result<Option<Named>> {
         }
         _ => fp8::scaled(codes, &scales, &[])?,
     };
-    // AWQ and SmoothQuant multiply the layer's input by this, which is to multiply its columns.
+    // AWQ and SmoothQuant multiply the layer's input by this.
     if let Some(smoothing) = parts.optional(module, "pre_quant_scale") {
-        let row = smoothing.reshape(&[1, smoothing.element_count() as usize])?;
-        values = Scales::broadcast(&row, values.shape())?.apply(&values)?;
+        values = fp8::times_columns(&values, &smoothing)?;
     }
     Ok(Some((name.to_owned(), values)))
+}
+
+fn encode(parts: &mut Parts<'_>, _: &Json, values: &Tensor) -> Result<Vec<Named>> {
+    let (name, dtype) = (parts.name, parts.tensor.dtype());
+    let Some(module) = parts.module_of("weight") else {
+        return Err(cannot("its experts share one scale"));
+    };
+    let mut values = values.clone();
+    if let Some(smoothing) = parts.optional(module, "pre_quant_scale") {
+        values = fp8::times_columns(&values, &fp8::reciprocal(&smoothing)?)?;
+    }
+    let old = parts.required(module, "weight_scale")?;
+    let new = match (dtype, old.dtype(), old.shape()) {
+        (DType::U8, DType::F8E4M3, _) => {
+            // Layers that the runtime fuses share this, so it has to stay.
+            let global = parts.required(module, "weight_scale_2")?;
+            let mut new = quantise(&values, Format::NVFP4, None, Some(&global))?;
+            new.codes = Packing::dense(4)?.pack(&new.codes, DType::U8)?;
+            new
+        }
+        (DType::U8, DType::U8 | DType::F8E8M0, _) => {
+            fp8::quantise_like(&values, DType::F4, &old, &[[1, 32]])?
+        }
+        (DType::U8, ..) => return Err(cannot("ModelOpt's int4 is only read")),
+        (_, _, &[rows, 1, columns, 1]) => {
+            fp8::quantise_like(&values, dtype, &old.reshape(&[rows, columns])?, &[])?
+        }
+        _ => fp8::quantise_like(&values, dtype, &old, &[])?,
+    };
+    Ok(vec![(name.to_owned(), new.codes), (format!("{module}weight_scale"), new.scales)])
 }
 
 /// A byte has the codes of two neighbouring rows, in two's complement. Groups divide a row evenly.

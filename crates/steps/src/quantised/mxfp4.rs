@@ -4,17 +4,19 @@
 //! exponent. The plain weight `NAME` has its inputs before its outputs.
 
 use serde_json::Value as Json;
+use tensorferry_quant::scaled::{FP4, Format, quantise};
 use tensorferry_store::{DType, Error, Result, Tensor};
 
 use super::{Named, Parts, Scheme, fp8};
 use crate::arithmetic::{Packing, Scales};
 
-pub(super) const SCHEME: Scheme =
-    Scheme { methods: &["mxfp4"], check: |_| Ok(()), decode, endings: &["_blocks", "_scales"] };
-
-/// The values of E2M1, the 4-bit float.
-const FP4: [f32; 16] =
-    [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0];
+pub(super) const SCHEME: Scheme = Scheme {
+    methods: &["mxfp4"],
+    check: |_| Ok(()),
+    decode,
+    encode,
+    endings: &["_blocks", "_scales"],
+};
 
 fn decode(parts: &mut Parts<'_>, _: &Json) -> Result<Option<Named>> {
     let Some(name) = parts.name.strip_suffix("_blocks") else { return Ok(None) };
@@ -26,6 +28,13 @@ fn decode(parts: &mut Parts<'_>, _: &Json) -> Result<Option<Named>> {
     let scales = fp8::as_floats(&parts.required(name, "_scales")?)?;
     let values = Scales::new(scales, &[1, 1, 32]).apply(&fp4_values(&bytes)?)?;
     Ok(Some((name.to_owned(), values.permute(&[0, 2, 1])?)))
+}
+
+fn encode(parts: &mut Parts<'_>, _: &Json, values: &Tensor) -> Result<Vec<Named>> {
+    let new = quantise(&values.permute(&[0, 2, 1])?, Format::MXFP4, None, None)?;
+    let scales = format!("{}_scales", parts.name.trim_end_matches("_blocks"));
+    let blocks = Packing::dense(4)?.pack(&new.codes, DType::U8)?;
+    Ok(vec![(parts.name.to_owned(), blocks), (scales, new.scales)])
 }
 
 /// The 4-bit floats in `packed`. Each byte has the first of its two in the low half.

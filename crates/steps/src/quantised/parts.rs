@@ -21,6 +21,11 @@ impl<'a> Parts<'a> {
         Self { name, tensor, all, taken: vec![name.to_owned()] }
     }
 
+    /// All of the name but its last part: a module's name and its dot.
+    pub(super) fn module(&self) -> &'a str {
+        &self.name[..self.name.rfind('.').map_or(0, |dot| dot + 1)]
+    }
+
     /// If the name's last part is `last`, all that is before that: a module's name and its dot.
     pub(super) fn module_of(&self, last: &str) -> Option<&'a str> {
         self.name.strip_suffix(last).filter(|module| module.is_empty() || module.ends_with('.'))

@@ -3,11 +3,14 @@
 use serde_json::Value as Json;
 use tensorferry_store::{Result, TensorMap, TensorStore};
 
-use super::{bitsandbytes, compressed, fp8};
+use super::{bitsandbytes, comfyui, compressed, fp8};
 use tensorferry_store::Model;
 
 /// The keys of `config.json`, and of its `text_config`, that hold the settings.
 const KEYS: [&str; 2] = ["quantization_config", "compression_config"];
+
+/// The key that mlx-lm reads. It writes a copy as `quantization_config`.
+const MLX_KEY: &str = "quantization";
 
 /// The files in which quantisers keep their settings, each with the scheme that it implies.
 const FILES: [(&str, &str); 4] = [
@@ -26,13 +29,22 @@ pub(super) struct Settings {
 }
 
 impl Settings {
-    /// From the config, else from a quantiser's own file, else from the tensors' names.
+    /// From ComfyUI's markers, the config, a quantiser's own file, or else the tensors' names.
     pub(super) fn of(model: &Model) -> Result<Option<Self>> {
+        // Its tensors have the names of other schemes', and other layouts.
+        if let Some(json) =
+            comfyui::settings(&model.tensors).map_err(|e| e.in_file(model.path()))?
+        {
+            return Ok(Some(Self { method: "comfyui".to_owned(), json }));
+        }
         if let Some(config) = model.config()? {
+            if is_of_mlx(config) {
+                return Ok(Some(Self { method: "mlx".to_owned(), json: config[MLX_KEY].clone() }));
+            }
             for section in [config, &config["text_config"]] {
                 let stated = |json: &&Json| json.as_object().is_some_and(|map| !map.is_empty());
                 if let Some(json) = KEYS.iter().map(|key| &section[key]).find(stated) {
-                    return Ok(Some(Self::new(json, unnamed_method(json, config))));
+                    return Ok(Some(Self::new(json, unnamed_method(json))));
                 }
             }
         }
@@ -59,7 +71,9 @@ impl Settings {
     /// The scheme for people, such as `gptq (4-bit)`.
     pub(super) fn describe(&self) -> String {
         let (method, json) = (&self.method, &self.json);
-        let variant = if let Some(bits) = json["bits"].as_u64() {
+        let variant = if let Some(mode) = json["mode"].as_str().filter(|mode| *mode != "affine") {
+            Some(mode.to_owned())
+        } else if let Some(bits) = json["bits"].as_u64() {
             Some(format!("{bits}-bit"))
         } else if json["load_in_8bit"] == true {
             Some("int8".to_owned())
@@ -74,14 +88,16 @@ impl Settings {
     }
 }
 
+fn is_of_mlx(config: &Json) -> bool {
+    config[MLX_KEY]["group_size"].is_number() && config[MLX_KEY]["bits"].is_number()
+}
+
 /// The scheme of settings that have no `quant_method`.
-fn unnamed_method(settings: &Json, config: &Json) -> &'static str {
+fn unnamed_method(settings: &Json) -> &'static str {
     if settings["load_in_8bit"] == true || settings["load_in_4bit"] == true {
         "bitsandbytes"
     } else if settings["producer"]["name"] == "modelopt" {
         "modelopt"
-    } else if config["quantization"]["group_size"].is_number() {
-        "mlx"
     } else {
         "unnamed"
     }
@@ -90,11 +106,6 @@ fn unnamed_method(settings: &Json, config: &Json) -> &'static str {
 /// The scheme of a file that has no config beside it, if its tensors say enough.
 fn method_by_names(tensors: &TensorMap) -> Option<&'static str> {
     let has = |name: &str| tensors.get(name).is_some();
-    // ComfyUI's tensors have the names of other schemes', and other layouts.
-    let is_marked = tensors.metadata().get("_quantization_metadata").is_some();
-    if is_marked || tensors.names().any(|name| name.ends_with(".comfy_quant")) {
-        return Some("comfyui");
-    }
     for (name, tensor) in tensors {
         if name.ends_with(".weight_global_scale") {
             return Some("compressed-tensors");
@@ -114,10 +125,18 @@ fn method_by_names(tensors: &TensorMap) -> Option<&'static str> {
 
 /// Takes every mention of quantisation out of the model's config and files.
 pub(super) fn remove(model: &mut Model) -> Result<()> {
+    model.tensors.metadata_mut().remove(comfyui::HEADER);
+    // The layout is still MLX's, and the oldest of its files do not say so.
+    if model.config()?.is_some_and(is_of_mlx) {
+        model.tensors.metadata_mut().insert("format", "mlx");
+    }
     model.edit_config(|config| {
+        let is_of_mlx = is_of_mlx(config);
         for section in ["", "/text_config"] {
             if let Some(Json::Object(section)) = config.pointer_mut(section) {
-                section.retain(|key, _| !KEYS.contains(&key.as_str()));
+                section.retain(|key, _| {
+                    !(KEYS.contains(&key.as_str()) || is_of_mlx && key == MLX_KEY)
+                });
             }
         }
     })?;

@@ -12,7 +12,7 @@ mod dtypes;
 mod files;
 mod origin;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 pub use self::files::Files;
@@ -64,6 +64,8 @@ pub struct OutputHints {
     pub folder: Option<String>,
     /// The key to put its tensors under, in a pickle.
     pub wrap: Option<String>,
+    /// For each of the recipe's marks, which its target gives a meaning, the tensors that have it.
+    pub marks: HashMap<String, HashSet<String>>,
     /// Tensors whose distance from it is worth reporting, and what they are called.
     pub reference: Option<(String, TensorMap)>,
 }
@@ -124,6 +126,11 @@ impl Model {
     /// The file as it was read, before any step: its format, its tensors, its pickle's keys.
     pub fn checkpoint(&self) -> &Checkpoint {
         &self.checkpoint
+    }
+
+    /// Whether the last recipe gave the tensor `name` this [mark](OutputHints::marks).
+    pub fn has_mark(&self, name: &str, mark: &str) -> bool {
+        self.hints.marks.get(mark).is_some_and(|names| names.contains(name))
     }
 
     /// Tells the user something.

@@ -115,7 +115,7 @@ impl Tensor {
         let Node::Computed(computed) = &self.0.node else { return 1 };
         let own = computed.operation.grain(axis).max(1);
         match self.main_input() {
-            Some(input) if input.shape() == self.shape() => own.max(input.grain(axis)),
+            Some(input) if input.shape()[axis] == self.shape()[axis] => own.max(input.grain(axis)),
             _ => own,
         }
     }

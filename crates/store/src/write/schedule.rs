@@ -86,7 +86,9 @@ struct Stream<'a> {
     tensor: Tensor,
     targets: Vec<Target<'a>>,
     tiles: Peekable<Box<dyn Iterator<Item = Region> + Send>>,
-    elements_done: usize,
+    /// The units of its part of the tensor, and of the tiles that have been given out.
+    units: usize,
+    units_done: usize,
 }
 
 impl<'a> Abreast<'a> {
@@ -107,9 +109,11 @@ impl<'a> Iterator for Abreast<'a> {
 
     fn next(&mut self) -> Option<Job<'a>> {
         self.streams.retain_mut(|stream| stream.tiles.peek().is_some());
-        let stream = self.streams.iter_mut().min_by_key(|stream| stream.elements_done)?;
+        // By share and not by size: a tile of scales is for as many rows as many tiles of codes.
+        let ends = self.streams.iter_mut().map(|stream| (stream.share_after_next(), stream));
+        let (_, stream) = ends.min_by(|(a, _), (b, _)| a.total_cmp(b))?;
         let tile = stream.tiles.next()?;
-        stream.elements_done += volume(&tile) * stream.tensor.dtype().block_len();
+        stream.units_done += volume(&tile);
         Some(Job { tensor: stream.tensor.clone(), tile, targets: stream.targets.clone() })
     }
 }
@@ -125,6 +129,7 @@ impl<'a> Stream<'a> {
         if let Some(rows) = &piece.rows {
             part[0] = rows.clone();
         }
+        let units = volume(&part);
         // Cutting up a small tensor would cost more than writing it, and give one tile.
         let tiles: Box<dyn Iterator<Item = Region> + Send> =
             if (1..=SMALL_TENSOR_BYTES).contains(&tensor.byte_len()) {
@@ -134,7 +139,12 @@ impl<'a> Stream<'a> {
                 Box::new(tensor.tiles_within(part, budget))
             };
         let targets = vec![piece.target];
-        Self { piece, tensor, targets, tiles: tiles.peekable(), elements_done: 0 }
+        Self { piece, tensor, targets, tiles: tiles.peekable(), units, units_done: 0 }
+    }
+
+    fn share_after_next(&mut self) -> f64 {
+        let next = self.tiles.peek().map_or(0, |tile| volume(tile));
+        (self.units_done + next) as f64 / self.units as f64
     }
 }
 

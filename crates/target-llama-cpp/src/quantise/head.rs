@@ -54,6 +54,38 @@ pub(super) fn find(tensors: &TensorMap, matrix: Option<&Imatrix>) -> Result<Opti
     Ok(Some(Head { name, energies }))
 }
 
+/// A guess at the mean square of the input to each column of a layer's tensor, if it reads a norm.
+pub(super) fn input_of(tensors: &TensorMap, name: &str) -> Result<Option<Vec<f32>>> {
+    let (Some(layer), Some(&width)) = (names::layer(name), tensors.tensor(name)?.shape().last())
+    else {
+        return Ok(None);
+    };
+    let role = name.split('.').nth(2).unwrap_or_default();
+    let norms: &[&str] = match role {
+        "attn_q" | "attn_k" | "attn_v" | "attn_qkv" | "attn_gate" | "attn_q_a"
+        | "attn_kv_a_mqa" | "ssm_in" => &["attn_norm"],
+        // Some architectures have another name for it, and some run both halves of a layer at once.
+        _ if role.starts_with("ffn_gate") || role.starts_with("ffn_up") => {
+            &["ffn_norm", "post_attention_norm", "attn_norm"]
+        }
+        _ => &[],
+    };
+    // With no norm before the attention, those that it has come after.
+    if tensors.get(&format!("blk.{layer}.attn_norm.weight")).is_none() {
+        return Ok(None);
+    }
+    for norm in norms {
+        if let Some(Norm { gains, biases }) =
+            Norm::read(tensors, &format!("blk.{layer}.{norm}"), width)?
+        {
+            return Ok(Some(
+                gains.iter().zip(biases).map(|(gain, bias)| (gain + bias) as f32).collect(),
+            ));
+        }
+    }
+    Ok(None)
+}
+
 /// The mean square of each channel of the normalised stream in the last layer. They average one.
 fn last_stream(tensors: &TensorMap, matrix: &Imatrix, width: usize) -> Result<Option<Vec<f64>>> {
     let Some(last) = matrix.names().filter_map(names::layer).max() else { return Ok(None) };

@@ -63,16 +63,20 @@ pub(super) struct Weights<'a> {
 impl<'a> Weights<'a> {
     /// Fails if the matrix is for another model.
     pub(super) fn new(request: &'a Request, tensors: &TensorMap) -> Result<Self> {
+        // Finding the head reads the last norms, which a plain mix has no use for.
+        if request.imatrix.is_none() && request.target_size.is_none() {
+            return Ok(Self { matrix: None, head: None });
+        }
+        Self::with_head(request, tensors)
+    }
+
+    /// Like [`new`](Self::new), with the head's importance whatever the request.
+    pub(super) fn with_head(request: &'a Request, tensors: &TensorMap) -> Result<Self> {
         let matrix = request.imatrix.as_deref();
         if let Some(matrix) = matrix {
             check(matrix, tensors)?;
         }
-        let mut head = None;
-        // Finding it reads the last norms, which a plain mix has no use for.
-        if matrix.is_some() || request.target_size.is_some() {
-            head = head::find(tensors, matrix.map(|matrix| &matrix.entries))?;
-        }
-        Ok(Self { matrix, head })
+        Ok(Self { matrix, head: head::find(tensors, matrix.map(|matrix| &matrix.entries))? })
     }
 
     /// Records where the matrix came from, under llama-quantize's keys. Folders are left out, since

@@ -13,15 +13,18 @@ mod head;
 mod matrix;
 mod mix;
 mod names;
-mod sample;
 mod sensitivity;
+mod transfer;
 
-use tensorferry_quant::{ENCODABLE, encode_weighted, fitting_type, needs_imatrix};
+use tensorferry_quant::{
+    ENCODABLE, Importance, TQ1_0, TQ2_0, encode_weighted, fitting_type, needs_imatrix,
+};
 use tensorferry_store::{DType, Error, Model, Notice, Result, Tensor, TensorMap, TensorStore};
-use tensorferry_target::{Request, SizeOf, Target, tensor_types};
+use tensorferry_target::{Encoding, Request, Sample, SizeOf, Target, tensor_types};
 
-use self::fit::Fit;
+use self::fit::Sizing;
 use self::matrix::Weights;
+pub use self::transfer::estimates;
 use crate::{describe, is_for_llama_cpp};
 
 /// The model in its last types, with the metadata that tells of them.
@@ -57,13 +60,13 @@ pub(crate) fn finish(
     }
     if let Some(size) = request.target_size {
         let size_with = |dtypes: &[DType]| size_of(&with_types(model.clone(), dtypes)?.tensors);
-        let (tensors, workers) = (&model.tensors, &request.workers);
-        let fit = Fit { tensors, weights: &weights, workers, size_with: &size_with };
-        fit.choose(size, &mut dtypes, &is_open, &mut notices)?;
+        let sizing =
+            Sizing { tensors: &model.tensors, weights: &weights, request, size_with: &size_with };
+        dtypes = sizing.choose(size, &dtypes, &is_open, &mut notices)?;
     }
 
     notices.extend(weights.notices(&model.tensors, &dtypes));
-    notices.extend(sample::not_ternary(&model.tensors, &dtypes)?);
+    notices.extend(not_ternary(&model.tensors, &dtypes)?);
     if let Some(mix) = mix::requested(request)
         && !dtypes.iter().any(|dtype| dtype.is_quantised())
     {
@@ -91,6 +94,29 @@ fn encode(
     } else {
         request.cast(tensor, dtype)
     }
+}
+
+/// The flaw of giving a ternary type to weights that have more than three values.
+fn not_ternary(tensors: &TensorMap, dtypes: &[DType]) -> Result<Option<Notice>> {
+    /// Ternary weights have only the noise of their scale's rounding, and Gaussian ones over a half.
+    const MOST_NOISE: f64 = 0.01;
+    for ((name, tensor), &dtype) in tensors.iter().zip(dtypes) {
+        if ![TQ1_0, TQ2_0].contains(&dtype)
+            || dtype == tensor.dtype()
+            || tensor.element_count() == 0
+        {
+            continue;
+        }
+        let alike = Importance::alike(tensor.shape().last().copied().unwrap_or(1));
+        if Sample::take(tensor, &alike, false)?.noise(Encoding::DType(dtype), false)? > MOST_NOISE {
+            let message = format!(
+                "{dtype} is for ternary models, and would turn most of `{name}` to zero; \
+                 iq2_xxs is as small, and is for any model"
+            );
+            return Ok(Some(Notice::inexact(message).with_code("not-ternary")));
+        }
+    }
+    Ok(None)
 }
 
 /// The type of one tensor, by its name.

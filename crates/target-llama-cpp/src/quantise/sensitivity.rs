@@ -14,14 +14,18 @@
 
 use std::collections::HashMap;
 
-use tensorferry_store::{TensorMap, TensorStore};
+use tensorferry_store::{Result, Tensor, TensorMap, TensorStore};
+use tensorferry_target::Sample;
+use tensorferry_target::fit::Estimate;
+
+use super::matrix::Weights;
 
 use super::names;
 
 /// The sensitivity of all the layers together.
 const LAYERS: f64 = 10.0;
 /// That of an embedding as the model's input.
-pub(super) const EMBEDDING: f64 = 0.3;
+const EMBEDDING: f64 = 0.3;
 
 /// A tensor's share within its layer, by the first of these that its name contains. Any other has 1.
 const SHARES: &[(&str, f64)] = &[
@@ -39,8 +43,36 @@ const SHARES: &[(&str, f64)] = &[
     ("ssm_in", 3.0),
 ];
 
+/// What is known of each of `matrices`, which are all of the model's that can be quantised.
+pub(super) fn estimates<'a>(
+    tensors: &TensorMap,
+    matrices: impl Iterator<Item = (&'a str, &'a Tensor)>,
+    weights: &Weights<'_>,
+) -> Result<HashMap<&'a str, Estimate>> {
+    let matrices: Vec<_> = matrices.collect();
+    let head_of = |name: &str| weights.head.as_ref().filter(|head| head.name == name);
+    let mut in_layers: Vec<_> = matrices.iter().map(|&(name, _)| name).collect();
+    in_layers.retain(|name| head_of(name).is_none() && !names::is_embedding(name));
+    let of_layers = of_layers(tensors, &in_layers);
+
+    let mut estimates = HashMap::new();
+    for (name, tensor) in matrices {
+        let (importance, head) = (weights.of(name, tensor), head_of(name));
+        let sensitivity = match head {
+            Some(head) => {
+                let sample =
+                    Sample::take(tensor, &importance, false).map_err(|e| e.in_tensor(name))?;
+                of_head(tensors, sample.output_variance(&head.energies))
+            }
+            None => of_layers.get(name).copied().unwrap_or(EMBEDDING),
+        };
+        estimates.insert(name, Estimate { importance, sensitivity, is_head: head.is_some() });
+    }
+    Ok(estimates)
+}
+
 /// The sensitivity of each of `matrices`, which are neither the head nor an embedding.
-pub(super) fn of_layers<'a>(tensors: &TensorMap, matrices: &[&'a str]) -> HashMap<&'a str, f64> {
+fn of_layers<'a>(tensors: &TensorMap, matrices: &[&'a str]) -> HashMap<&'a str, f64> {
     let layers = matrices.iter().filter_map(|name| names::layer(name)).max().map_or(0, |n| n + 1);
     let mut shares = Vec::new();
     for name in matrices {
@@ -78,7 +110,7 @@ fn depth(name: &str, layers: u64) -> f64 {
 
 /// The head's sensitivity, given the variance that its weights would give a logit if its inputs
 /// were independent.
-pub(super) fn of_head(tensors: &TensorMap, logit_variance: f64) -> f64 {
+fn of_head(tensors: &TensorMap, logit_variance: f64) -> f64 {
     // Some architectures multiply by this and some divide, and all to make the logits smaller.
     let scale = match names::number(tensors.metadata(), "logit_scale") {
         Some(scale) if scale > 0.0 => scale.min(1.0 / scale),

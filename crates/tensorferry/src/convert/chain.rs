@@ -74,15 +74,15 @@ impl<'a> Chain<'a> {
 
     /// The recipe out of another runtime's layout, if the model has one and the output needs that.
     fn reverse_recipe(&self, model: &Model) -> Result<Option<Recipe>> {
-        let is_wanted =
-            self.wants_whole_model || self.job.options.reverse || self.target.needs_architecture();
-        if !is_wanted || self.target.has_layout_of(model) {
+        if self.target.takes_as_it_is(model) {
             return Ok(None);
         }
-        match runtime_of(model) {
-            Some(runtime) => runtime.reverse_recipe(model, &self.request),
-            None => Ok(None),
+        let Some(runtime) = runtime_of(model) else { return Ok(None) };
+        let is_needed = self.job.options.reverse || self.target.needs_architecture();
+        if !is_needed && !runtime.is_reversed_for(self.wants_whole_model) {
+            return Ok(None);
         }
+        runtime.reverse_recipe(model, &self.request)
     }
 
     fn run_one(&mut self, recipe: &Recipe, mut model: Model, is_last: bool) -> Result<Plan> {

@@ -111,7 +111,8 @@ impl Destination {
         of_recipe: Option<&str>,
     ) -> Result<(Format, &'static dyn Target)> {
         let format = self.format(job, of_recipe)?;
-        let target = job.options.target.unwrap_or(format.row().target);
+        let of_recipe = of_recipe.and_then(targets::named).filter(|it| it.reads(format.name()));
+        let target = job.options.target.or(of_recipe).unwrap_or(format.row().target);
         target.check(job.request())?;
         Ok((format, target))
     }
@@ -120,7 +121,14 @@ impl Destination {
         if let Some(format) = job.options.format {
             return Ok(format);
         }
-        if let Some(name) = job.options.target.map(Target::format).or(of_recipe) {
+        if let Some(target) = job.options.target.or(of_recipe.and_then(targets::named)) {
+            let named = self.file().and_then(Format::from_extension);
+            return match named.filter(|format| target.reads(format.name())) {
+                Some(format) => Ok(format),
+                None => target.format().parse(),
+            };
+        }
+        if let Some(name) = of_recipe {
             return name.parse();
         }
         if self.is_folder {

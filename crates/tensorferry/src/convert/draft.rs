@@ -74,11 +74,16 @@ impl Draft {
                 Some(name) => &destination.join(name),
                 None => destination,
             };
+            let weights = model
+                .tensors
+                .iter()
+                .map(|(_, tensor)| tensor.element_count())
+                .fold(0, u64::saturating_add);
             let (format, model) = finish(model, request, job, destination)?;
             self.report.recipe = model.recipes.last().cloned();
             self.report.dropped.clone_from(&model.dropped);
             self.report.notices.extend_from_slice(&model.notices);
-            self.add_weights(&model, format, destination)?;
+            self.add_weights(&model, weights, format, destination)?;
             self.add_companions(model, job, destination)?;
         }
         Ok(())
@@ -115,6 +120,7 @@ impl Draft {
     fn add_weights(
         &mut self,
         model: &Model,
+        values: u64,
         format: Format,
         destination: &Destination,
     ) -> Result<()> {
@@ -129,7 +135,7 @@ impl Draft {
         destination.refuse_rival(model, &name)?;
         let weights = Weights::of(model, format);
         let path = destination.add(&weights, &name, self)?;
-        self.report.outputs.push(planned(model, &path, format));
+        self.report.outputs.push(planned(model, values, &path, format));
 
         if format.row().has_checksums {
             self.checksums.extend_from_slice(&model.checkpoint().checksums);
@@ -184,6 +190,7 @@ fn finish(
         model.hints.wrap.clone_from(&job.options.wrap);
     }
     let mut request = request.clone();
+    (request.format, request.is_folder) = (format.name().to_owned(), destination.is_folder);
     // Where the size decides, the recipe's default would only mislead.
     let default = model.hints.dtype.take().filter(|_| request.target_size.is_none());
     if let Some(name) = request.dtype.take().or(default) {
@@ -259,7 +266,7 @@ fn name_in_folder(
     Ok(name)
 }
 
-fn planned(model: &Model, path: &Path, format: Format) -> PlannedOutput {
+fn planned(model: &Model, values: u64, path: &Path, format: Format) -> PlannedOutput {
     let mut tensors = Vec::with_capacity(model.tensors.len());
     for (name, tensor) in &model.tensors {
         let origin = model.trace(&[name]);
@@ -274,5 +281,5 @@ fn planned(model: &Model, path: &Path, format: Format) -> PlannedOutput {
     }
     let main_dtype = || Some(model.main_dtype()?.name().to_owned());
     let dtype = model.hints.dtype.clone().or_else(main_dtype);
-    PlannedOutput { path: path.display().to_string(), format, dtype, tensors }
+    PlannedOutput { path: path.display().to_string(), format, dtype, values, tensors }
 }

@@ -36,6 +36,7 @@ impl<'a> Job<'a> {
         if let Some(path) = &options.imatrix {
             request.imatrix = Some(Arc::new(read_imatrix(path, &opener)?));
         }
+        request.group_size = options.group_size;
         request.tensor_types.clone_from(&options.tensor_types);
         request.target_size = options.target_size;
         request.mmproj = options.mmproj;

@@ -34,7 +34,7 @@ use self::chain::Chain;
 use self::destination::Destination;
 use self::draft::{Comparison, Draft};
 use self::job::Job;
-use crate::{Error, ErrorKind, Model, Recipe, Result, TensorStore, Writer};
+use crate::{Error, ErrorKind, Model, Recipe, Result, TensorStore, Writer, targets};
 
 /// Converts a file, a folder or an address. An `output` that ends in `/` is a folder. Like the command, and
 /// unlike [`save`], it replaces nothing unless the options' [`Writer`] may overwrite.
@@ -144,6 +144,10 @@ fn plan_model(
     // A recipe's outputs may each have a format of their own, so none need be known yet.
     let of_recipe = job.recipes.last().and_then(Recipe::format).or(model.hints.format.as_deref());
     let target: &dyn Target = match destination.target(job, of_recipe) {
+        Ok((format, usual)) if job.request().chooses_recipe && job.options.target.is_none() => {
+            let mut all = targets::ALL.iter().copied();
+            all.find(|target| target.claims(model, format.name())).unwrap_or(usual)
+        }
         Ok((_, target)) => target,
         Err(_) if !job.request().chooses_recipe => &Transformers,
         Err(error) => return Err(error),

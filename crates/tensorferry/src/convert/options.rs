@@ -21,13 +21,15 @@ pub struct ConvertOptions {
     /// quantised tensors, within the recipe's policy. Several, with commas between, give a GGUF
     /// each in the output folder, from one read of the input.
     pub dtype: Option<String>,
+    /// How many neighbours share a scale, in the integer types of MLX and vLLM.
+    pub group_size: Option<usize>,
     /// Lets a cast turn finite values infinite.
     pub allow_overflow: bool,
     /// llama-imatrix's file, by which quantising weighs each column.
     pub imatrix: Option<PathBuf>,
     /// Patterns of output tensors, each with the type that they get in spite of the mix.
     pub tensor_types: Vec<(String, String)>,
-    /// Chooses each tensor's type, for the least loss in a GGUF of at most this many bytes.
+    /// Chooses each tensor's type, for the least loss in weights of at most this many bytes.
     pub target_size: Option<u64>,
     /// Further checkpoints, of which and the input the mean is taken.
     pub average: Vec<PathBuf>,
@@ -83,6 +85,7 @@ impl Default for ConvertOptions {
             format: None,
             target: None,
             dtype: None,
+            group_size: None,
             allow_overflow: false,
             imatrix: None,
             tensor_types: Vec::new(),

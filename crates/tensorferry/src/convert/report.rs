@@ -48,6 +48,8 @@ pub struct PlannedOutput {
     pub format: Format,
     /// The dtype or mix that was asked for, or else the dtype of most of its values.
     pub dtype: Option<String>,
+    /// How many values it has, counted before they are packed.
+    pub values: u64,
     /// Its tensors.
     pub tensors: Vec<PlannedTensor>,
 }
@@ -55,12 +57,8 @@ pub struct PlannedOutput {
 impl PlannedOutput {
     /// The mean size of its tensors' values, unless it has none.
     pub fn bits_per_weight(&self) -> Option<f64> {
-        let (mut bits, mut values) = (0.0, 0.0);
-        for tensor in &self.tensors {
-            bits += 8.0 * tensor.bytes as f64;
-            values += tensor.shape.iter().map(|&size| size as f64).product::<f64>();
-        }
-        (values > 0.0).then(|| bits / values)
+        let bits: f64 = self.tensors.iter().map(|tensor| 8.0 * tensor.bytes as f64).sum();
+        (self.values > 0).then(|| bits / self.values as f64)
     }
 }
 

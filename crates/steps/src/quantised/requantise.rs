@@ -1,0 +1,166 @@
+//! Putting changed weights back into the scheme that a model came in.
+//!
+//! A fine-tune often moves a weight by much less than the step between two codes, and rounding then
+//! moves it straight back. So the result is measured: the change that the new codes make, projected
+//! on the change that was wanted, is the share that *survives*.
+
+use tensorferry_quant::scaled::{Format, Quantised, quantise};
+use tensorferry_store::text::count;
+use tensorferry_store::{DType, Error, Model, Notice, Result, Tensor, TensorMap, TensorStore};
+
+use super::settings::Settings;
+use super::{Decoded, Named, Parts, decode, scheme_of};
+use crate::arithmetic::gather_columns;
+
+/// Below this share of the change, the result is nearer to the base than to the fine-tune.
+const LEAST_SURVIVAL: f64 = 0.5;
+/// How many of the changed weights are measured, and how many values of each.
+const SAMPLED_WEIGHTS: usize = 32;
+const SAMPLED_VALUES: usize = 1 << 16;
+
+/// `base` with the `changed` weights, each stored as it was: in the same scheme, under the same
+/// names and in the same dtypes. All its other tensors keep their bytes, and its config stays.
+///
+/// `changed` has the names and shapes that [`dequantize`](super::dequantize) gives `base`.
+pub fn requantize(mut base: Model, changed: &Model) -> Result<Model> {
+    let settings = Settings::of(&base)?;
+    let decoded = |tensors: &TensorMap| match &settings {
+        Some(settings) => decode(tensors, settings).map(Decoded::by_weight),
+        None => Ok(Default::default()),
+    };
+    let (old, mut rounded) = (base.tensors.clone(), Vec::new());
+    let before = decoded(&old).map_err(|error| error.in_file(base.path()))?;
+    for (name, values) in &changed.tensors {
+        let stored = match (&settings, before.get(name)) {
+            (Some(settings), Some(weight)) => {
+                rounded.push(name);
+                encode(&old, &weight.sources[0], settings, values, weight.values.shape())
+            }
+            _ => {
+                let dtype = base.dtype_of(name).or(changed.dtype_of(name)).unwrap_or(DType::F32);
+                if dtype.block_bytes() == 1 || dtype.is_quantised() {
+                    rounded.push(name);
+                }
+                values.cast(dtype).map(|cast| vec![(name.to_owned(), cast)])
+            }
+        };
+        let mut origin = changed.trace(&[name]);
+        origin.steps.push("store as the base does".to_owned());
+        for (part, tensor) in stored.map_err(|error| error.in_tensor(name).in_file(base.path()))? {
+            base.set(&part, tensor.clone(), tensor.dtype());
+            base.set_origin(&part, origin.clone());
+        }
+    }
+
+    let after = decoded(&base.tensors)?;
+    let mut survival = Survival::default();
+    for &name in rounded.iter().step_by(rounded.len().div_ceil(SAMPLED_WEIGHTS).max(1)) {
+        let (from, to) = match (before.get(name), after.get(name)) {
+            (Some(from), Some(to)) => (from.values.clone(), to.values.clone()),
+            _ => (old.tensor(name)?, base.tensor(name)?),
+        };
+        survival.add(&from, &changed.tensor(name)?, &to).map_err(|error| error.in_tensor(name))?;
+    }
+    base.notices.extend(survival.notice(rounded.len()));
+    Ok(base)
+}
+
+/// The tensors that store `values` in the place of the weight whose codes are called `codes`.
+fn encode(
+    tensors: &TensorMap,
+    codes: &str,
+    settings: &Settings,
+    values: &Tensor,
+    shape: &[usize],
+) -> Result<Vec<Named>> {
+    if values.shape() != shape {
+        return Err(cannot(&format!("its shape has changed from {shape:?}")));
+    }
+    let old = tensors.tensor(codes)?;
+    let mut parts = Parts::new(tensors, codes, &old);
+    let mut new = (scheme_of(settings)?.encode)(&mut parts, &settings.json, values)?;
+    for (name, tensor) in &mut new {
+        let old = tensors.tensor(name)?;
+        let typed = match old.dtype() {
+            dtype if dtype.is_plain_float() => tensor.cast(dtype)?,
+            dtype => tensor.bitcast(dtype)?,
+        };
+        *tensor = typed.reshape(old.shape())?;
+    }
+    Ok(new)
+}
+
+/// The refusal to store a weight as it was.
+pub(super) fn cannot(reason: &str) -> Error {
+    Error::unsupported(format!("it cannot be stored as the base has it, since {reason}"))
+        .with_help("pass another `options.dtype`, such as bf16")
+}
+
+/// Quantises a matrix in which `groups`, if there is such a list, has each column's group.
+pub(super) fn quantise_in_groups(
+    values: &Tensor,
+    format: Format,
+    groups: Option<&Tensor>,
+    unit: Option<&Tensor>,
+) -> Result<Quantised> {
+    let Some(groups) = groups else { return quantise(values, format, None, unit) };
+    let groups = groups.cast(DType::F64)?.to_vec::<f64>()?;
+    let mut order = Vec::from_iter(0..groups.len());
+    order.sort_by(|&a, &b| groups[a].total_cmp(&groups[b]));
+    let [_, size] = format.block_in([1, groups.len()]);
+    let mut places = vec![0; order.len()];
+    for (place, &column) in order.iter().enumerate() {
+        if groups[column] != (place / size) as f64 || values.shape().len() != 2 {
+            return Err(cannot("its g_idx makes groups of several sizes"));
+        }
+        places[column] = place;
+    }
+    if order.is_sorted() {
+        return quantise(values, format, None, unit);
+    }
+    let sorted = quantise(&gather_columns(values, order)?, format, None, unit)?;
+    Ok(Quantised { codes: gather_columns(&sorted.codes, places)?, ..sorted })
+}
+
+/// Sums over the values that were measured.
+#[derive(Default)]
+struct Survival {
+    /// The wanted change times itself.
+    wanted: f64,
+    /// The wanted change times the one that was made.
+    made: f64,
+}
+
+impl Survival {
+    fn add(&mut self, old: &Tensor, exact: &Tensor, new: &Tensor) -> Result<()> {
+        // A fused weight may have changed in one part only, so the regions are spread over it.
+        let regions: Vec<_> = old.regions(SAMPLED_VALUES / 8).collect();
+        for region in regions.iter().step_by(regions.len().div_ceil(8).max(1)) {
+            let read = |tensor: &Tensor| tensor.cast(DType::F32)?.read_region::<f32>(region);
+            let (old, exact, new) = (read(old)?, read(exact)?, read(new)?);
+            for ((&old, &exact), &new) in old.iter().zip(exact.iter()).zip(new.iter()) {
+                let wanted = f64::from(exact - old);
+                self.wanted += wanted * wanted;
+                self.made += wanted * f64::from(new - old);
+            }
+        }
+        Ok(())
+    }
+
+    fn notice(&self, weights: usize) -> Option<Notice> {
+        if self.wanted == 0.0 {
+            return None;
+        }
+        let (share, weights) = (self.made / self.wanted, count(weights, "weight"));
+        let percent = (100.0 * share).clamp(0.0, 100.0).round();
+        if share >= LEAST_SURVIVAL {
+            let message = format!("quantised {weights} again; {percent}% of the change survives");
+            return Some(Notice::note(message).with_code("change-survives"));
+        }
+        let message = format!(
+            "only {percent}% of the change to {weights} survives rounding to the base's codes; merge \
+             into the unquantised base and quantise that, or pass `options.dtype = bf16`"
+        );
+        Some(Notice::inexact(message).with_code("change-lost"))
+    }
+}

@@ -11,9 +11,10 @@ Examples:
   tensorferry inspect model.pt
   tensorferry convert model.pt model.safetensors
   tensorferry convert my-llama/ my-llama.gguf --dtype q4_k_m
+  tensorferry verify my-llama/ my-llama.gguf
   tensorferry diff model.pt model.safetensors
 
-Exit status: 0 done or the same, 1 `diff` found a difference, 2 an error.";
+Exit status: 0 done, the same or verified, 1 `diff` or `verify` found a difference, 2 an error.";
 
 const CONVERT_EXAMPLES: &str = "\
 Examples:
@@ -46,6 +47,11 @@ pub(crate) enum Command {
     /// Convert a checkpoint or a model's folder to another format, layout or precision
     #[command(after_help = CONVERT_EXAMPLES)]
     Convert(Box<Convert>),
+    /// Say whether a result is its source, converted, and if not, what is wrong
+    #[command(
+        after_help = "Examples:\n  tensorferry verify my-llama/ my-llama.gguf\n  tensorferry verify base/ tuned.gguf --lora adapter/"
+    )]
+    Verify(Box<Verify>),
     /// Show what is in a checkpoint, from its headers alone
     #[command(
         after_help = "Examples:\n  tensorferry inspect last.ckpt\n  tensorferry inspect download.pt --verify"
@@ -104,12 +110,6 @@ pub(crate) struct Convert {
     /// From torch to torch, keep what is not weights too, such as `hyper_parameters`
     #[arg(long, help_heading = "Output")]
     pub(crate) keep_values: bool,
-    /// Set a metadata key; @FILE as the value reads a file
-    #[arg(long, value_name = "KEY[:TYPE]=VALUE", help_heading = "Output")]
-    pub(crate) meta: Vec<MetadataEdit>,
-    /// Remove a metadata key, or with a * at the end, all that begin so
-    #[arg(long, value_name = "KEY", help_heading = "Output")]
-    pub(crate) drop_meta: Vec<String>,
     /// Write shards and an index, or a split GGUF: 5GB, 500MiB
     #[arg(long, value_name = "SIZE", value_parser = size, help_heading = "Output")]
     pub(crate) max_shard_size: Option<u64>,
@@ -132,6 +132,40 @@ pub(crate) struct Convert {
     /// Choose each tensor's type, for the least loss in a file of at most this size
     #[arg(long, value_name = "SIZE", value_parser = size, help_heading = "Quantising")]
     pub(crate) target_size: Option<u64>,
+
+    #[command(flatten)]
+    pub(crate) steps: Steps,
+
+    /// Print the plan and write nothing
+    #[arg(long)]
+    pub(crate) dry_run: bool,
+    /// Print the report as JSON
+    #[arg(long)]
+    pub(crate) json: bool,
+    /// Replace files that exist
+    #[arg(long, short)]
+    pub(crate) force: bool,
+    /// Sync new files to disk before finishing
+    #[arg(long)]
+    pub(crate) sync: bool,
+    #[command(flatten)]
+    pub(crate) threads: Threads,
+    /// Print only warnings and errors
+    #[arg(long, short)]
+    pub(crate) quiet: bool,
+    #[command(flatten)]
+    pub(crate) limits: Limits,
+}
+
+/// How a model is made from the input, whatever becomes of it then.
+#[derive(Debug, Args)]
+pub(crate) struct Steps {
+    /// Set a metadata key; @FILE as the value reads a file
+    #[arg(long, value_name = "KEY[:TYPE]=VALUE", help_heading = "Output")]
+    pub(crate) meta: Vec<MetadataEdit>,
+    /// Remove a metadata key, or with a * at the end, all that begin so
+    #[arg(long, value_name = "KEY", help_heading = "Output")]
+    pub(crate) drop_meta: Vec<String>,
 
     /// Merge an adapter into the input; several apply in turn
     #[arg(long, value_name = "PATH", help_heading = "Input")]
@@ -182,24 +216,23 @@ pub(crate) struct Convert {
     /// Write a file that its runtime is known to compute wrongly, or that ruins the weights
     #[arg(long, help_heading = "Refusals")]
     pub(crate) allow_inexact: bool,
+}
 
-    /// Print the plan and write nothing
-    #[arg(long)]
-    pub(crate) dry_run: bool,
-    /// Print the report as JSON
+#[derive(Debug, Args)]
+pub(crate) struct Verify {
+    /// What was converted: a file, a folder, an index, or an hf:// address
+    #[arg(value_hint = ValueHint::AnyPath)]
+    pub(crate) source: PathBuf,
+    /// What was made of it, by any tool
+    #[arg(value_hint = ValueHint::AnyPath)]
+    pub(crate) result: PathBuf,
+    /// Print the verdict as JSON
     #[arg(long)]
     pub(crate) json: bool,
-    /// Replace files that exist
-    #[arg(long, short)]
-    pub(crate) force: bool,
-    /// Sync new files to disk before finishing
-    #[arg(long)]
-    pub(crate) sync: bool,
     #[command(flatten)]
     pub(crate) threads: Threads,
-    /// Print only warnings and errors
-    #[arg(long, short)]
-    pub(crate) quiet: bool,
+    #[command(flatten)]
+    pub(crate) steps: Steps,
     #[command(flatten)]
     pub(crate) limits: Limits,
 }

@@ -28,7 +28,7 @@ impl Control {
     }
 }
 
-/// Runs `convert`, `inspect`, `diff` or `infer`, and gives its report. `input` stands in for what
+/// Runs `convert`, `verify`, `inspect`, `diff` or `infer`, and gives its report. `input` stands in for what
 /// `convert` would open.
 pub fn call(
     args: Vec<OsString>,
@@ -58,6 +58,11 @@ fn run(cli: Cli, input: Option<Model>, opener: Opener, control: &Control) -> Res
             let (mut options, (a, b)) = (args.options(), args.pair.open(opener)?);
             options.workers = options.workers.cancel_on(cancelled());
             Ok(json!(tensorferry::diff(&a, &b, &options)?))
+        }
+        Command::Verify(args) => {
+            let (source, result, mut options) = args.open(opener)?;
+            options.writer = options.writer.cancel_on(cancelled());
+            Ok(json!(tensorferry::verify(&source, &result, &options)?))
         }
         Command::Infer(pair) => {
             let (mut options, (a, b)) = (pair.infer_options(), pair.open(opener)?);

@@ -75,11 +75,25 @@ fn run(command: Command, signals: &Signals) -> Result<(String, u8)> {
         Command::Inspect(args) => inspect(&args, opener)?,
         Command::Diff(args) => {
             let (a, b) = args.pair.open(opener)?;
-            let mut diff = tensorferry::diff(&a, &b, &args.options())?;
+            let (mut options, progress) = (args.options(), Progress::new(false, signals));
+            options.workers = progress.count(options.workers);
+            let mut diff = tensorferry::diff(&a, &b, &options)?;
+            drop(progress);
             Spelling::Flags.notices(&mut diff.notices);
             show::notices(&diff.notices);
             let text = if args.json { show::json(&diff)? } else { show::diff(&diff) };
             return Ok((text, if diff.same { DONE } else { DIFFERENT }));
+        }
+        Command::Verify(args) => {
+            let progress = Progress::new(false, signals);
+            let (source, result, mut options) = args.open(progress.listen(Opener::new()))?;
+            options.writer = progress.watch(options.writer);
+            let mut verdict = tensorferry::verify(&source, &result, &options)?;
+            drop(progress);
+            Spelling::Flags.notices(&mut verdict.notices);
+            show::notices(&verdict.notices);
+            let text = if args.json { show::json(&verdict)? } else { show::verdict(&verdict) };
+            return Ok((text, if verdict.verified { DONE } else { DIFFERENT }));
         }
         Command::Infer(pair) => {
             let (a, b) = pair.open(opener)?;

@@ -5,12 +5,12 @@ use tensorferry::{
     NameFilter, Opener, RecipeChoice, Result, Workers, Writer,
 };
 
-use crate::args::{self, Convert, Diff, Inspect, Pair, To};
+use crate::args::{self, Convert, Diff, Inspect, Pair, Steps, To, Verify};
 
-impl Convert {
-    pub(crate) fn options(&self, opener: Opener) -> Result<ConvertOptions> {
+impl Steps {
+    fn options(&self, opener: Opener) -> Result<ConvertOptions> {
         let mut options = ConvertOptions::default();
-        options.opener = at_root(with_limits(opener, &self.limits), self.root.as_ref());
+        options.opener = at_root(opener, self.root.as_ref());
         options.average.clone_from(&self.average);
         options.dequantize = self.dequantize;
         options.lora.clone_from(&self.lora);
@@ -30,11 +30,31 @@ impl Convert {
             ),
         };
         options.reverse = self.reverse;
-        options.mmproj = self.mmproj;
+
         options.with = self.with.iter().map(|(name, path)| (name.clone(), path.into())).collect();
         options.set.clone_from(&self.set);
         options.allow_incomplete = self.allow_incomplete;
         options.allow_inexact = self.allow_inexact;
+        options.metadata = self.drop_meta.iter().map(MetadataEdit::remove).collect();
+        options.metadata.extend_from_slice(&self.meta);
+        Ok(options)
+    }
+}
+
+impl Verify {
+    /// The source, the result and the options.
+    pub(crate) fn open(&self, opener: Opener) -> Result<(Model, Model, ConvertOptions)> {
+        let opener = with_limits(opener, &self.limits);
+        let mut options = self.steps.options(opener.clone())?;
+        options.writer = Writer::new().threads(self.threads.count());
+        Ok((options.opener.open(&self.source)?, opener.open(&self.result)?, options))
+    }
+}
+
+impl Convert {
+    pub(crate) fn options(&self, opener: Opener) -> Result<ConvertOptions> {
+        let mut options = self.steps.options(with_limits(opener, &self.limits))?;
+        options.mmproj = self.mmproj;
 
         options.dtype.clone_from(&self.dtype);
         options.allow_overflow = self.allow_overflow;
@@ -48,8 +68,6 @@ impl Convert {
             Some(To::Runtime(target)) => options.target = Some(target),
             None => {}
         }
-        options.metadata = self.drop_meta.iter().map(MetadataEdit::remove).collect();
-        options.metadata.extend_from_slice(&self.meta);
         options.wrap.clone_from(&self.wrap);
         options.keep_values = self.keep_values;
         options.max_shard_size = self.max_shard_size;

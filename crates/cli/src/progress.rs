@@ -1,11 +1,12 @@
 //! The progress bar.
 
-use std::sync::Once;
-
 use indicatif::{ProgressBar, ProgressStyle};
-use tensorferry::{Opener, Writer};
+use tensorferry::{Opener, Workers, Writer};
 
 use crate::process::Signals;
+
+const BYTES: &str = "{wide_bar} {binary_bytes}/{binary_total_bytes} {binary_bytes_per_sec} {eta}";
+const TENSORS: &str = "{wide_bar} {pos}/{len} tensors {eta}";
 
 pub(crate) struct Progress {
     bar: ProgressBar,
@@ -16,11 +17,6 @@ impl Progress {
     /// The bar is drawn only on a terminal.
     pub(crate) fn new(quiet: bool, signals: &Signals) -> Self {
         let bar = if quiet { ProgressBar::hidden() } else { ProgressBar::no_length() };
-        let template =
-            "{wide_bar} {binary_bytes}/{binary_total_bytes} {binary_bytes_per_sec} {eta}";
-        bar.set_style(
-            ProgressStyle::with_template(template).unwrap_or_else(|_| ProgressStyle::default_bar()),
-        );
         Self { bar, signals: signals.clone() }
     }
 
@@ -31,15 +27,35 @@ impl Progress {
         opener.cancel_on(self.signals.interrupted()).on_notice(show)
     }
 
+    /// Shows how many tensors have been read.
+    pub(crate) fn count(&self, workers: Workers) -> Workers {
+        let bar = self.bar.clone();
+        workers.on_progress(move |done, total| advance(&bar, TENSORS, done as u64, total as u64))
+    }
+
+    /// Shows that too, and then how much has been written.
     pub(crate) fn watch(&self, writer: Writer) -> Writer {
-        let (bar, signals, start) = (self.bar.clone(), self.signals.clone(), Once::new());
-        writer.cancel_on(signals.interrupted()).on_progress(move |done, total| {
-            start.call_once(|| {
-                signals.wait_for_clean_up();
-                bar.set_length(total);
-            });
-            bar.set_position(done);
+        let (bar, signals) = (self.bar.clone(), self.signals.clone());
+        let workers = self.count(writer.workers().clone()).cancel_on(signals.interrupted());
+        writer.with_workers(workers).on_progress(move |done, total| {
+            signals.wait_for_clean_up();
+            advance(&bar, BYTES, done, total);
         })
+    }
+}
+
+/// Each pass has a bar of its own, which is cleared at its end for what is printed next.
+fn advance(bar: &ProgressBar, template: &str, done: u64, total: u64) {
+    if bar.length() != Some(total) || (bar.is_finished() && done <= 1) {
+        bar.reset();
+        bar.set_length(total);
+        bar.set_style(
+            ProgressStyle::with_template(template).unwrap_or_else(|_| ProgressStyle::default_bar()),
+        );
+    }
+    bar.set_position(done);
+    if done == total {
+        bar.finish_and_clear();
     }
 }
 

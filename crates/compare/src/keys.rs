@@ -58,6 +58,12 @@ pub(super) fn configs(a: &Model, b: &Model) -> Option<Notice> {
     Some(Notice::warning(message).with_code("configs-differ"))
 }
 
+/// The values that two configs have at `path`.
+pub(super) fn of_json(path: &str, a: Option<&Json>, b: Option<&Json>) -> KeyDiff {
+    let [a, b] = [a, b].map(|json| Some(excerpt(&json?.to_string().into(), 0)));
+    KeyDiff { key: path.to_owned(), a, b }
+}
+
 /// The values in a folder's config, by their dotted paths.
 pub(super) fn settings(model: &Model) -> IndexMap<String, Json> {
     let mut flat = IndexMap::new();

@@ -5,6 +5,7 @@
 //! which `movement` of the elements, and which scale and offset turn one into the other.
 //! `explain` puts those in words for [`diff()`], and [`infer()`] writes them as a recipe's rules.
 //!
+//! [`verify()`] asks less: the two have one layout, and should differ by rounding alone.
 //! [`inspect()`] describes one model, and reads values in the same way.
 
 #![forbid(unsafe_code)]
@@ -23,9 +24,11 @@ mod numbers;
 mod relation;
 mod reorder;
 mod sample;
+mod verify;
 
 pub use diff::{Diff, DiffOptions, TensorDiff, diff, distance};
 pub use explain::Finding;
 pub use infer::{InferOptions, Inference, infer};
 pub use inspect::{DTypeTotal, InspectOptions, Inspection, Stats, TensorInfo, inspect};
 pub use keys::KeyDiff;
+pub use verify::{Fault, Sides, Stored, TypeTotal, Verdict, Views, lone_names, verify};

@@ -153,7 +153,7 @@ fn sums(a: &[f64], b: &[f64], tolerance: Tolerance) -> Sums {
 }
 
 /// The tiles of whichever side is transposed, as the other reads well either way.
-fn tiles(a: &Tensor, b: &Tensor) -> impl Iterator<Item = Region> + use<> {
+pub(super) fn tiles(a: &Tensor, b: &Tensor) -> impl Iterator<Item = Region> + use<> {
     let height =
         |tensor: &Tensor| tensor.regions(TILE).next().and_then(|tile| Some(tile.first()?.len()));
     if height(a) > height(b) { a.regions(TILE) } else { b.regions(TILE) }

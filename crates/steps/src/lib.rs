@@ -32,8 +32,8 @@ pub use adapter::{
 pub use average::average;
 
 pub use quantised::{
-    dequantize, dequantize_except_mxfp4, may_have_codes, quantisation, quantisation_method,
-    requantize, scheme_of_codes, unexplained_codes,
+    Rounding, dequantize, dequantize_except_mxfp4, may_have_codes, quantisation,
+    quantisation_method, requantize, rounding, scheme_of_codes, unexplained_codes,
 };
 pub use shapes::restore_shapes;
 

@@ -3,16 +3,23 @@
 //! Jobs are pulled from an iterator, one at a time and in its order. So a job list never has to be
 //! held in memory, and threads that read a file move through it together, front to back.
 
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use crate::{Error, ErrorKind, Result};
 
 /// How many threads do a piece of work, and what stops it.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Default)]
 pub struct Workers {
     threads: usize,
     cancel: Option<Arc<AtomicBool>>,
+    progress: Option<Arc<dyn Fn(usize, usize) + Send + Sync>>,
+}
+
+impl std::fmt::Debug for Workers {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        formatter.debug_struct("Workers").field("threads", &self.threads).finish_non_exhaustive()
+    }
 }
 
 impl Workers {
@@ -32,6 +39,13 @@ impl Workers {
     #[must_use]
     pub fn cancel_on(mut self, flag: Arc<AtomicBool>) -> Self {
         self.cancel = Some(flag);
+        self
+    }
+
+    /// Calls `report` with the tensors done and their number, in each pass that reads many of them.
+    #[must_use]
+    pub fn on_progress(mut self, report: impl Fn(usize, usize) + Send + Sync + 'static) -> Self {
+        self.progress = Some(Arc::new(report));
         self
     }
 
@@ -86,8 +100,12 @@ impl Workers {
         map: impl Fn(&T) -> Result<U> + Sync,
     ) -> Result<Vec<U>> {
         let mut results: Vec<Option<U>> = items.iter().map(|_| None).collect();
+        let done = AtomicUsize::new(0);
         self.run(items.iter().zip(&mut results), |(item, result)| {
             *result = Some(map(item)?);
+            if let Some(report) = &self.progress {
+                report(done.fetch_add(1, Ordering::Relaxed) + 1, items.len());
+            }
             Ok(())
         })?;
         Ok(results.into_iter().flatten().collect())

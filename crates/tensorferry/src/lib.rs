@@ -34,13 +34,13 @@ pub mod targets;
 
 pub use convert::{
     Conversion, ConvertOptions, Distance, PlannedFile, PlannedOutput, PlannedTensor, RecipeChoice,
-    Report, convert, save, transform,
+    Report, convert, save, transform, verify,
 };
 pub use format::Format;
 pub use open::{Opener, open};
 pub use tensorferry_compare::{
-    DTypeTotal, Diff, DiffOptions, Finding, InferOptions, Inference, InspectOptions, Inspection,
-    KeyDiff, Stats, TensorDiff, TensorInfo, diff, infer, inspect,
+    DTypeTotal, Diff, DiffOptions, Fault, Finding, InferOptions, Inference, InspectOptions,
+    Inspection, KeyDiff, Stats, TensorDiff, TensorInfo, TypeTotal, Verdict, diff, infer, inspect,
 };
 pub use tensorferry_llama_cpp::builtins;
 pub use tensorferry_quant as quant;

@@ -5,6 +5,7 @@ mod diff;
 mod inspect;
 mod recipes;
 mod table;
+mod verify;
 
 use std::io::Write as _;
 
@@ -15,6 +16,7 @@ pub(crate) use inspect::{inspection, whole_value};
 pub(crate) use recipes::{recipe, recipes};
 use tensorferry::store::text::{count, printable_json};
 use tensorferry::{Error, Inference, Notice, NoticeKind, Result};
+pub(crate) use verify::verdict;
 
 use crate::Spelling;
 

@@ -25,7 +25,7 @@ use std::collections::{HashMap, HashSet};
 
 use serde_json::Value as Json;
 use tensorferry_store::text::{count, folded_list, list};
-use tensorferry_store::{DType, Error, Notice, Result, Tensor, TensorMap, TensorStore};
+use tensorferry_store::{DType, Error, Folder, Notice, Result, Tensor, TensorMap, TensorStore};
 
 use self::parts::Parts;
 pub use self::requantise::requantize;
@@ -70,6 +70,41 @@ pub fn quantisation(model: &Model) -> Result<Option<String>> {
 /// Like [`quantisation`], without the width or the format: `gptq`, `compressed-tensors` and so on.
 pub fn quantisation_method(model: &Model) -> Result<Option<String>> {
     Ok(Settings::of(model)?.map(|settings| settings.method))
+}
+
+/// How a quantiser chose its codes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Rounding {
+    /// Each is the nearest to its value, under a scale that its neighbours in the row share.
+    Nearest,
+    /// Codes make up for each other's errors, or are of rotated or transposed values.
+    Joint,
+    /// Columns were scaled first, and the tensors before them divided to match.
+    Rescaled,
+}
+
+/// How the model's codes were chosen, as far as its settings tell.
+pub fn rounding(model: &Model) -> Result<Rounding> {
+    let Some(Settings { method, json }) = Settings::of(model)? else {
+        return Ok(Rounding::Nearest);
+    };
+    // llm-compressor says what it did only in this file.
+    let recipe = match model.files.open("recipe.yaml")? {
+        Some(file) => file.read_text(&model.limits)?,
+        None => String::new(),
+    };
+    let said =
+        format!("{method} {} {} {recipe}", json["quant_algo"], json["format"]).to_lowercase();
+    let says = |words: &[&str]| words.iter().any(|word| said.contains(word));
+    if says(&["awq", "smoothquant", "_sq_", "spinquant", "quip"]) {
+        return Ok(Rounding::Rescaled);
+    }
+    let has_order =
+        model.names().any(|name| name.ends_with("g_idx") || name.ends_with("pre_quant_scale"));
+    if has_order || method == "mxfp4" || says(&["gptq", "autoround", "convrot"]) {
+        return Ok(Rounding::Joint);
+    }
+    Ok(Rounding::Nearest)
 }
 
 /// Whether some tensor has a dtype that quantisers keep codes in. If none has, a config beside a

@@ -124,6 +124,18 @@ impl Writer {
         self
     }
 
+    /// Sets its threads, which also do the job's other work, such as reading samples.
+    #[must_use]
+    pub fn with_workers(mut self, workers: Workers) -> Self {
+        self.workers = workers;
+        self
+    }
+
+    /// Whether it may replace files.
+    pub fn overwrites(&self) -> bool {
+        self.overwrite
+    }
+
     /// Its threads, for other work that belongs to the same job.
     #[doc(hidden)]
     pub fn workers(&self) -> &Workers {

@@ -174,7 +174,7 @@ impl<'a> Chain<'a> {
 }
 
 /// The runtime whose own layout the model has, if it has not that of transformers.
-fn runtime_of(model: &Model) -> Option<&'static dyn Target> {
+pub(super) fn runtime_of(model: &Model) -> Option<&'static dyn Target> {
     targets::ALL.iter().copied().find(|target| target.has_layout_of(model))
 }
 

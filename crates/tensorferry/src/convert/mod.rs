@@ -22,6 +22,7 @@ mod parts;
 mod pipeline;
 mod report;
 mod steps;
+mod verify;
 
 use std::path::Path;
 
@@ -29,6 +30,7 @@ pub use options::{ConvertOptions, RecipeChoice};
 pub use report::{Distance, PlannedFile, PlannedOutput, PlannedTensor, Report};
 use tensorferry_store::Checksum;
 use tensorferry_target::{Target, Transformers};
+pub use verify::verify;
 
 use self::chain::Chain;
 use self::destination::Destination;

@@ -52,10 +52,18 @@ enum Node {
     Slice { input: Tensor, axis: usize, start: usize },
     Permute { input: Tensor, axes: Box<[usize]> },
     Reshape { input: Tensor },
-    Concat { parts: Box<[Tensor]>, axis: usize },
+    Concat { parts: Box<[Tensor]>, axis: usize, index: Box<PartIndex> },
     Bitcast { input: Tensor },
     Computed(Computed),
     Unreadable(Box<str>),
+}
+
+/// What every tile of a concatenation asks. Going through the parts each time would be quadratic
+/// in a stack of experts.
+struct PartIndex {
+    /// Where each part ends, in units.
+    ends: Box<[usize]>,
+    contiguous_axis: Option<usize>,
 }
 
 impl Tensor {

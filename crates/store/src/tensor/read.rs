@@ -124,8 +124,8 @@ impl Tensor {
             {
                 input.verbatim(region)
             }
-            Node::Concat { parts, axis } => {
-                match &overlaps(parts, *axis, region).collect::<Vec<_>>()[..] {
+            Node::Concat { parts, axis, index } => {
+                match &overlaps(parts, &index.ends, *axis, region).collect::<Vec<_>>()[..] {
                     [(part, piece, _)] => part.verbatim(piece),
                     _ => None,
                 }
@@ -150,14 +150,13 @@ impl Tensor {
                 input.read_units(&shifted(region, *axis, *start), output)
             }
             Node::Reshape { input } => reshape::read(input, &self.units(), region, output),
-            Node::Concat { parts, axis } => {
-                overlaps(parts, *axis, region).try_for_each(|(part, piece, at)| {
+            Node::Concat { parts, axis, index } => overlaps(parts, &index.ends, *axis, region)
+                .try_for_each(|(part, piece, at)| {
                     let lens = extents(region);
                     let mut place = whole(&lens);
                     place[*axis] = at..at + piece[*axis].len();
                     fill_box(output, &lens, &place, unit, |buffer| part.read_units(&piece, buffer))
-                })
-            }
+                }),
             Node::Permute { input, axes } => {
                 let mut original = region.to_vec();
                 axes.iter().zip(region).for_each(|(&axis, range)| original[axis] = range.clone());
@@ -233,14 +232,15 @@ fn shifted(region: &[Range<usize>], axis: usize, by: usize) -> Region {
 /// Each part that `region` of a concatenation touches, the region of it, and how far into `region` that is.
 fn overlaps<'a>(
     parts: &'a [Tensor],
+    ends: &[usize],
     axis: usize,
     region: &[Range<usize>],
 ) -> impl Iterator<Item = (&'a Tensor, Region, usize)> {
     let wanted = region[axis].clone();
-    let mut end = 0;
-    parts.iter().filter_map(move |part| {
-        let start = end;
-        end += part.shape()[axis] / part.unit_len(axis);
+    let first = ends.partition_point(|&end| end <= wanted.start);
+    let count = ends[first..].partition_point(|&end| end < wanted.end) + 1;
+    parts[first..].iter().zip(&ends[first..]).take(count).filter_map(move |(part, &end)| {
+        let start = end - part.shape()[axis] / part.unit_len(axis);
         let (low, high) = (wanted.start.max(start), wanted.end.min(end));
         (low < high).then(|| {
             let mut piece = region.to_vec();

@@ -75,7 +75,7 @@ impl Tensor {
         self.shape()[axis + 1..].iter().any(|&extent| extent > 1).then_some(axis)
     }
 
-    fn contiguous_axis(&self) -> Option<usize> {
+    pub(super) fn contiguous_axis(&self) -> Option<usize> {
         match &self.0.node {
             Node::Stored(stored) => stored.contiguous_axis(&self.units()),
             Node::Permute { input, axes } => {
@@ -83,7 +83,7 @@ impl Tensor {
                 axes.iter().position(|&from| from == axis)
             }
             Node::Reshape { input } => reshape::moved_axis(input, self, input.contiguous_axis()?),
-            Node::Concat { parts, .. } => parts.iter().filter_map(Self::contiguous_axis).min(),
+            Node::Concat { index, .. } => index.contiguous_axis,
             _ => self.main_input()?.contiguous_axis(),
         }
     }
@@ -108,7 +108,7 @@ impl Tensor {
     pub(crate) fn stacked_parts(&self) -> Option<Vec<(Range<usize>, &Self)>> {
         let [rows, _, ..] = self.shape() else { return None };
         match &self.0.node {
-            Node::Concat { parts, axis: 0 } => {
+            Node::Concat { parts, axis: 0, .. } => {
                 let mut end = 0;
                 let mut placed = Vec::new();
                 for part in parts {

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::stored::Stored;
-use super::{Node, Tensor, reshape, units};
+use super::{Node, PartIndex, Tensor, reshape, units};
 use crate::{DType, Error, Result};
 
 impl Tensor {
@@ -115,6 +115,7 @@ impl Tensor {
         if axis >= shape.len() {
             return Err(Error::invalid(format!("the shape {shape:?} has no axis {axis}")));
         }
+        let mut ends = vec![shape[axis] / first.unit_len(axis)];
         for part in &parts[1..] {
             let agrees = part.shape().len() == shape.len()
                 && (0..shape.len())
@@ -127,8 +128,11 @@ impl Tensor {
                 )));
             }
             shape[axis] = shape[axis].saturating_add(part.shape()[axis]);
+            ends.push(shape[axis] / first.unit_len(axis));
         }
-        Self::new(first.dtype(), &shape, Node::Concat { parts: parts.into(), axis })
+        let contiguous_axis = parts.iter().filter_map(Self::contiguous_axis).min();
+        let index = Box::new(PartIndex { ends: ends.into(), contiguous_axis });
+        Self::new(first.dtype(), &shape, Node::Concat { parts: parts.into(), axis, index })
     }
 
     /// The same bytes as a plain dtype whose size divides this one's. A smaller one lengthens the

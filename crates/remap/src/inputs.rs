@@ -92,6 +92,7 @@ pub struct Inputs<'a> {
     pub(crate) dtype: Option<String>,
     pub(crate) allowed: Allowed,
     pub(crate) allow_overflow: bool,
+    pub(crate) only_tensors: bool,
     pub(crate) limits: Limits,
 }
 
@@ -107,6 +108,7 @@ impl<'a> Inputs<'a> {
             dtype: None,
             allowed: Allowed::default(),
             allow_overflow: false,
+            only_tensors: false,
         }
     }
 
@@ -151,6 +153,13 @@ impl<'a> Inputs<'a> {
     #[must_use]
     pub fn allow_overflow(mut self, allow: bool) -> Self {
         self.allow_overflow = allow;
+        self
+    }
+
+    /// Leaves out the metadata and the files that the recipe would make, and so reads no tokenizer.
+    #[must_use]
+    pub fn only_tensors(mut self, only: bool) -> Self {
+        self.only_tensors = only;
         self
     }
 

@@ -14,6 +14,9 @@ pub(super) struct MetadataAndFiles {
 
 pub(super) fn gather(scope: &Scope<'_>, notices: &mut Vec<Notice>) -> Result<MetadataAndFiles> {
     let (section, mut own, mut files) = (scope.section, Metadata::new(), Vec::new());
+    if scope.inputs.only_tensors {
+        return Ok(MetadataAndFiles { metadata: own, files });
+    }
     for entry in section.metadata.values() {
         if !scope.holds(&entry.when)? {
             continue;

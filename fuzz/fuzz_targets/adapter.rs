@@ -2,7 +2,7 @@
 #![no_main]
 
 use tensorferry_fuzz::{ok, read_tensors, steps};
-use tensorferry_steps::{adapter_alone, is_adapter, low_rank_changes, merge_adapter};
+use tensorferry_steps::{Adapter, adapter_alone, is_adapter, merge_adapter, merge_wrapped};
 
 libfuzzer_sys::fuzz_target!(|text: &str| {
     let (adapter, base) = text.split_once("\n\n").unwrap_or((text, "{}"));
@@ -10,8 +10,11 @@ libfuzzer_sys::fuzz_target!(|text: &str| {
     let base = steps::model("config.json", base);
     ok(is_adapter(&adapter));
     ok::<()>(Err(adapter_alone(&adapter)));
-    ok(low_rank_changes(&base, &adapter));
+    ok(Adapter::read(&adapter).and_then(|adapter| adapter.products(&base)));
+    if let Some(merged) = ok(merge_wrapped(adapter.clone())) {
+        read_tensors(&merged);
+    }
     if let Some(merged) = ok(merge_adapter(base, &adapter, 1.0)) {
-        read_tensors(merged.tensors());
+        read_tensors(&merged);
     }
 });

@@ -8,20 +8,22 @@ use tensorferry_store::{
     Buffer, DType, Element, Error, Notice, Operation, Result, Tensor, TensorStore, Tile,
 };
 
-use crate::{dequantize, quantisation};
+use crate::adapter::{is_factor, unmerged_adapter};
+use crate::{dequantize, merge_wrapped, quantisation};
 use tensorferry_store::Model;
 
 /// How many values of each checkpoint are compared at a time.
 const COMPARED_AT_ONCE: usize = 1 << 18;
 
 /// The mean of `models`, with the first one's dtypes, config and files. Quantised ones are
-/// dequantised first.
+/// dequantised first, and those that peft has wrapped are merged.
 ///
 /// All must have the same names and shapes. Integers have no mean: where they differ, the result
 /// has a tensor that can be left out, and that fails with the reason if it is not.
 pub fn average(models: Vec<Model>) -> Result<Model> {
     let mut plain = Vec::new();
     for model in models {
+        let model = merge_wrapped(model)?;
         plain.push(if quantisation(&model)?.is_some() { dequantize(model)? } else { model });
     }
     let Some((first, others)) = plain.split_first() else {
@@ -30,8 +32,11 @@ pub fn average(models: Vec<Model>) -> Result<Model> {
     let mut result = first.clone();
     for other in others {
         check_alike(first, other).map_err(|error| error.in_file(other.path()))?;
-        result.adopt_notices(other.path(), other);
+        let mut other = other.clone();
+        other.notices.extend(unmerged_adapter(&other)?);
+        result.adopt_notices(other.path(), &other);
     }
+    result.notices.extend(mean_of_factors(&plain)?);
 
     // Tensors that are tied in every checkpoint stay tied.
     let mut means = HashMap::new();
@@ -52,6 +57,28 @@ pub fn average(models: Vec<Model>) -> Result<Model> {
     let text = format!("averaged {} checkpoints", plain.len());
     result.notify(Notice::note(text).with_code("averaged"));
     Ok(result)
+}
+
+/// The flaw of a mean of adapters. Two with opposite signs in both matrices of each pair are the same
+/// adapter, and their mean is zero.
+fn mean_of_factors(models: &[Model]) -> Result<Option<Notice>> {
+    let mut differing = Vec::new();
+    for name in models[0].names().filter(|name| is_factor(name)) {
+        let tensors = models.iter().map(|model| model.tensor(name)).collect::<Result<Vec<_>>>()?;
+        if !all_equal(&tensors)? {
+            differing.push(name);
+        }
+    }
+    if differing.is_empty() {
+        return Ok(None);
+    }
+    let message = format!(
+        "the mean of an adapter's matrices does not give the mean of their products: {}; for that, \
+         merge each adapter with `options.lora`, at `options.lora_scale = {}`",
+        folded_list(differing),
+        1.0 / models.len() as f32
+    );
+    Ok(Some(Notice::inexact(message).with_code("mean-of-adapters")))
 }
 
 fn check_alike(first: &Model, other: &Model) -> Result<()> {

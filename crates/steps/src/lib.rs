@@ -16,7 +16,7 @@
 //! [rounded]: tensorferry_store::Model::rounded
 #![forbid(unsafe_code)]
 
-mod adapter;
+pub mod adapter;
 mod arithmetic;
 mod average;
 mod comfyui;
@@ -24,10 +24,7 @@ mod comfyui;
 pub mod join;
 mod quantised;
 
-pub use adapter::{
-    Change, Factors, LowRankChanges, adapter_alone, follow, is_adapter, low_rank_changes,
-    merge_adapter,
-};
+pub use adapter::{Adapter, adapter_alone, is_adapter, merge_adapter, merge_wrapped};
 pub use average::average;
 pub use comfyui::restore_shapes;
 pub use quantised::{

@@ -1,12 +1,14 @@
 //! An adapter for llama.cpp, named and laid out by its base's own recipe.
 //!
 //! llama.cpp wants two thin matrices for each tensor of the base's GGUF that changes, and adds
-//! `alpha / rank` times their product. [`steps::follow`] works those out from the recipe.
+//! `alpha / rank` times their product. [`follow`] works those out from the recipe.
 
-use tensorferry_steps::{self as steps, Change, Factors};
-use tensorferry_store::text::folded_list;
+use std::collections::{BTreeSet, HashSet};
+
+use tensorferry_steps::adapter::{Adapter, Change, Factors, follow, is_merged};
+use tensorferry_store::text::{folded_list, list};
 use tensorferry_store::{
-    DType, Error, Folder, Metadata, Model, Notice, Origin, Result, TensorMap, TensorStore,
+    DType, Error, ErrorKind, Metadata, Model, Notice, Origin, Result, TensorMap, TensorStore,
 };
 use tensorferry_target::{Remap, Request};
 
@@ -16,21 +18,23 @@ const EMBEDDING: &str = "token_embd.weight";
 const MERGE_INSTEAD: &str =
     "merge it instead: give its base as the input, and pass it with `options.lora`";
 
-/// Parts of the names of tensors that llama.cpp uses without looking for an adapter's pair.
-const NEVER_ADAPTED: [&str; 8] = [
-    "position_embd",
-    "token_types",
-    "attn_rel_b",
-    "per_layer_token_embd",
-    "altup_",
-    "ffn_latent_",
-    "cls.",
-    "dense_",
+/// The tensors that llama.cpp uses without looking for an adapter's pair. The file says how it is read.
+const UNADAPTED: &str = include_str!("unadapted.txt");
+
+/// How the keys begin on which a prompt's tokens and the end of a reply depend.
+const PROMPT_KEYS: [&str; 7] = [
+    "tokenizer.chat_template",
+    "tokenizer.ggml.tokens",
+    "tokenizer.ggml.bos_token_id",
+    "tokenizer.ggml.eos_token_id",
+    "tokenizer.ggml.eot_token_id",
+    "tokenizer.ggml.eom_token_id",
+    "tokenizer.ggml.merges",
 ];
 
 /// The adapter's pairs under the names of the GGUF that `remap` makes from `base`.
 pub(crate) fn convert(
-    adapter: &Model,
+    adapter: &Adapter,
     base: &Model,
     remap: Remap<'_>,
     request: &Request,
@@ -45,37 +49,72 @@ pub(crate) fn convert(
             .in_file(base.path())
             .with_help("give `options.base` its Hugging Face folder"));
     };
+    let architecture = architecture.to_string();
 
     // What the base's conversion says is about a file that is not being written.
-    let mut output = adapter.successor();
-    let steps::LowRankChanges { alpha, mut changes } = steps::low_rank_changes(base, adapter)?;
+    let mut output = adapter.source.successor();
+    let refuse = |error: Error| match error.kind() {
+        ErrorKind::Unsupported => error.in_file(adapter.source.path()).with_help(MERGE_INSTEAD),
+        _ => error,
+    };
+    let mut changes = adapter.products(base).map_err(refuse)?;
     for change in &mut changes {
         change.scale *= request.lora_scale;
+        if !(change.scale as f32).is_finite() {
+            return Err(Error::invalid(format!(
+                "an adapter cannot be weighed by {}",
+                change.scale
+            )));
+        }
     }
-    leave_out_dropped(&mut changes, &converted.dropped, &mut output);
+    leave_out_dropped(&mut changes, &converted.dropped, &mut output)?;
 
     let convert = |tensors: &TensorMap| {
         let mut probe = base.clone();
         probe.tensors = tensors.clone();
         Ok(remap(probe)?.tensors)
     };
+    let alpha = adapter.alpha.unwrap_or(0.0);
     let scale_of_rank = |rank: usize| if alpha == 0.0 { 1.0 } else { alpha / rank as f64 };
-    let refuse = |error: Error| error.in_file(adapter.path()).with_help(MERGE_INSTEAD);
-    let factors = steps::follow(&base.tensors, &changes, convert, scale_of_rank).map_err(refuse)?;
-    check_applied(&factors, &converted.tensors).map_err(refuse)?;
+    let mut factors = follow(&base.tensors, &changes, convert, scale_of_rank).map_err(refuse)?;
+    leave_out_unadapted(&mut factors, &architecture, &mut output);
+    if factors.is_empty() {
+        let left_out = folded_list(&output.dropped);
+        let message = format!("llama.cpp would apply none of its changes: {left_out}");
+        return Err(refuse(Error::unsupported(message)));
+    }
     add_pairs(&mut output, factors, dtype)?;
+    if adapter.has_tokenizer()? {
+        let trained = remap(adapter.with_tokenizer(base.clone())?)?;
+        output.notices.extend(other_tokenizer(converted.metadata(), trained.metadata()));
+    }
 
-    *output.tensors.metadata_mut() = metadata(&architecture.to_string(), &adapter.name, alpha);
+    *output.tensors.metadata_mut() = metadata(&architecture, &adapter.source.name, alpha);
     output.recipes = converted.recipes;
-
     output.hints.file = Some("adapter.gguf".to_owned());
     output.hints.dtype = Some(dtype.name().to_owned());
-    if adapter.files.open("tokenizer_config.json")?.is_some() {
-        let message =
-            "llama.cpp will use the base's tokenizer and chat template, not the adapter's";
-        output.notify(Notice::note(message).with_code("adapter-tokenizer"));
-    }
     Ok(output)
+}
+
+/// The flaw of a merge into a quantised GGUF whose tensors are then given their old types. Each weight
+/// is still nearest to its old code, so little of the change is left.
+pub(crate) fn rounded_away(model: &Model) -> Option<Notice> {
+    let mut names = Vec::new();
+    for (name, tensor) in model.tensors.iter().filter(|(_, it)| it.dtype().is_quantised()) {
+        let old = model.checkpoint().tensors.get(name);
+        if old.is_some_and(|old| old.dtype() == tensor.dtype()) && is_merged(model, name) {
+            names.push(name);
+        }
+    }
+    if names.is_empty() {
+        return None;
+    }
+    let message = format!(
+        "quantising {} as they were rounds most of the adapter away; leave out `options.dtype`, \
+         which keeps them in f16, or merge into the unquantised base",
+        folded_list(names)
+    );
+    Some(Notice::inexact(message).with_code("adapter-rounded-away"))
 }
 
 /// The dtype of the matrices. It refuses the options that mean nothing for an adapter.
@@ -93,37 +132,64 @@ fn dtype(request: &Request) -> Result<DType> {
     }
 }
 
-/// Removes the changes to tensors that the base's GGUF lacks, such as a vision tower's.
-fn leave_out_dropped(changes: &mut Vec<Change>, absent: &[String], output: &mut Model) {
+/// Removes the changes to tensors that the base's GGUF lacks, such as a vision tower's. Training on
+/// text alone leaves those at zero, and then nothing is lost.
+fn leave_out_dropped(
+    changes: &mut Vec<Change>,
+    absent: &[String],
+    output: &mut Model,
+) -> Result<()> {
+    let absent: HashSet<_> = absent.iter().collect();
+    let mut trained = Vec::new();
     for change in changes.extract_if(.., |change| absent.contains(&change.tensor)) {
+        if !change.is_zero()? {
+            trained.push(change.tensor);
+        }
         output.dropped.extend(change.sources);
     }
-    if !output.dropped.is_empty() {
-        let names = folded_list(&output.dropped);
-        let message = format!("left out what changes tensors that the base's GGUF lacks: {names}");
-        output.notify(Notice::warning(message).with_code("dropped"));
+    if !trained.is_empty() {
+        let names = folded_list(trained);
+        let message = format!("it changes {names}, which the base's GGUF lacks; {MERGE_INSTEAD}");
+        output.notify(Notice::incomplete(message).with_code("dropped"));
+    }
+    Ok(())
+}
+
+/// Removes the pairs that llama.cpp would load, and then ignore in silence.
+fn leave_out_unadapted(all: &mut Vec<Factors>, architecture: &str, output: &mut Model) {
+    let mut kinds = HashSet::new();
+    for (architectures, listed) in UNADAPTED.lines().filter_map(|line| line.split_once(" = ")) {
+        if architectures.split(' ').any(|it| it == "*" || it == architecture) {
+            kinds.extend(listed.split(' '));
+        }
+    }
+    let is_unadapted = |it: &mut Factors| it.tensor.split('.').any(|part| kinds.contains(part));
+    let mut names = Vec::new();
+    for Factors { tensor, sources, .. } in all.extract_if(.., is_unadapted) {
+        names.push(tensor);
+        output.dropped.extend(sources);
+    }
+    if !names.is_empty() {
+        let names = folded_list(names);
+        let message = format!("llama.cpp applies no adapter to {names}; {MERGE_INSTEAD}");
+        output.notify(Notice::incomplete(message).with_code("adapter-ignored"));
     }
 }
 
-/// llama.cpp loads a pair for any tensor, and then ignores some in silence.
-fn check_applied(all: &[Factors], base: &TensorMap) -> Result<()> {
-    if all.is_empty() {
-        return Err(Error::invalid("it changes no tensor of the base's GGUF"));
+/// The flaw of an adapter that was `trained` with other tokens or templates than the `base` has.
+fn other_tokenizer(base: &Metadata, trained: &Metadata) -> Option<Notice> {
+    let keys = base.iter().chain(trained.iter()).map(|(key, _)| key);
+    let matters = |key: &&str| PROMPT_KEYS.iter().any(|start| key.starts_with(start));
+    let differing: BTreeSet<_> =
+        keys.filter(matters).filter(|key| base.get(key) != trained.get(key)).collect();
+    if differing.is_empty() {
+        return None;
     }
-    // In such models, only the feed-forward layers can be relied on.
-    let has_latent_attention = base.names().any(|name| name.contains(".attn_kv_a_mqa."));
-    let mut ignored = Vec::new();
-    for Factors { tensor, .. } in all {
-        if NEVER_ADAPTED.iter().any(|part| tensor.contains(part))
-            || (has_latent_attention && !tensor.contains(".ffn_"))
-        {
-            ignored.push(tensor);
-        }
-    }
-    if ignored.is_empty() {
-        return Ok(());
-    }
-    Err(Error::unsupported(format!("llama.cpp may ignore its change to {}", folded_list(ignored))))
+    let message = format!(
+        "llama.cpp would use the base's tokenizer, and the adapter's has another {}; {MERGE_INSTEAD}",
+        list(differing)
+    );
+    Some(Notice::incomplete(message).with_code("adapter-tokenizer"))
 }
 
 fn add_pairs(output: &mut Model, all: Vec<Factors>, dtype: DType) -> Result<()> {

@@ -113,7 +113,7 @@ impl Target for LlamaCpp {
 
     fn adapter(
         &self,
-        adapter: &Model,
+        adapter: &steps::Adapter,
         base: &Model,
         remap: Remap<'_>,
         request: &Request,
@@ -123,6 +123,7 @@ impl Target for LlamaCpp {
 
     fn finish(&self, model: Model, request: &Request, size_of: SizeOf<'_>) -> Result<Model> {
         let mut model = quantise::finish(model, request, size_of, self)?;
+        model.notices.extend(adapter::rounded_away(&model));
         describe::name_file(&mut model, request, "model", "gguf");
         Ok(model)
     }

@@ -109,12 +109,12 @@ pub trait Target: Debug + Send + Sync {
     /// `adapter` as the runtime loads it beside `base`, if it [has adapters](Self::has_adapters).
     fn adapter(
         &self,
-        adapter: &Model,
+        adapter: &steps::Adapter,
         _base: &Model,
         _remap: Remap<'_>,
         _request: &Request,
     ) -> Result<Model> {
-        Ok(adapter.clone())
+        Ok(adapter.source.clone())
     }
 
     /// The model as it is to be written: each tensor in its last type, with the metadata, the config

@@ -1,78 +1,68 @@
-//! `target_parameters`: one pair of matrices for a whole stack of experts.
+//! Fitting a pair to a tensor that it names itself: a matrix, or a stack of experts.
 //!
-//! A is `[experts * rank, inputs]`, one expert after another. B is `[outputs, rank * experts]`, with
-//! the experts interleaved. The model had the stack as one parameter, such as `gate_up_proj`, but
-//! its file may have a tensor for each expert's gate and another for its up projection.
+//! The model had a stack as one parameter, such as `gate_up_proj`, but its file may have a tensor
+//! for each expert's gate and another for its up projection.
 
-use tensorferry_store::{Error, Result, Tensor, TensorStore};
+use tensorferry_store::{Model, Result, Tensor, TensorStore};
 
-use super::config::Config;
-use super::contents::Pair;
 use super::fit::Change;
 use super::names::{Names, misfit};
+use super::{Layer, Order, Pair};
 use crate::arithmetic::matrix_shape;
-use tensorferry_store::Model;
 
-/// The order in which experts declare their parameters, and so in which peft wraps them.
-const DECLARED: [&str; 4] = ["gate_up_proj", "gate_proj", "up_proj", "down_proj"];
-
-/// The models whose experts say that they have their inputs first.
-const INPUTS_FIRST: [&str; 4] = ["gpt_oss", "aria", "ergo", "openai_privacy_filter"];
-
-/// The name of the stack that `pair` is for, unless it is for an ordinary layer's weight.
-///
-/// Its name does not say. The first parameter's wrapper is the innermost, which shows as one more
-/// `base_layer` for each later parameter.
-pub(super) fn parameter_of(pair: &Pair, config: &Config) -> Result<Option<String>> {
-    let mut parameters = config.parameters_of(&pair.module);
-    let place = |parameter: &&str| DECLARED.iter().position(|known| known == parameter);
-    // A bare `down_proj` among the targets says nothing of a module that is not the experts.
-    if !pair.module.ends_with("experts") {
-        parameters.retain(|parameter| place(parameter).is_none());
+/// Whether the stacks' rows are their pairs' inputs, if one that is not square shows it. That is
+/// surer than what is known of the model's class.
+pub(super) fn shown_inputs_first(base: &Model, names: &Names, pairs: &[Pair]) -> Option<bool> {
+    for pair in pairs.iter().filter(|pair| matches!(pair.layer, Layer::Tensor(_))) {
+        if let ([_, _, inputs], [_, outputs, _]) = (pair.a.shape(), pair.b.shape())
+            && inputs != outputs
+        {
+            // A misfit is reported when the pair's turn comes.
+            return Some(Stack::find(base, names, &pair.name).ok()?.shape[1] == *inputs);
+        }
     }
-    if parameters.is_empty() {
-        return Ok(None);
-    }
-    let is_ordered = parameters.len() == 1 || parameters.iter().all(|p| place(p).is_some());
-    parameters.sort_by_key(place);
-    match parameters.iter().rev().nth(pair.depth) {
-        Some(parameter) if is_ordered => Ok(Some(format!("{}.{parameter}", pair.module))),
-        _ => Err(Error::unsupported(format!(
-            "it is not known which of the `target_parameters` {parameters:?} it is for"
-        ))),
-    }
+    None
 }
 
-/// The change for each expert of the stack `parameter`.
+/// The change for each expert. `shown` is from [`shown_inputs_first`].
 pub(super) fn changes(
     base: &Model,
     names: &Names,
-    config: &Config,
     pair: &Pair,
-    parameter: &str,
+    order: Order,
+    shown: Option<bool>,
 ) -> Result<Vec<Change>> {
-    let stack = Stack::find(base, names, parameter)?;
-    let ([a_rows, inputs], [outputs, b_columns]) = (matrix_shape(&pair.a)?, matrix_shape(&pair.b)?);
+    let stack = Stack::find(base, names, &pair.name)?;
     let [experts, rows, columns] = stack.shape;
-    let fits = [rows, columns] == [outputs, inputs] || [rows, columns] == [inputs, outputs];
-    if !fits || a_rows != b_columns || !a_rows.is_multiple_of(experts) {
-        let (a, b, shape) = (pair.a.shape(), pair.b.shape(), stack.shape);
-        return Err(misfit(format!("{b:?} and {a:?} are not for `{parameter}`, of {shape:?}")));
-    }
-    let rank = a_rows / experts;
-    let scale = config.scale(parameter, rank)?;
-    let inputs_first = if rows == columns {
-        experts > 1 && had_inputs_first(names, config)
-    } else {
-        rows == inputs
+    let unfit = || {
+        let (a, b, name, shape) = (pair.a.shape(), pair.b.shape(), &pair.name, stack.shape);
+        misfit(format!("{b:?} and {a:?} are not for `{name}`, of {shape:?}"))
     };
+    let (Some([a_experts, rank, inputs]), Some([b_experts, outputs, b_rank])) =
+        (as_stack(&pair.a), as_stack(&pair.b))
+    else {
+        return Err(unfit());
+    };
+    let declared = names.model_type.experts_inputs_first;
+    let inputs_first = match order {
+        Order::OutputsFirst => false,
+        _ if rows != columns => rows == inputs,
+        Order::InputsFirst => true,
+        Order::Declared => shown.unwrap_or(declared),
+        Order::Opposite => shown.unwrap_or(!declared),
+    };
+    let shape = if inputs_first { [inputs, outputs] } else { [outputs, inputs] };
+    if shape != [rows, columns] || [a_experts, b_experts, rank] != [experts, experts, b_rank] {
+        return Err(unfit());
+    }
 
-    let b = pair.b.reshape(&[outputs, rank, experts])?;
+    let a = pair.a.reshape(&[experts, rank, inputs])?;
+    let b = pair.b.reshape(&[experts, outputs, rank])?;
     let mut changes = Vec::new();
     for expert in 0..experts {
-        let b = b.slice(2, expert..expert + 1)?.reshape(&[outputs, rank])?;
-        let a = pair.a.slice(0, expert * rank..(expert + 1) * rank)?;
-        let mut change = Change::new(parameter, pair, [b, a], scale);
+        let b = b.slice(0, expert..expert + 1)?.reshape(&[outputs, rank])?;
+        let a = a.slice(0, expert..expert + 1)?.reshape(&[rank, inputs])?;
+        let mut change = Change::new(&pair.name, pair, [b, a]);
         if inputs_first {
             change = change.transposed()?;
         }
@@ -81,14 +71,12 @@ pub(super) fn changes(
     Ok(changes)
 }
 
-/// Whether peft took a stack's rows for its inputs, which the shape of square experts does not
-/// tell. At first it always did, and 0.19.0 had the test the wrong way round.
-fn had_inputs_first(names: &Names, config: &Config) -> bool {
-    let declared = INPUTS_FIRST.contains(&names.model_type.as_str());
-    match &config.release()[..] {
-        [0, 19, 0] => !declared,
-        release if release < &[0, 19][..] => true,
-        _ => declared,
+/// A tensor's experts, rows and columns. A matrix is a stack of one.
+fn as_stack(tensor: &Tensor) -> Option<[usize; 3]> {
+    match *tensor.shape() {
+        [rows, columns] => Some([1, rows, columns]),
+        [experts, rows, columns] => Some([experts, rows, columns]),
+        _ => None,
     }
 }
 
@@ -108,17 +96,13 @@ enum Storage {
 
 impl Stack {
     fn find(base: &Model, names: &Names, parameter: &str) -> Result<Self> {
-        let tensor = |name: &str| -> Result<Tensor> { base.tensors.tensor(name) };
         if let Some(name) = names.find(parameter)? {
-            let (shape, is_stacked) = match *tensor(name)?.shape() {
-                [experts, rows, columns] => ([experts, rows, columns], true),
-                _ => matrix_shape(&tensor(name)?)
-                    .map(|[rows, columns]| ([1, rows, columns], false))?,
-            };
-            return Ok(Self {
-                shape,
-                storage: Storage::Whole { name: name.to_owned(), is_stacked },
-            });
+            let tensor = base.tensor(name)?;
+            let shape =
+                as_stack(&tensor).ok_or_else(|| misfit(format!("`{name}` is no matrix")))?;
+            let is_stacked = tensor.shape().len() == 3;
+            let storage = Storage::Whole { name: name.to_owned(), is_stacked };
+            return Ok(Self { shape, storage });
         }
 
         let (module, last) = parameter.rsplit_once('.').unwrap_or(("", parameter));
@@ -129,7 +113,7 @@ impl Stack {
             let mut stored = Vec::new();
             for piece in pieces {
                 let name = names.require(&name_of(experts.len(), piece))?;
-                let [rows, columns] = matrix_shape(&tensor(name)?)?;
+                let [rows, columns] = matrix_shape(&base.tensor(name)?)?;
                 stored.push((name.to_owned(), rows));
                 shape[2] = columns;
             }

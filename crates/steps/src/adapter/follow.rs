@@ -1,10 +1,24 @@
 //! Taking an adapter through its base's conversion without multiplying it out.
 //!
-//! A conversion permutes, scales, transposes, splits, fuses and stacks matrices. If it moves the
-//! rows of `W + LR`, moving the rows of `L` does the same to the adapter, and likewise for columns
-//! and `R`. So each converted matrix is made of *blocks*: some of its rows by some of its columns,
-//! which come from one changed matrix. [`probe`] finds those, whatever the conversion is. Blocks
-//! that share a matrix, as q, k and v may, get their factors side by side, and so their ranks add.
+//! Say that a recipe fuses `q` and `v`, of two rows each, and on the way swaps the rows of `q` and
+//! halves them. The adapter adds `Lq Rq` to one and `Lv Rv` to the other, each of rank 1:
+//!
+//! ```text
+//! fused        gains           =  left          @  right
+//! q[1] / 2     Lq[1] / 2 * Rq     Lq[1] / 2  0
+//! q[0] / 2     Lq[0] / 2 * Rq     Lq[0] / 2  0     Rq
+//! v[0]         Lv[0] * Rv         0      Lv[0]     Rv
+//! v[1]         Lv[1] * Rv         0      Lv[1]
+//! ```
+//!
+//! What the recipe does to the rows of a matrix is done to the rows of its `L`, and likewise for
+//! columns and `R`. The part of the output that comes from one changed matrix is a *block*; here
+//! there are two. Blocks that share an output get their factors side by side, with zeros where they
+//! do not reach, and so their ranks add.
+//!
+//! No recipe is asked what it does. [`probe`] converts a `q` that holds its own row numbers, and
+//! one that holds ones. The first output row then reads 0.5 in both, so it was row 1, times 0.5.
+//! That finds the blocks of anything that permutes, scales, transposes, splits, fuses and stacks.
 
 use std::collections::HashSet;
 use std::ops::Range;
@@ -15,7 +29,7 @@ use super::Change;
 use super::probe::{self, Cell, Probed, lost};
 use crate::arithmetic::{Pick, Picks, pick_rows, transposed};
 
-/// `scale * left @ right`, to add to a converted matrix, or to each of a stack.
+/// `left @ right`, times its reader's scale, to add to a converted matrix, or to each of a stack.
 #[derive(Debug)]
 pub struct Factors {
     /// The converted tensor.

@@ -7,63 +7,99 @@ use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
 use tensorferry_store::text::{count, folded_list};
-use tensorferry_store::{DType, Error, Notice, Result, Tensor, TensorStore};
+use tensorferry_store::{DType, Error, Model, Notice, Result, Tensor, TensorStore};
 
-use super::config::Config;
-use super::contents::{Contents, TokenRows, Whole};
+use super::compare::{are_equal, is_untrained};
 use super::fit::{self, Change};
+use super::head::{self, NewHead};
 use super::names::{Names, misfit};
-use super::vocabulary::{self, Tie, Vocabulary};
-use crate::arithmetic::{PanelCache, add_product, matrix_shape, normalise};
+use super::vocabulary::{Tie, Vocabulary};
+use super::{Adapter, TokenRows, Whole, tokenizer};
+use crate::arithmetic::{PanelCache, add_product, finite, matrix_shape, normalise};
 use crate::{dequantize, quantisation};
-use tensorferry_store::Model;
 
-/// `model` with `adapter` merged into it. A quantised model is dequantised first.
-///
-/// `scale` multiplies the adapter's products. Tensors that it has whole are taken as they are.
-pub fn merge_adapter(mut model: Model, adapter: &Model, scale: f64) -> Result<Model> {
-    if !scale.is_finite() {
-        return Err(Error::invalid(format!("an adapter cannot be weighed by {scale}")));
-    }
-    if quantisation(&model)?.is_some() {
-        model = dequantize(model)?;
-    }
-    merge(&mut model, adapter, scale).map_err(|error| error.in_file(adapter.path()))?;
-    Ok(model)
+/// What a tensor's origin says of each thing that an adapter can do to it.
+const LORA: &str = "merge LoRA";
+const DORA: &str = "merge DoRA";
+const REPLACED: &str = "from the adapter";
+const TOKENS: &str = "trained tokens";
+
+/// `model` with `adapter` merged into it: [`Adapter::read`], and then [`Adapter::merge_into`].
+pub fn merge_adapter(model: Model, adapter: &Model, scale: f64) -> Result<Model> {
+    Adapter::read(adapter)?.merge_into(model, scale)
 }
 
-fn merge(model: &mut Model, adapter: &Model, scale: f64) -> Result<()> {
-    let config = Config::read(adapter)?;
-    let contents = Contents::read(adapter, &config)?;
-    model.adopt_notices(adapter.path(), adapter);
-    let vocabulary = Vocabulary::split_tie(model, &contents)?;
-    let names = Names::of(model)?;
-    let mut merger =
-        Merger { model, names, vocabulary, changed: HashSet::new(), cache: Arc::default() };
+/// Whether an adapter has been merged into the tensor `name`, or into one that it was made from.
+pub fn is_merged(model: &Model, name: &str) -> bool {
+    let steps = model.trace(&[name]).steps;
+    steps.iter().any(|step| [LORA, DORA, REPLACED, TOKENS].contains(&step.as_str()))
+}
 
-    merger.replace_wholes(&contents.wholes)?;
-    for rows in &contents.token_rows {
-        merger.replace_rows(rows).map_err(|error| error.in_tensor(&rows.source))?;
+/// The dtype to write a changed tensor in. Quantising it as it was would round most of the change away.
+pub(super) fn dtype_after(before: DType) -> Option<DType> {
+    if before.is_quantised() {
+        return Some(DType::F16);
     }
-    let changes = fit::changes(merger.model, &merger.names, &config, &contents)?;
-    let is_same_stack = |one: &Change, next: &Change| next.expert > Some(0) && one.expert.is_some();
-    for stack in changes.chunk_by(is_same_stack) {
+    Some(before).filter(|dtype| dtype.is_plain_float())
+}
+
+impl Adapter {
+    /// `base` with this adapter merged into it. A quantised base is dequantised first; of a GGUF,
+    /// only the tensors that change are, to `f16`.
+    ///
+    /// `scale` multiplies the products. Tensors that the adapter has whole are taken as they are.
+    pub fn merge_into(&self, mut base: Model, scale: f64) -> Result<Model> {
+        if quantisation(&base)?.is_some() {
+            base = dequantize(base)?;
+        }
+        merge(&mut base, self, scale).map_err(|error| error.in_file(self.source.path()))?;
+        Ok(base)
+    }
+}
+
+fn merge(model: &mut Model, adapter: &Adapter, scale: f64) -> Result<()> {
+    for (key, expected) in &adapter.expects {
+        if model.metadata().get(key) != Some(expected) {
+            return Err(misfit(format!("it is for a base whose `{key}` is {expected}")));
+        }
+    }
+    let vocabulary = Vocabulary::split_tie(model, adapter)?;
+    let names = Names::of(model)?;
+    let adapter = &fit::within(adapter, &names)?;
+    let path = adapter.source.path();
+    model.adopt_notices(path, &adapter.source);
+    let (changed, cache) = (HashSet::new(), Arc::default());
+    let mut merger = Merger { model, path, names, vocabulary, changed, cache };
+
+    let heads = merger.replace_wholes(&adapter.wholes)?;
+    merger.replace_token_rows(&adapter.token_rows)?;
+    let changes = fit::changes(merger.model, &merger.names, &adapter.pairs)?;
+    for stack in changes.chunk_by(|one, next| one.tensor == next.tensor) {
         merger.add(stack, scale).map_err(|error| error.in_tensor(&stack[0].tensor))?;
     }
-    merger.settle_vocabulary(config.keeps_tie)?;
+    merger.settle_vocabulary(adapter.keeps_tie)?;
 
-    let changed = count(merger.changed.len(), "tensor");
-    let text = format!("merged the adapter {} into {changed}", adapter.path());
+    let Merger { names, vocabulary, changed, .. } = merger;
+    let text = format!("merged the adapter {path} into {}", count(changed.len(), "tensor"));
     model.notify(Notice::note(text).with_code("adapter-merged"));
-    if scale != 1.0 && !(contents.wholes.is_empty() && contents.token_rows.is_empty()) {
-        let text = "the scale does not weigh the tensors and rows that the adapter has whole";
+    let has_magnitudes = adapter.pairs.iter().any(|pair| pair.magnitudes.is_some());
+    if scale != 1.0 && (has_magnitudes || adapter.targets().count() > adapter.pairs.len()) {
+        let text =
+            "the scale does not weigh the tensors, rows and magnitudes that the adapter has whole";
         model.notify(Notice::note(text).with_code("adapter-scale-partial"));
     }
-    vocabulary::take_tokenizer(model, adapter)
+    head::describe(model, adapter, &names, &heads)?;
+    // An adapter with a runtime's names lies among that runtime's files, which are not its own.
+    if adapter.runtime.is_none() {
+        tokenizer::take(model, &adapter.source, vocabulary.rows(model))?;
+    }
+    Ok(())
 }
 
 struct Merger<'a> {
     model: &'a mut Model,
+    /// The adapter's.
+    path: &'a str,
     names: Names,
     vocabulary: Vocabulary,
     /// The tensors that were changed, and not along with one that they are tied to.
@@ -72,52 +108,55 @@ struct Merger<'a> {
 }
 
 impl Merger<'_> {
-    fn replace_wholes(&mut self, wholes: &[Whole]) -> Result<()> {
+    /// Returns those of the tensors that the base's config does not describe.
+    fn replace_wholes(&mut self, wholes: &[Whole]) -> Result<Vec<NewHead>> {
         // What was not trained as a copy is both sides of a tie, so it goes under the copies.
         let (copies, originals): (Vec<_>, Vec<_>) = wholes.iter().partition(|whole| whole.is_copy);
         self.part_if_saved_apart(&originals)?;
-        let mut new_heads = Vec::new();
+        let earlier = self.model.clone();
+        let (mut heads, mut overwritten) = (Vec::new(), Vec::new());
         for whole in originals.into_iter().chain(copies) {
-            let old = match self.names.find(&whole.name)? {
-                Some(name) => Some((name.to_owned(), self.model.tensors.tensor(name)?)),
-                None => None,
-            };
             let shape = whole.tensor.shape();
-            // A head for a new task is the one thing that the base need not have.
-            let is_head = whole.is_copy && !whole.name.split('.').any(is_number);
-            match old {
-                Some((name, old)) if self.can_replace(&name, old.shape(), shape) => {
-                    self.replace(&name, whole)?;
-                    if !whole.is_copy {
-                        self.share(&name)?;
-                    }
+            let Some(name) = self.names.find(&whole.name)?.map(str::to_owned) else {
+                if !whole.is_head() {
+                    return Err(misfit(format!("the base has no `{}`", whole.name)));
                 }
-                Some((name, _)) if is_head && !self.vocabulary.spans(&name, &[]) => {
-                    self.replace(&name, whole)?;
-                    new_heads.push(name);
+                self.replace(&whole.name, whole)?;
+                heads.push(NewHead { name: whole.name.clone(), is_added: true });
+                continue;
+            };
+
+            let old = self.model.tensor(&name)?;
+            if is_merged(&earlier, &name) && !is_untrained(&whole.tensor, &old)? {
+                // peft saves the frozen embedding beside its pair, which is not to undo the last adapter's.
+                if is_as_it_was_read(&earlier, &name, &whole.tensor)? {
+                    continue;
                 }
-                None if is_head => {
-                    self.replace(&whole.name, whole)?;
-                    new_heads.push(whole.name.clone());
+                overwritten.push(name.clone());
+            }
+            if self.can_replace(&name, old.shape(), shape) {
+                self.replace(&name, whole)?;
+                if !whole.is_copy {
+                    self.share(&name)?;
                 }
-                Some((name, old)) => {
-                    let old = old.shape();
-                    return Err(misfit(format!(
-                        "its `{name}` is {shape:?}, and the base's {old:?}"
-                    )));
-                }
-                None => return Err(misfit(format!("the base has no `{}`", whole.name))),
+            } else if whole.is_head() && !self.vocabulary.spans(&name, &[]) {
+                self.replace(&name, whole)?;
+                heads.push(NewHead { name, is_added: false });
+            } else {
+                let old = old.shape();
+                return Err(misfit(format!("its `{name}` is {shape:?}, and the base's {old:?}")));
             }
         }
-        if !new_heads.is_empty() {
-            let text = format!(
-                "the adapter brings {}, which the base's config does not describe; load the result \
-                 with the class and the labels that it was trained with",
-                folded_list(new_heads)
+        if !overwritten.is_empty() {
+            let message = format!(
+                "{} replaces {}, so what an earlier adapter changed there is lost, unless this one \
+                 was trained on top of that",
+                self.path,
+                folded_list(overwritten)
             );
-            self.model.notify(Notice::warning(text).with_code("adapter-new-head"));
+            self.model.notify(Notice::incomplete(message).with_code("adapter-overwrites"));
         }
-        Ok(())
+        Ok(heads)
     }
 
     /// Both sides of a tie may be saved. If they differ, the trainer had untied them.
@@ -131,7 +170,7 @@ impl Merger<'_> {
             }
         }
         if let [(_, one), (_, other)] = sides[..]
-            && !super::are_equal(one, other)?
+            && !are_equal(one, other)?
         {
             self.changed.extend(sides.into_iter().map(|(name, _)| name));
         }
@@ -146,16 +185,30 @@ impl Merger<'_> {
     fn replace(&mut self, name: &str, whole: &Whole) -> Result<()> {
         let sources = std::slice::from_ref(&whole.source);
         if whole.tensor.dtype().is_float() {
-            self.set(name, &whole.tensor)?;
+            let dtype = self.model.dtype_of(name).and_then(dtype_after);
+            let values = finite(&whole.tensor, self.path, &whole.source)?;
+            self.model.set(name, values, dtype.unwrap_or(whole.tensor.dtype()));
         } else {
             self.model.tensors.set(name, whole.tensor.clone());
-            self.changed.insert(name.to_owned());
         }
-        self.model.record(name, sources, "from the adapter");
+        self.changed.insert(name.to_owned());
+        self.model.record(name, sources, REPLACED);
         Ok(())
     }
 
-    fn replace_rows(&mut self, trained: &TokenRows) -> Result<()> {
+    fn replace_token_rows(&mut self, all: &[TokenRows]) -> Result<()> {
+        let mut names = Vec::new();
+        for rows in all {
+            names.push(self.replace_rows(rows).map_err(|error| error.in_tensor(&rows.source))?);
+        }
+        match &self.vocabulary.tie {
+            Some(tie) if names.contains(&tie.embedding) => self.share(&tie.embedding.clone()),
+            _ => Ok(()),
+        }
+    }
+
+    /// Returns the name of the tensor that has the rows.
+    fn replace_rows(&mut self, trained: &TokenRows) -> Result<String> {
         let name = self.names.require(&format!("{}.weight", trained.module))?.to_owned();
         let (table, rows) = (self.values(&name)?, trained.rows.cast(DType::F32)?);
         let [size, width] = matrix_shape(&table)?;
@@ -171,9 +224,8 @@ impl Merger<'_> {
         }
         pieces.push(table.slice(0, next..size)?);
         self.set(&name, &Tensor::concat(&pieces, 0)?)?;
-        self.model.record(&name, &[&name, &trained.source], "trained tokens");
-        // peft gives a tied head the same rows.
-        self.share(&name)
+        self.model.record(&name, &[&name, &trained.source], TOKENS);
+        Ok(name)
     }
 
     /// Adds the changes to one tensor: one for a matrix, or one for each expert of a stack.
@@ -188,6 +240,9 @@ impl Merger<'_> {
                 None => old.reshape(&shape)?,
             };
             let (factors, scale) = ([&change.left, &change.right], change.scale * weight);
+            if !(scale as f32).is_finite() {
+                return Err(Error::invalid(format!("an adapter cannot be weighed by {scale}")));
+            }
             let mut sum = add_product(&matrix, factors, scale as f32, &self.cache)?;
             if let Some((axis, lengths)) = &change.magnitudes {
                 sum = normalise(&sum, *axis, lengths)?;
@@ -200,7 +255,7 @@ impl Merger<'_> {
         };
         self.set(name, &new.reshape(old.shape())?)?;
         let sources = [std::slice::from_ref(name), &first.sources].concat();
-        let step = if first.magnitudes.is_some() { "merge DoRA" } else { "merge LoRA" };
+        let step = if first.magnitudes.is_some() { DORA } else { LORA };
         self.model.record(name, &sources, step);
 
         if let Some((name, bias)) = &first.bias {
@@ -254,7 +309,7 @@ impl Merger<'_> {
     /// A tensor of the model, to compute with.
     fn values(&self, name: &str) -> Result<Tensor> {
         let tensor = self.model.tensors.tensor(name)?;
-        if !tensor.dtype().is_float() {
+        if !tensor.dtype().is_real() {
             let message = format!("the base's `{name}` is {}, and has no scales", tensor.dtype());
             return Err(Error::unsupported(message).with_help("give the base's whole folder"));
         }
@@ -263,15 +318,20 @@ impl Merger<'_> {
 
     /// Puts `values` in the model, to be written in the dtype of the tensor that they replace.
     fn set(&mut self, name: &str, values: &Tensor) -> Result<()> {
-        let old = self.model.dtype_of(name).filter(|dtype| dtype.is_plain_float());
-        let dtype = old.unwrap_or(values.dtype());
-        let values = if values.dtype() == dtype { values.clone() } else { values.widened()? };
-        self.model.set(name, values, dtype);
+        let dtype = self.model.dtype_of(name).and_then(dtype_after);
+        self.model.set(name, values.clone(), dtype.unwrap_or(values.dtype()));
         self.changed.insert(name.to_owned());
         Ok(())
     }
 }
 
-fn is_number(part: &str) -> bool {
-    part.parse::<usize>().is_ok()
+/// Whether `saved` is what the tensor `name` was in the model's file, before any step.
+fn is_as_it_was_read(model: &Model, name: &str, saved: &Tensor) -> Result<bool> {
+    let sources = model.trace(&[name]).sources;
+    for name in [name].into_iter().chain(sources.first().map(String::as_str)) {
+        if let Some(original) = model.checkpoint().tensors.get(name) {
+            return is_untrained(saved, &original);
+        }
+    }
+    Ok(false)
 }

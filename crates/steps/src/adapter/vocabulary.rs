@@ -1,16 +1,15 @@
-//! The embedding and the head: their tie, their size, and the tokenizer that goes with them.
+//! The embedding and the head: their tie and their size.
 //!
 //! Where the two are one tensor, an adapter on the embedding still leaves the head as it was, and
 //! the other way round. No tied model computes that. So the head is made a tensor of its own before
 //! the merge, and is tied again afterwards only if both took the same change.
 
 use serde_json::{Value as Json, json};
-use tensorferry_store::text::list;
-use tensorferry_store::{Error, Folder, Notice, Result, TensorStore};
+use tensorferry_store::{Error, Model, Notice, Result, Tensor, TensorStore};
 
-use super::contents::Contents;
+use super::compare::{are_equal, are_near};
 use super::names::misfit;
-use tensorferry_store::Model;
+use super::{Adapter, settings};
 
 /// What the modules are called, the likeliest first.
 const EMBEDDINGS: [&str; 8] = [
@@ -25,26 +24,8 @@ const EMBEDDINGS: [&str; 8] = [
 ];
 const HEADS: [&str; 4] = ["lm_head", "embed_out", "proj_out", "decoder"];
 
-/// The files that hold a vocabulary. A tokenizer may have it in several.
-const VOCABULARY_FILES: [&str; 9] = [
-    "tokenizer.json",
-    "tokenizer.model",
-    "spiece.model",
-    "sentencepiece.bpe.model",
-    "spm.model",
-    "tekken.json",
-    "vocab.json",
-    "vocab.txt",
-    "merges.txt",
-];
-/// The files that add to a vocabulary or override it, and so cannot be mixed with another's.
-const TOKENIZER_SETTINGS: [&str; 5] = [
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "chat_template.jinja",
-    "chat_template.json",
-];
+/// How far apart two quantisations of one tensor may be, as a share of its length.
+const QUANTISED_APART: f64 = 0.4;
 
 /// The tensors of a base that have a row for each token.
 #[derive(Default)]
@@ -65,44 +46,64 @@ pub(super) struct Tie {
 }
 
 impl Vocabulary {
-    /// Finds the tensors, and gives a head that is tied a name in `base`.
-    pub(super) fn split_tie(base: &mut Model, contents: &Contents) -> Result<Self> {
+    /// Finds the tensors. If the adapter may change them, it gives a tied head a name in `base`.
+    pub(super) fn split_tie(base: &mut Model, adapter: &Adapter) -> Result<Self> {
         let config = base.config()?.cloned().unwrap_or_default();
-        let is_weight_of =
-            |name: &str, module: &str| name.rsplit('.').take(2).eq(["weight", module]);
-        let find = |modules: &[&str], rows: Option<u64>| {
-            modules.iter().find_map(|module| {
-                base.tensors.iter().find(|(name, tensor)| {
-                    is_weight_of(name, module)
-                        && matches!(tensor.shape(), [n, _] if rows.is_none_or(|r| r == *n as u64))
-                })
-            })
-        };
-        let stated_size = setting(&config, "vocab_size").as_u64();
-        let Some((embedding, table)) = find(&EMBEDDINGS, stated_size).or(find(&EMBEDDINGS, None))
-        else {
+        let stated_size = settings::get(&config, "vocab_size").as_u64();
+        let says_tied = settings::get(&config, "tie_word_embeddings").as_bool();
+        let embedding = find(base, &EMBEDDINGS, stated_size).or(find(base, &EMBEDDINGS, None));
+        let Some((embedding, table)) = embedding else {
+            if says_tied == Some(true) && changes_any(adapter, &["lm_head"]) {
+                let error = Error::unsupported("the base has only the head of its tied embedding");
+                return Err(error.with_help("save the base again with transformers"));
+            }
             return Ok(Self::default());
         };
-        let (embedding, table, size) = (embedding.to_owned(), table.clone(), table.shape()[0]);
-        let stored = find(&HEADS, Some(size as u64)).map(|(name, _)| name.to_owned());
-
-        // The default is to tie, so a config may be silent; then a missing head tells.
-        let is_tied = setting(&config, "tie_word_embeddings").as_bool().unwrap_or(stored.is_none());
+        let size = table.shape()[0];
         let mut vocabulary = Self { size, tensors: vec![embedding.clone()], tie: None };
-        let head = match &stored {
-            Some(head) => head.clone(),
-            None if is_tied && has_head(&config, contents) => head_beside(&embedding),
+        if !changes_any(adapter, &EMBEDDINGS) && !changes_any(adapter, &HEADS) {
+            return Ok(vocabulary);
+        }
+
+        // The default is to tie, so a config may be silent. One that a recipe made knows no better
+        // than its tensors.
+        let may_be_tied = says_tied != Some(false) || !base.recipes.is_empty();
+        let stored = find(base, &HEADS, Some(size as u64));
+        let (head, is_tied) = match &stored {
+            // transformers does not tie a head that has values of its own, whatever the config says.
+            Some((head, own)) => (head.clone(), may_be_tied && are_equal(&table, own)?),
+            None if says_tied != Some(false) && has_head(&config, adapter) => {
+                let head = head_beside(&embedding);
+                base.set(&head, table.clone(), base.dtype_of(&embedding).unwrap_or(table.dtype()));
+                base.set_origin(&head, base.trace(&[&embedding]));
+                (head, true)
+            }
             None => return Ok(vocabulary),
         };
-        if stored.is_none() {
-            let dtype = base.dtype_of(&embedding).unwrap_or(table.dtype());
-            base.set(&head, table, dtype);
+        if let Some((_, own)) = stored.as_ref().filter(|_| !is_tied) {
+            if says_tied == Some(true) {
+                settings::set(base, "tie_word_embeddings", json!(false))?;
+            }
+            if adapter.token_rows.len() == 1
+                && own.dtype() != table.dtype()
+                && own.dtype().is_quantised()
+                && are_near(&table, own, QUANTISED_APART)?
+            {
+                let message = "the base's head may be a quantised copy of its embedding, which \
+                               would need the trained tokens too; merge into the unquantised base";
+                base.notify(Notice::inexact(message).with_code("adapter-tie-unknown"));
+            }
         }
         vocabulary.tensors.push(head.clone());
         if is_tied {
             vocabulary.tie = Some(Tie { embedding, head, is_stored: stored.is_some() });
         }
         Ok(vocabulary)
+    }
+
+    /// The number of tokens that `model` has rows for, if it has an embedding.
+    pub(super) fn rows(&self, model: &Model) -> Option<usize> {
+        Some(model.get(self.tensors.first()?)?.shape()[0])
     }
 
     pub(super) fn is_tied(&self, name: &str) -> bool {
@@ -127,7 +128,7 @@ impl Vocabulary {
             return Err(misfit(format!("`{embedding}` would have {size} rows, `{head}` {other}")));
         }
         if size != self.size {
-            set(model, "vocab_size", json!(size))?;
+            settings::set(model, "vocab_size", json!(size))?;
             let text = format!("the adapter changes the vocabulary from {} to {size}", self.size);
             model.notify(Notice::note(text).with_code("vocabulary-resized"));
         }
@@ -140,8 +141,11 @@ impl Tie {
     pub(super) fn join(&self, model: &mut Model, changed: &str) -> Result<()> {
         let tensor = model.tensors.tensor(changed)?;
         let dtype = model.dtype_of(changed).unwrap_or(tensor.dtype());
-        model.set(&self.embedding, tensor.clone(), dtype);
-        model.set(&self.head, tensor, dtype);
+        let origin = model.trace(&[changed]);
+        for name in [&self.embedding, &self.head] {
+            model.set(name, tensor.clone(), dtype);
+            model.set_origin(name, origin.clone());
+        }
         Ok(())
     }
 
@@ -161,7 +165,7 @@ impl Tie {
             return Err(Error::unsupported(message)
                 .with_help("an encoder-decoder cannot be untied; use the adapter unmerged"));
         }
-        set(model, "tie_word_embeddings", json!(false))?;
+        settings::set(model, "tie_word_embeddings", json!(false))?;
         let text =
             format!("the adapter changes `{embedding}` and `{head}` apart, so they are untied");
         model.notify(Notice::note(text).with_code("adapter-unties"));
@@ -169,61 +173,36 @@ impl Tie {
     }
 }
 
+/// The weight of the first of `modules` that the base has, with this many `rows` if they are given.
+fn find(base: &Model, modules: &[&str], rows: Option<u64>) -> Option<(String, Tensor)> {
+    for module in modules {
+        for (name, tensor) in &base.tensors {
+            if name.rsplit('.').take(2).eq(["weight", module])
+                && matches!(tensor.shape(), [n, _] if rows.is_none_or(|rows| rows == *n as u64))
+            {
+                return Some((name.to_owned(), tensor.clone()));
+            }
+        }
+    }
+    None
+}
+
+/// Whether the adapter changes a module that has one of these names.
+fn changes_any(adapter: &Adapter, modules: &[&str]) -> bool {
+    adapter.targets().any(|name| {
+        let module = name.strip_suffix(".weight").unwrap_or(name);
+        modules.contains(&module.rsplit('.').next().unwrap_or_default())
+    })
+}
+
 /// Whether the model predicts tokens through an `lm_head`, which an encoder does not.
-fn has_head(config: &Json, contents: &Contents) -> bool {
+fn has_head(config: &Json, adapter: &Adapter) -> bool {
     let class = config["architectures"][0].as_str().unwrap_or_default();
-    let modules = contents.pairs.iter().map(|pair| &pair.module);
-    let mut named = modules.chain(contents.wholes.iter().map(|whole| &whole.name));
     ["CausalLM", "LMHead", "ConditionalGeneration"].iter().any(|kind| class.contains(kind))
-        || named.any(|name| name.ends_with("lm_head") || name.ends_with("lm_head.weight"))
+        || changes_any(adapter, &["lm_head"])
 }
 
 fn head_beside(embedding: &str) -> String {
     let start = if embedding.starts_with("language_model.") { "language_model." } else { "" };
     format!("{start}lm_head.weight")
-}
-
-/// A setting of the language model, which a multimodal config has one level down.
-fn setting<'a>(config: &'a Json, key: &str) -> &'a Json {
-    config["text_config"].get(key).unwrap_or(&config[key])
-}
-
-fn set(model: &mut Model, key: &str, value: Json) -> Result<()> {
-    model.edit_config(|config| {
-        let Json::Object(config) = config else { return };
-        let mut is_nested = false;
-        if let Some(Json::Object(text)) = config.get_mut("text_config") {
-            text.insert(key.to_owned(), value.clone());
-            is_nested = true;
-        }
-        // transformers reads the tie at the top, where its default would tie them again.
-        if !is_nested || config.contains_key(key) || value.is_boolean() {
-            config.insert(key.to_owned(), value);
-        }
-    })
-}
-
-/// Gives the model the tokenizer that the adapter was trained with, if that was saved.
-pub(super) fn take_tokenizer(model: &mut Model, adapter: &Model) -> Result<()> {
-    let present = adapter.files.list("")?;
-    let has = |name: &str| present.iter().any(|other| other == name);
-    let taken: Vec<_> =
-        VOCABULARY_FILES.into_iter().chain(TOKENIZER_SETTINGS).filter(|name| has(name)).collect();
-    if taken.is_empty() {
-        return Ok(());
-    }
-    if VOCABULARY_FILES.iter().any(|name| has(name)) {
-        // The base's `tokenizer.json` has added tokens too, and would be read first.
-        model.files.remove("tokenizer.json");
-        if has("tokenizer_config.json") {
-            TOKENIZER_SETTINGS.iter().for_each(|name| model.files.remove(*name));
-        }
-    }
-    let folder: &dyn Folder = &adapter.files;
-    for name in &taken {
-        model.files.replace(*name, folder.require(name)?);
-    }
-    let text = format!("the tokenizer is the adapter's: {}", list(taken));
-    model.notify(Notice::note(text).with_code("adapter-tokenizer"));
-    Ok(())
 }

@@ -16,6 +16,8 @@ const LANES: usize = 16;
 const ROWS: usize = 4;
 /// What [`PanelCache`] keeps besides the newest entry.
 const CACHED_BYTES: usize = 4 << 20;
+/// It is searched for each tile, so small matrices must not fill those bytes by the thousand.
+const CACHED_ENTRIES: usize = 64;
 
 /// Sixteen columns of one row of `R`. Each panel has one of these for each row.
 #[derive(Clone, Copy)]
@@ -62,7 +64,7 @@ impl PanelCache {
         }
         // The last one stays whatever its size, as other threads may be finishing its tiles.
         let mut bytes: usize = entries.iter().map(|entry| size_of_val(&entry.panels[..])).sum();
-        while bytes > CACHED_BYTES && entries.len() > 1 {
+        while (bytes > CACHED_BYTES && entries.len() > 1) || entries.len() > CACHED_ENTRIES {
             bytes -= size_of_val(&entries[0].panels[..]);
             entries.pop_front();
         }

@@ -6,6 +6,8 @@
 //! A value's bits depend on nothing but the inputs: every sum has a fixed order, whatever the tile,
 //! and no multiplication is fused with an addition, which not every processor can do.
 
+mod finite;
+mod held;
 mod low_rank;
 mod normalise;
 mod pick;
@@ -16,6 +18,8 @@ use std::ops::Range;
 
 use tensorferry_store::{Error, Result, Tensor};
 
+pub(crate) use finite::finite;
+pub(crate) use held::Held;
 pub(crate) use low_rank::{PanelCache, add_product};
 pub(crate) use normalise::normalise;
 pub(crate) use pick::{Pick, Picks, pick_rows};

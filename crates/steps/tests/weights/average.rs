@@ -1,9 +1,9 @@
 use serde_json::json;
 use tensorferry_steps::average;
 use tensorferry_store::DType::{BF16, F32};
-use tensorferry_store::{Model, Tensor, TensorStore};
+use tensorferry_store::{Flaw, Model, Tensor, TensorStore};
 
-use crate::{assert_refused, floats, model, noise, values};
+use crate::{assert_refused, flaws, floats, model, noise, values};
 
 fn checkpoint(weight: f32, steps: i64) -> Model {
     let weight = floats(&[weight, 0.1, f32::MAX], &[3]);
@@ -34,4 +34,14 @@ fn names_and_shapes_must_agree_and_the_first_gives_the_dtype() {
     assert_refused(average(vec![one("w", F32, 3), one("v", F32, 3)]), "lacks w");
     assert_refused(average(vec![one("w", F32, 3), checkpoint(1.0, 7)]), "tied");
     assert_refused(average(vec![one("w", F32, 3), one("w", F32, 4)]), "f32 [4]");
+}
+
+#[test]
+fn a_mean_of_adapters_matrices_is_a_flaw() {
+    for name in ["fc.lora_A.weight", "fc.lora_down.weight", "blk.0.fc.weight.lora_b"] {
+        let one = |value| model(json!({}), &[(name, floats(&[value], &[1, 1]))]);
+        let mean = average(vec![one(1.0), one(-1.0)]).unwrap();
+        assert_eq!(flaws(&mean), [(Flaw::Inexact, "mean-of-adapters")]);
+        assert_eq!(flaws(&average(vec![one(1.0), one(1.0)]).unwrap()), []);
+    }
 }

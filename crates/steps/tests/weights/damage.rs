@@ -3,7 +3,7 @@
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
 use proptest::test_runner::RngSeed;
-use tensorferry_steps::{dequantize, low_rank_changes, merge_adapter};
+use tensorferry_steps::{Adapter, dequantize, merge_adapter};
 use tensorferry_store::DType::*;
 use tensorferry_store::{DType, Model, Tensor};
 
@@ -63,7 +63,7 @@ proptest! {
             let (mut bad_base, mut bad_adapter) = (base.clone(), adapter.clone());
             damage(&mut bad_base, which, dtype, shape.as_deref());
             damage(&mut bad_adapter, which, dtype, shape.as_deref());
-            let _ = low_rank_changes(&base, &bad_adapter);
+            let _ = Adapter::read(&bad_adapter).and_then(|adapter| adapter.products(&base));
             read_all(merge_adapter(base, &bad_adapter, 1.0));
             read_all(merge_adapter(bad_base, &adapter, 1.0));
         }

@@ -1,5 +1,5 @@
 use serde_json::json;
-use tensorferry_steps::{Factors, follow, low_rank_changes, merge_adapter};
+use tensorferry_steps::adapter::{Adapter, Factors, follow, merge_adapter};
 use tensorferry_store::DType::F32;
 use tensorferry_store::{Model, Result, Tensor, TensorMap, TensorStore};
 
@@ -32,7 +32,7 @@ fn followed(conversion: Conversion) -> Result<Vec<Factors>> {
         converted.insert("out", run(conversion, tensors)?)?;
         Ok(converted)
     };
-    let changes = low_rank_changes(&base, &adapter)?.changes;
+    let changes = Adapter::read(&adapter)?.products(&base)?;
     follow(&base.tensors, &changes, convert, |rank| 1.0 / rank as f64)
 }
 

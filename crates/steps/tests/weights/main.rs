@@ -1,6 +1,7 @@
 //! Unpacking, merging and averaging, on models made in memory. The interop tests hold the same
 //! steps to the libraries whose files they read.
 
+mod adapter_files;
 mod adapters;
 mod average;
 mod damage;
@@ -8,7 +9,9 @@ mod follow;
 mod quantised;
 
 use serde_json::Value as Json;
-use tensorferry_store::{Checkpoint, DType, Files, Model, Result, Tensor, TensorMap, TensorStore};
+use tensorferry_store::{
+    Checkpoint, DType, Files, Flaw, Model, Result, Tensor, TensorMap, TensorStore,
+};
 
 /// A model whose one file is `file`.
 fn model_with(file: &str, json: &Json, tensors: &[(&str, Tensor)]) -> Model {
@@ -48,6 +51,11 @@ fn values(model: &Model, name: &str) -> Vec<f32> {
 
 fn names(model: &Model) -> Vec<&str> {
     model.tensors.names().collect()
+}
+
+/// The model's flaws, each with its code.
+fn flaws(model: &Model) -> Vec<(Flaw, &str)> {
+    model.notices.iter().filter_map(|notice| Some((notice.flaw()?, notice.code()))).collect()
 }
 
 #[track_caller]

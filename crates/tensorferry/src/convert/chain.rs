@@ -8,6 +8,7 @@
 //! declares, and the last takes whatever no other did, so that it refuses a mistyped one.
 
 use tensorferry_remap::{Input, InputKind, Plan};
+use tensorferry_steps::Adapter;
 use tensorferry_store::Folder;
 use tensorferry_target::{Request, Target};
 
@@ -25,12 +26,15 @@ pub(super) struct Chain<'a> {
     pub(super) adapter: Option<&'a Model>,
     /// Whether the output can hold a whole model: its config and tokenizer too.
     pub(super) wants_whole_model: bool,
+    /// The adapters that fit only after the next recipe, which is a reverse one.
+    pub(super) unmerged: Vec<Adapter>,
     done: Vec<Recipe>,
 }
 
 impl<'a> Chain<'a> {
     pub(super) fn new(job: &'a Job<'a>, target: &'a dyn Target, request: Request) -> Self {
-        Self { job, target, request, adapter: None, wants_whole_model: false, done: Vec::new() }
+        let (unmerged, done) = (Vec::new(), Vec::new());
+        Self { job, target, request, adapter: None, wants_whole_model: false, unmerged, done }
     }
 
     /// Whether the first recipe to see the model is a built-in one that is chosen for it.
@@ -73,7 +77,7 @@ impl<'a> Chain<'a> {
     }
 
     /// The recipe out of another runtime's layout, if the model has one and the output needs that.
-    fn reverse_recipe(&self, model: &Model) -> Result<Option<Recipe>> {
+    pub(super) fn reverse_recipe(&self, model: &Model) -> Result<Option<Recipe>> {
         let is_wanted =
             self.wants_whole_model || self.job.options.reverse || self.target.needs_architecture();
         if !is_wanted || self.target.has_layout_of(model) {
@@ -113,7 +117,11 @@ impl<'a> Chain<'a> {
                 inputs = inputs.set(name, value);
             }
         }
-        let plan = recipe.run(&inputs, &self.job.options.builtins)?;
+        let mut plan = recipe.run(&inputs, &self.job.options.builtins)?;
+        for adapter in std::mem::take(&mut self.unmerged) {
+            plan.outputs[0] =
+                adapter.merge_into(plan.outputs[0].clone(), self.request.lora_scale)?;
+        }
         self.done.push(recipe.clone());
         Ok(plan)
     }
@@ -174,7 +182,7 @@ impl<'a> Chain<'a> {
 }
 
 /// The runtime whose own layout the model has, if it has not that of transformers.
-fn runtime_of(model: &Model) -> Option<&'static dyn Target> {
+pub(super) fn runtime_of(model: &Model) -> Option<&'static dyn Target> {
     targets::ALL.iter().copied().find(|target| target.has_layout_of(model))
 }
 

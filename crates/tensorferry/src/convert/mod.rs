@@ -10,6 +10,7 @@
 //!
 //! Then the [`Writer`] carries the plan out.
 
+mod adapters;
 mod audit;
 mod carried;
 mod chain;
@@ -162,6 +163,7 @@ fn plan_model(
     }
 
     let prepared = prepare(model, &mut chain)?;
+    adapters::check_destination(&prepared, &chain, destination)?;
     for request in requests {
         let mut chain = chain.clone();
         chain.request = request;
@@ -199,6 +201,6 @@ fn as_adapter(input: &Model, chain: &Chain<'_>) -> Result<Option<Model>> {
             Err(_) => Err(Error::invalid("the recipe makes several models of the base")
                 .in_file(path.display())),
         };
-    let adapter = options.filter.apply(input.clone())?;
+    let adapter = tensorferry_steps::Adapter::read(&options.filter.apply(input.clone())?)?;
     chain.target.adapter(&adapter, &base, &remap, &chain.request).map(Some)
 }

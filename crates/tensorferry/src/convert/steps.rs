@@ -2,25 +2,25 @@
 //!
 //! The arithmetic is in `tensorferry_steps`. This module has the order, and what each step is asked.
 
-use std::path::PathBuf;
-
 use tensorferry_remap::InputKind;
 use tensorferry_steps as steps;
 use tensorferry_store::Folder;
 
+use super::adapters;
 use super::chain::Chain;
 use crate::{Model, Recipe, Result};
 
 /// Takes a model and gives one. It does nothing unless the options or the model call for it.
 type Step = fn(Model, &mut Chain<'_>) -> Result<Model>;
 
-const STEPS: [Step; 8] = [
+const STEPS: [Step; 9] = [
     keep_values,
     use_given_config,
     average,
+    adapters::merge_wrapped,
     leave_metas_layout,
     dequantize,
-    merge_adapters,
+    adapters::merge,
     dequantize_for_target,
     filter,
 ];
@@ -97,22 +97,10 @@ fn dequantize(model: Model, chain: &mut Chain<'_>) -> Result<Model> {
     if chain.job.options.dequantize { steps::dequantize(model) } else { Ok(model) }
 }
 
-fn merge_adapters(mut model: Model, chain: &mut Chain<'_>) -> Result<Model> {
-    let options = chain.job.options;
-    for adapter in chain.adapter.into_iter().chain(&open_all(&options.lora, chain)?) {
-        model = steps::merge_adapter(model, adapter, options.lora_scale)?;
-    }
-    Ok(model)
-}
-
 fn dequantize_for_target(model: Model, chain: &mut Chain<'_>) -> Result<Model> {
     chain.target.dequantize(model, &chain.request)
 }
 
 fn filter(model: Model, chain: &mut Chain<'_>) -> Result<Model> {
     chain.job.options.filter.apply(model)
-}
-
-fn open_all(paths: &[PathBuf], chain: &Chain<'_>) -> Result<Vec<Model>> {
-    paths.iter().map(|path| chain.job.opener.open(path)).collect()
 }

@@ -1,5 +1,6 @@
 //! Opening whatever a path or an address holds.
 
+mod adapter;
 mod diagnose;
 pub(crate) mod folder;
 mod location;
@@ -119,6 +120,9 @@ impl Opener {
     fn read(&self, location: &Location) -> Result<Option<(Checkpoint, bool)>> {
         let folder = &*location.folder;
         let Some((name, source)) = &location.file else {
+            if let Some(adapter) = adapter::read(folder, &self.options)? {
+                return Ok(Some((adapter, true)));
+            }
             if let Some(joined) = training::read(folder, &self.options)? {
                 return Ok(Some((joined, true)));
             }
@@ -136,6 +140,7 @@ impl Opener {
             );
             checkpoint.notices.push(Notice::warning(message).with_code("one-shard"));
         }
+        checkpoint.notices.extend(adapter::alone(folder, name)?);
         training::warn_if_alone(folder, name, &mut checkpoint, &self.options.limits);
         Ok(Some((checkpoint, is_index)))
     }

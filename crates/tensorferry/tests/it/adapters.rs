@@ -6,7 +6,7 @@ use tensorferry::{
     TensorStore,
 };
 
-use crate::{Scratch, model, values};
+use crate::{Scratch, has_code, model, values};
 
 /// The sample as `base`, and an `adapter` on its q and k, whose rows the recipe permutes.
 pub(crate) fn base_and_adapter() -> Scratch {
@@ -85,6 +85,107 @@ fn what_means_nothing_for_a_gguf_adapter_is_refused() {
     let gguf = scratch.path("base.gguf");
     assert!(refusal(&|options| options.base = Some(gguf.clone())).contains("no recipe"));
     assert_eq!(scratch.list(""), ["adapter", "base", "base.gguf"]);
+}
+
+/// Adds tensors to the adapter, from lines as `model` takes them.
+pub(crate) fn add_to_adapter(scratch: &Scratch, lines: &str) {
+    let mut tensors = scratch.open("adapter").tensors;
+    for (name, tensor) in &model(2, lines) {
+        tensors.set(&format!("base_model.model.{name}"), tensor.clone());
+    }
+    scratch.save(&tensors, "adapter/adapter_model.safetensors");
+}
+
+pub(crate) fn edit_json(scratch: &Scratch, name: &str, edit: impl FnOnce(&mut serde_json::Value)) {
+    let mut json = scratch.json(name);
+    edit(&mut json);
+    scratch.write(name, json.to_string());
+}
+
+#[test]
+fn a_gguf_adapter_without_its_tower_is_incomplete_if_that_was_trained() {
+    let scratch = base_and_adapter();
+    let mut base = scratch.open("base").tensors;
+    base.insert("visual.fc.weight", Tensor::full(1f32, &[4, 4]).unwrap()).unwrap();
+    scratch.save(&base, "base/model.safetensors");
+    add_to_adapter(&scratch, "visual.fc.lora_A.weight 2 4, visual.fc.lora_B.weight 4 2");
+    assert!(write_adapter(&scratch, |_| ()).unwrap_err().message().contains("visual.fc.weight"));
+    let report = write_adapter(&scratch, |options| options.allow_incomplete = true).unwrap();
+    assert_eq!(report.dropped.len(), 2);
+
+    let mut untrained = scratch.open("adapter").tensors;
+    untrained.set("base_model.model.visual.fc.lora_B.weight", Tensor::full(0f32, &[4, 2]).unwrap());
+    scratch.save(&untrained, "adapter/adapter_model.safetensors");
+    assert_eq!(write_adapter(&scratch, |_| ()).unwrap().tensor_count(), 8);
+}
+
+#[test]
+fn a_gguf_adapter_is_incomplete_without_a_template_of_its_own() {
+    let scratch = base_and_adapter();
+    for name in ["tokenizer.json", "tokenizer_config.json"] {
+        scratch
+            .write(&format!("adapter/{name}"), scratch.json(&format!("base/{name}")).to_string());
+    }
+    assert_eq!(write_adapter(&scratch, |_| ()).unwrap().notices, []);
+    scratch.write("adapter/chat_template.jinja", "new");
+    let error = write_adapter(&scratch, |_| ()).unwrap_err();
+    assert!(error.message().contains("another tokenizer.chat_template"), "{error}");
+}
+
+#[test]
+fn an_adapter_in_a_models_folder_is_merged_or_left_as_the_user_says() {
+    let scratch = base_and_adapter();
+    let merge = |input, output, adapter: &str| {
+        scratch.convert(input, output, |options| options.lora = vec![scratch.path(adapter)])
+    };
+    merge("base", "wanted/", "adapter").unwrap();
+    assert!(merge("base", "adapter/", "adapter").unwrap_err().message().contains("once more"));
+    assert!(merge("base", "adapter/model.safetensors", "adapter").is_err());
+
+    for name in scratch.list("adapter") {
+        std::fs::copy(scratch.path("adapter").join(&name), scratch.path("base").join(&name))
+            .unwrap();
+    }
+    let error = scratch.convert("base", "out/", |_| ()).unwrap_err();
+    assert!(
+        ["`options.lora = ", "`options.allow_incomplete`"]
+            .iter()
+            .all(|it| error.message().contains(it))
+    );
+    scratch.convert("base", "bare/", |options| options.allow_incomplete = true).unwrap();
+    let q = |folder| values(&scratch.open(folder), "model.layers.0.self_attn.q_proj.weight");
+    assert!(q("bare") == q("base") && q("bare") != q("wanted"));
+    for adapter in ["base", "base/adapter_model.safetensors", "adapter"] {
+        merge("base", "out/", adapter).unwrap();
+        assert_eq!(q("out"), q("wanted"));
+        assert_eq!(
+            [scratch.list("out"), scratch.list("bare")],
+            [(); 2].map(|()| scratch.list("wanted"))
+        );
+    }
+    edit_json(&scratch, "adapter/adapter_config.json", |config| config["lora_alpha"] = json!(5));
+    assert!(
+        merge("base", "out/", "adapter").unwrap_err().message().contains("also has an adapter")
+    );
+}
+
+#[test]
+fn weights_that_were_trained_whole_beside_an_adapter_are_part_of_it() {
+    let scratch = base_and_adapter();
+    let norm = model(1, "base_model.model.model.norm.weight 32");
+    scratch.save(&norm, "norm.pt");
+    std::fs::rename(scratch.path("norm.pt"), scratch.path("adapter/non_lora_trainables.bin"))
+        .unwrap();
+    let merge = |adapter: &str| {
+        scratch.convert("base", "out/", |options| {
+            (options.lora, options.dtype) = (vec![scratch.path(adapter)], Some("f32".into()));
+        })
+    };
+    assert!(has_code(&merge("adapter").unwrap(), "adapter-merged"));
+    let trained = values(&norm, "base_model.model.model.norm.weight");
+    assert_eq!(values(&scratch.open("out"), "model.norm.weight"), trained);
+    let error = merge("adapter/adapter_model.safetensors").unwrap_err();
+    assert!(error.message().contains("non_lora_trainables.bin"), "{error}");
 }
 
 #[test]

@@ -7,6 +7,7 @@ mod companions;
 mod compare;
 mod flaws;
 mod folders;
+mod gguf_bases;
 mod inspect;
 mod llama;
 mod pairs;

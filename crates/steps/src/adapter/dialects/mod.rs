@@ -1,0 +1,55 @@
+//! The ways in which libraries save adapters. Each is read into an [`Adapter`].
+//!
+//! To add one, write its `read`, and give it a row in [`DIALECTS`].
+
+mod llama_cpp;
+pub(super) mod peft;
+
+use tensorferry_store::{Error, Model, Result};
+
+use super::Adapter;
+use crate::arithmetic::finite;
+
+/// Reads an adapter, unless it is of another dialect.
+type Dialect = fn(&Model) -> Result<Option<Adapter>>;
+
+/// Those that the weights' own file announces come before those that a file beside it does.
+const DIALECTS: [Dialect; 2] = [llama_cpp::read, peft::read];
+
+/// What the libraries call the two matrices of a pair, in lower case.
+const FACTORS: [&str; 6] =
+    ["lora_a", "lora_b", "lora_down", "lora_up", "lora_embedding_a", "lora_embedding_b"];
+
+impl Adapter {
+    /// Reads an adapter that peft saved, or one for llama.cpp.
+    pub fn read(model: &Model) -> Result<Self> {
+        for dialect in DIALECTS {
+            if let Some(adapter) = dialect(model).map_err(|error| error.in_file(model.path()))? {
+                return adapter.guarded();
+            }
+        }
+        Err(Error::not_found(format!("there is no {} beside its weights", peft::CONFIG))
+            .in_file(model.path())
+            .with_help("give the folder in which peft saved the adapter, or a GGUF adapter"))
+    }
+
+    /// Has the factors fail when they are read, if the training had diverged.
+    fn guarded(mut self) -> Result<Self> {
+        let path = self.source.path();
+        for pair in &mut self.pairs {
+            let tensors = [&mut pair.a, &mut pair.b].into_iter();
+            for tensor in tensors.chain(&mut pair.bias).chain(&mut pair.magnitudes) {
+                *tensor = finite(tensor, path, &pair.name)?;
+            }
+        }
+        for trained in &mut self.token_rows {
+            trained.rows = finite(&trained.rows, path, &trained.source)?;
+        }
+        Ok(self)
+    }
+}
+
+/// Whether a tensor of this name is one matrix of a pair, in any library's dialect.
+pub(crate) fn is_factor(name: &str) -> bool {
+    name.split('.').any(|part| FACTORS.iter().any(|factor| factor.eq_ignore_ascii_case(part)))
+}

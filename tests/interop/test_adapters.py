@@ -3,10 +3,13 @@
 import json
 import os
 import subprocess
+import tomllib
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import gguf
+import numpy as np
 import peft
 import pytest
 import tiny
@@ -14,17 +17,22 @@ import torch
 import transformers
 import vocabularies
 from harness import (
+    HERE,
     assert_identical,
     convert,
     folder_tensors,
     llama_cpp,
+    llama_program,
     llama_token_ids,
     load_whole,
+    read_json,
     relative_error,
     tensorferry,
+    write_json,
 )
 from safetensors.torch import load_file, save_file
 from tiny import EXACT, GELU, SIZES, VISION_SIZES
+from transformers.trainer_utils import align_special_tokens
 from vocabularies import ROWS, Vocabulary
 
 # peft has advice on most of the unusual settings that are tried here.
@@ -111,12 +119,25 @@ MERGED = {
         on("q_proj", trainable_token_indices={"embed_tokens": TOKENS[:2], "lm_head": [ROWS + 1]}),
         new_tokens=3,
     ),
+    "tied-tokens-apart": Case(
+        on("q_proj", trainable_token_indices={"embed_tokens": TOKENS[:2], "lm_head": TOKENS[2:4]}),
+        settings=SIZES | TIED,
+    ),
+    "tied-tokens-of-head": Case(
+        on("q_proj", trainable_token_indices={"lm_head": TOKENS[:2]}), settings=SIZES | TIED
+    ),
     "gpt2-with-head": Case(on("c_attn", "c_proj", "lm_head"), "GPT2LMHeadModel", GPT2),
     "neox": Case(on("query_key_value", "lm_head"), "GPTNeoXForCausalLM"),
     "mixtral": Case(STACKS, "MixtralForCausalLM", SIZES | EXPERTS),
     "mixtral-linear": Case(LINEAR, "MixtralForCausalLM", SIZES | EXPERTS),
     "square-experts": Case(STACKS, "Qwen3MoeForCausalLM", SIZES | QWEN_EXPERTS),
     "gpt-oss": Case(STACKS, "GptOssForCausalLM", SIZES | EXPERTS | {"intermediate_size": 64, "head_dim": 16}),
+    "gpt-oss-square": Case(
+        on("q_proj", target_parameters=["experts.down_proj"]),
+        "GptOssForCausalLM",
+        SIZES | EXPERTS | {"intermediate_size": 64, "head_dim": 16},
+    ),
+    "bigcode": Case(on("c_attn", "c_proj"), "GPTBigCodeForCausalLM", GPT2),
     "multimodal": Case(on("q_proj", "fc1", "lm_head"), "Gemma3ForConditionalGeneration", GEMMA3),
 }
 
@@ -130,15 +151,73 @@ def test_the_merge_gives_the_adapted_models_logits(name: str, tmp_path: Path) ->
     assert relative_error(logits(case.load(tmp_path / "base"))[:, :ROWS].numpy(), expected[:, :ROWS]) > 0.05
 
 
-def test_a_classifiers_head_is_added(tmp_path: Path) -> None:
-    base, kind = (
-        tiny.save("LlamaForCausalLM", SIZES | TIED, tmp_path / "base"),
-        "LlamaForSequenceClassification",
-    )
-    model = getattr(transformers, kind).from_pretrained(base, num_labels=3)
-    expected = logits(adapt(model, tmp_path / "adapter", task_type="SEQ_CLS"))
+@pytest.mark.parametrize(
+    ("base_class", "settings", "head", "task"),
+    [
+        ("LlamaForCausalLM", SIZES, "ForSequenceClassification", "SEQ_CLS"),
+        ("LlamaForCausalLM", SIZES | TIED, "ForTokenClassification", "TOKEN_CLS"),
+        ("Gemma3ForCausalLM", GEMMA3["text_config"], "ForSequenceClassification", "SEQ_CLS"),
+        ("BertModel", SIZES, "ForSequenceClassification", "SEQ_CLS"),
+        ("RobertaForMaskedLM", SIZES, "ForSequenceClassification", "SEQ_CLS"),
+    ],
+)
+def test_a_classifier_loads_as_its_config_says(
+    base_class: str, settings: dict[str, Any], head: str, task: str, tmp_path: Path
+) -> None:
+    base = tiny.save(base_class, settings, tmp_path / "base")
+    model = getattr(transformers, f"AutoModel{head}").from_pretrained(base, num_labels=3)
+    expected = logits(adapt(model, tmp_path / "adapter", task_type=task))
     merged = convert(base, tmp_path / "merged", "--lora", tmp_path / "adapter")
-    assert relative_error(logits(Case({}, kind).load(merged, num_labels=3)).numpy(), expected) < EXACT
+    assert read_json(merged / "config.json")["architectures"] == [type(model).__name__]
+    assert relative_error(logits(load_whole(type(model), merged)).numpy(), expected) < EXACT
+
+
+def test_adalora_is_merged_after_it_has_pruned(tmp_path: Path) -> None:
+    base = tiny.save("LlamaForCausalLM", SIZES, tmp_path / "base")
+    torch.manual_seed(0)
+    config = peft.AdaLoraConfig(init_r=4, target_r=1, lora_alpha=40, total_step=4, tfinal=1, **LINEAR)
+    adapted = peft.get_peft_model(Case({}).load(base), config)
+    for name, parameter in adapted.named_parameters():
+        if "lora_" in name:
+            parameter.add_(0.1 * torch.randn(parameter.shape))
+    for step in range(4):
+        with torch.enable_grad():
+            logits(adapted).square().mean().backward()
+        adapted.base_model.update_and_allocate(step)
+    adapted.save_pretrained(tmp_path / "adapter")
+    ranks = {len(value) for name, value in folder_tensors(tmp_path / "adapter").items() if "lora_E" in name}
+    assert 0 in ranks and len(ranks) > 2
+
+    merged = convert(base, tmp_path / "merged", "--lora", tmp_path / "adapter")
+    assert relative_error(logits(Case({}).load(merged)).numpy(), logits(adapted.eval())) < EXACT
+
+
+@pytest.mark.parametrize("name", ["dora", "tied-embedding", "tied-copies", "tied-tokens", "mixtral", "pissa"])
+def test_the_state_of_a_wrapped_model_becomes_the_merged_model(name: str, tmp_path: Path) -> None:
+    case, folder = (MERGED | {"pissa": Case(on("q_proj", init_lora_weights="pissa"))})[name], tmp_path / "run"
+    adapted = case.save(tmp_path)
+    adapted.config.save_pretrained(folder)
+    torch.save(adapted.state_dict(), folder / "pytorch_model.bin")
+    assert "alpha is unknown" in refusal(folder, f"{tmp_path}/merged/")
+    adapted.peft_config["default"].save_pretrained(folder)
+    merged = convert(folder, tmp_path / "merged")
+    assert relative_error(logits(case.load(merged)).numpy(), logits(adapted)) < EXACT
+
+
+def test_a_base_keeps_its_own_head_though_its_config_says_tied(tmp_path: Path) -> None:
+    base = tiny.save("LlamaForCausalLM", SIZES, tmp_path / "base")
+    write_json(base / "config.json", read_json(base / "config.json") | TIED)
+    model = transformers.LlamaForCausalLM.from_pretrained(base)
+    expected = logits(adapt(model, tmp_path / "adapter", **on("embed_tokens")))
+    merged = convert(base, tmp_path / "merged", "--lora", tmp_path / "adapter")
+    assert relative_error(logits(Case({}).load(merged)).numpy(), expected) < EXACT
+
+
+def test_what_is_known_of_experts_is_what_transformers_declares() -> None:
+    known = tomllib.loads((HERE / "../../crates/steps/src/adapter/known.toml").read_text())["types"]
+    listed = {name.removesuffix("_text") for name, facts in known.items() if "experts_inputs_first" in facts}
+    sources = Path(transformers.__file__).parent.glob("models/*/modeling_*.py")
+    assert listed == {file.parent.name for file in sources if "is_transposed=True" in file.read_text()}
 
 
 def test_convolutions_and_torchs_attention_merge_as_in_peft(tmp_path: Path) -> None:
@@ -182,6 +261,54 @@ def test_the_adapters_tokenizer_reaches_the_gguf(tmp_path: Path) -> None:
     assert llama_token_ids(merged, ["a<tool>"])[0][-1] == tokenizer.convert_tokens_to_ids("<tool>")
 
 
+def test_the_stop_tokens_and_templates_are_those_of_the_training(tmp_path: Path) -> None:
+    base, adapter = tmp_path / "base", tmp_path / "adapter"
+    model = Case(on("q_proj"), new_tokens=3).save(tmp_path).get_base_model()
+    vocabularies.llama3(base)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(base)
+    tokenizer.chat_template = {"default": "old", "rag": "old"}
+    tokenizer.save_pretrained(base)
+    tokenizer.add_special_tokens({"eos_token": "<turn>", "pad_token": "<blank>"})
+    tokenizer.chat_template = {"default": "new", "tool_use": "new tools"}
+    tokenizer.save_pretrained(adapter)
+    align_special_tokens(model, tokenizer)
+
+    merged = convert(base, tmp_path / "merged", "--lora", adapter)
+    assert transformers.AutoTokenizer.from_pretrained(merged).chat_template == tokenizer.chat_template
+    loaded = Case({}).load(merged)
+    for key in ["eos_token_id", "bos_token_id", "pad_token_id"]:
+        assert getattr(loaded.config, key) == getattr(model.config, key)
+        assert getattr(loaded.generation_config, key) == getattr(model.generation_config, key)
+
+
+@pytest.mark.parametrize("name", ["dora", "biases", "tied-embedding", "tied-head", "tied-grown", "tied-tokens"])
+def test_what_cannot_follow_a_recipe_is_merged_into_a_gguf(name: str, tmp_path: Path) -> None:
+    expected = logits(MERGED[name].save(tmp_path))
+    vocabularies.llama3(tmp_path / "base")
+    base = convert(tmp_path / "base", tmp_path / "base.gguf")
+    merged = convert(base, tmp_path / "merged.gguf", "--lora", tmp_path / "adapter")
+    assert relative_error(llama_cpp(merged, logits=TOKENS)["logits"], expected) < EXACT
+
+
+def test_a_quantised_gguf_is_merged_as_llama_export_lora_does(tmp_path: Path) -> None:
+    AS_GGUF["llama"].save(tmp_path)
+    vocabularies.llama3(tmp_path / "base")
+    base = convert(tmp_path / "base", tmp_path / "base.gguf", "--dtype", "q4_0")
+    adapter = convert(tmp_path / "adapter", tmp_path / "adapter.gguf", "--base", tmp_path / "base")
+    llama_program("llama-export-lora", "-m", base, "--lora", adapter, "-o", tmp_path / "theirs.gguf")
+    theirs = gguf.GGUFReader(tmp_path / "theirs.gguf").tensors
+    # peft has saved the embedding and the head too, and those are more exact than the base's.
+    exact = {adapter: [], tmp_path / "adapter": ["token_embd.weight", "output.weight"]}
+    for index, given in enumerate(exact):
+        ours = gguf.GGUFReader(convert(base, tmp_path / f"{index}.gguf", "--lora", given)).tensors
+        by_name = {tensor.name: tensor for tensor in ours}
+        assert len(ours) == len(theirs)
+        for tensor in theirs:
+            assert by_name[tensor.name].tensor_type == tensor.tensor_type
+            error = 0.05 if tensor.name in exact[given] else 1e-6
+            np.testing.assert_allclose(by_name[tensor.name].data, tensor.data, rtol=1e-3, atol=error)
+
+
 AS_GGUF = {
     "llama": Case(on("q_proj", "k_proj", "down_proj", "embed_tokens", "lm_head")),
     "rslora-patterns": MERGED["rslora-patterns"],
@@ -220,11 +347,13 @@ def test_what_llama_cpp_cannot_apply_is_refused(cause: str, tmp_path: Path) -> N
     assert cause in refusal(tmp_path / "adapter", tmp_path / "adapter.gguf", "--base", tmp_path / "base")
 
 
-def test_a_change_to_the_vision_tower_is_left_out_with_a_warning(tmp_path: Path) -> None:
+def test_a_change_to_the_vision_tower_is_left_out_only_if_that_is_allowed(tmp_path: Path) -> None:
     base, adapter = tmp_path / "base", tmp_path / "adapter.gguf"
     expected = logits(Case(on("q_proj", "fc1"), "Gemma3ForConditionalGeneration", GEMMA3).save(tmp_path))
     vocabularies.llama3(base)
-    report = json.loads(tensorferry("convert", tmp_path / "adapter", adapter, "--base", base, "--json"))
+    command = (tmp_path / "adapter", adapter, "--base", base)
+    assert "vision_tower" in refusal(*command)
+    report = json.loads(tensorferry("convert", *command, "--allow-incomplete", "--json"))
     assert report["dropped"] and all("vision" in name for name in report["dropped"])
     assert "warning" in [notice["kind"] for notice in report["notices"]]
     answer = llama_cpp(convert(base, tmp_path / "base.gguf"), logits=TOKENS, lora=str(adapter))

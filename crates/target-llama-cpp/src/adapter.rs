@@ -79,9 +79,10 @@ pub(crate) fn convert(
     let mut factors = follow(&base.tensors, &changes, convert, scale_of_rank).map_err(refuse)?;
     leave_out_unadapted(&mut factors, &architecture, &mut output);
     if factors.is_empty() {
-        let left_out = folded_list(&output.dropped);
-        let message = format!("llama.cpp would apply none of its changes: {left_out}");
-        return Err(refuse(Error::unsupported(message)));
+        // With nothing to write, no option allows the flaw that tells why.
+        let why = output.notices.iter().rfind(|notice| notice.flaw().is_some());
+        let message = why.map_or("it changes no tensor of the base's GGUF", |it| &it.message);
+        return Err(Error::unsupported(message).in_file(adapter.source.path()));
     }
     add_pairs(&mut output, factors, dtype)?;
     if adapter.has_tokenizer()? {
@@ -96,11 +97,12 @@ pub(crate) fn convert(
     Ok(output)
 }
 
-/// The flaw of a merge into a quantised GGUF whose tensors are then given their old types. Each weight
-/// is still nearest to its old code, so little of the change is left.
+/// The flaw of a merge into a quantised GGUF whose tensors are then given their old types. With fewer
+/// than 8 bits, most weights are still nearest to their old codes, so little of the change is left.
 pub(crate) fn rounded_away(model: &Model) -> Option<Notice> {
+    let is_coarse = |dtype: DType| dtype.block_bytes() < dtype.block_len();
     let mut names = Vec::new();
-    for (name, tensor) in model.tensors.iter().filter(|(_, it)| it.dtype().is_quantised()) {
+    for (name, tensor) in model.tensors.iter().filter(|(_, tensor)| is_coarse(tensor.dtype())) {
         let old = model.checkpoint().tensors.get(name);
         if old.is_some_and(|old| old.dtype() == tensor.dtype()) && is_merged(model, name) {
             names.push(name);
@@ -110,7 +112,7 @@ pub(crate) fn rounded_away(model: &Model) -> Option<Notice> {
         return None;
     }
     let message = format!(
-        "quantising {} as they were rounds most of the adapter away; leave out `options.dtype`, \
+        "quantising {} as they were can round most of the adapter away; leave out `options.dtype`, \
          which keeps them in f16, or merge into the unquantised base",
         folded_list(names)
     );

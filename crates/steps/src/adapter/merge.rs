@@ -24,6 +24,10 @@ const DORA: &str = "merge DoRA";
 const REPLACED: &str = "from the adapter";
 const TOKENS: &str = "trained tokens";
 
+/// The code with which a reverse recipe says that it gives other weights than the original's, though
+/// they compute the same.
+const FOLDED: &str = "check:folded";
+
 /// `model` with `adapter` merged into it: [`Adapter::read`], and then [`Adapter::merge_into`].
 pub fn merge_adapter(model: Model, adapter: &Model, scale: f64) -> Result<Model> {
     Adapter::read(adapter)?.merge_into(model, scale)
@@ -62,6 +66,11 @@ fn merge(model: &mut Model, adapter: &Adapter, scale: f64) -> Result<()> {
         if model.metadata().get(key) != Some(expected) {
             return Err(misfit(format!("it is for a base whose `{key}` is {expected}")));
         }
+    }
+    if let Some(folded) = model.notices.iter().find(|notice| notice.code() == FOLDED) {
+        let why = &folded.message;
+        let message = format!("{why}, so an adapter does not fit them; merge it into the original");
+        model.notify(Notice::inexact(message).with_code("adapter-base-folded"));
     }
     let vocabulary = Vocabulary::split_tie(model, adapter)?;
     let names = Names::of(model)?;

@@ -15,6 +15,10 @@ use super::Change;
 /// How far from a whole number a probe's answer may be, after a factor has rounded it.
 const SLACK: f64 = 0.125;
 
+/// The number of the first change. It is not 1, so a value that a change has any part in differs
+/// between the first two probes.
+const FIRST: usize = 2;
+
 /// Where one value of a converted matrix came from.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) struct Cell {
@@ -50,7 +54,7 @@ pub(super) fn probe(
         let mut tensors = base.clone();
         for (name, tensor) in tensors.iter_mut() {
             if let Some(&first) = firsts.get(name) {
-                let operation = Answer { question, first };
+                let operation = Answer { question, first: FIRST + first };
                 *tensor = Tensor::computed(DType::F32, tensor.shape(), Vec::new(), operation)?;
             } else if tensor.shape().len() > 1 && tensor.dtype().is_float() {
                 *tensor = Tensor::zeros(DType::F32, tensor.shape())?;
@@ -81,7 +85,8 @@ impl Probed {
         let (numbers, rows, columns) = (numbers?, rows?, columns?);
         let mut cells = Vec::new();
         for (at, &factor) in factors?.iter().enumerate() {
-            if factor == 0.0 {
+            // A recipe may make something of zeros, as `exp` does, but then it does so each time.
+            if factor == 0.0 || factor.to_bits() == numbers[at].to_bits() {
                 cells.push(None);
                 continue;
             }
@@ -91,7 +96,8 @@ impl Probed {
                 if (number - f64::from(nearest)).abs() < SLACK { Ok(nearest) } else { Err(lost()) }
             };
             let (row, column) = (whole(rows[at])?, whole(columns[at])?);
-            cells.push(Some(Cell { change: whole(numbers[at])? as usize, row, column, factor }));
+            let change = (whole(numbers[at])? as usize).checked_sub(FIRST).ok_or_else(lost)?;
+            cells.push(Some(Cell { change, row, column, factor }));
         }
         Ok(cells)
     }

@@ -42,7 +42,8 @@ fn rope(matrix: Tensor) -> Result<Tensor> {
 
 #[test]
 fn the_factors_add_what_converting_the_merged_model_does() {
-    let conversions: [Conversion; 5] = [
+    let conversions: [Conversion; 6] = [
+        |q, k, v| Tensor::concat(&[v.affine(1.0, -1.0)?, q, k], 0),
         |q, k, v| Tensor::concat(&[v, rope(q)?.affine(0.3, 0.0)?, rope(k)?], 0),
         |q, k, v| Tensor::concat(&[q, v, rope(k)?], 1),
         |q, k, _| Tensor::concat(&[rope(q)?, k], 0)?.permute(&[1, 0]),

@@ -128,7 +128,9 @@ fn merge_one(model: Model, adapter: &Adapter, chain: &Chain<'_>) -> Result<Model
     match runtime.reverse_recipe(&model, &request) {
         Ok(Some(reverse)) => {
             let builtins = &chain.job.options.builtins;
-            let recipes = BuiltIn { runtime, reverse, request, builtins };
+            // What comes back may look like another kind of model, as a reranker does.
+            let forward = Recipe::built_in(reverse.name())?;
+            let recipes = BuiltIn { forward, reverse, request, builtins };
             adapter.merge_through(model, &recipes, scale)
         }
         // Such a file may have kept the names that the model had.
@@ -137,9 +139,9 @@ fn merge_one(model: Model, adapter: &Adapter, chain: &Chain<'_>) -> Result<Model
     }
 }
 
-/// A runtime's built-in recipes for one base.
+/// The built-in recipe for one base, in both directions.
 struct BuiltIn<'a> {
-    runtime: &'a dyn Target,
+    forward: Recipe,
     reverse: Recipe,
     request: Request,
     builtins: &'a Builtins,
@@ -161,25 +163,24 @@ impl BuiltIn<'_> {
 
 impl Recipes for BuiltIn<'_> {
     fn reverse(&self, base: &Model, scope: Scope) -> Result<Model> {
-        let mut inputs = self.request.inputs(base);
-        if scope == Scope::Tensors && self.reverse.has_variable(WRITES_TOKENIZER) {
-            inputs = inputs.set(WRITES_TOKENIZER, "false");
+        let inputs = self.request.inputs(base);
+        // A recipe may look tokens up even for its tensors, so the tokenizer comes back if it can.
+        let mut plain = self.run(&self.reverse, &inputs);
+        if plain.is_err() && scope == Scope::Tensors && self.reverse.has_variable(WRITES_TOKENIZER)
+        {
+            plain = self.run(&self.reverse, &inputs.set(WRITES_TOKENIZER, "false"));
         }
-        self.run(&self.reverse, &inputs).map_err(|error| {
+        plain.map_err(|error| {
             let message =
-                format!("the adapter needs its layout in transformers: {}", error.message());
-            Error::new(error.kind(), message)
-                .in_file(base.path())
-                .with_help("merge into the base's own folder, or merge an adapter for its runtime")
+                format!("to take this adapter it must be converted back: {}", error.message());
+            let help = "merge into the model that it was made from";
+            Error::new(error.kind(), message).in_file(base.path()).with_help(help)
         })
     }
 
     fn forward(&self, plain: &Model, scope: Scope) -> Result<Model> {
-        let mut plain = plain.clone();
-        let Some(recipe) = self.runtime.recipe(&mut plain, &self.request)? else {
-            let message = format!("no recipe gives it the layout of {} again", self.runtime.name());
-            return Err(Error::unsupported(message).in_file(plain.path()));
-        };
-        self.run(&recipe, &self.request.inputs(&plain).only_tensors(scope == Scope::Tensors))
+        let inputs = self.request.inputs(plain).only_tensors(scope == Scope::Tensors);
+        let help = "merge the adapter into a folder, ending in /, and convert that";
+        self.run(&self.forward, &inputs).map_err(|error| error.with_help(help))
     }
 }

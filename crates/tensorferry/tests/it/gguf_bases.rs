@@ -103,7 +103,7 @@ fn new_tokens_and_templates_reach_the_metadata_and_a_head_is_untied() {
 
 #[test]
 fn a_quantised_base_keeps_its_bytes_but_where_it_changes() {
-    let scratch = with_gguf("q8_0");
+    let scratch = with_gguf("q4_0");
     // A tokenizer that cannot be converted back is no obstacle.
     edit_gguf(&scratch, |it| drop(it.tensors.metadata_mut().insert("tokenizer.ggml.pre", "new")));
     merge(&scratch, ["base.gguf", "adapter", "out.gguf"], None).unwrap();
@@ -120,8 +120,9 @@ fn a_quantised_base_keeps_its_bytes_but_where_it_changes() {
             );
         }
     }
-    let error = merge(&scratch, ["base.gguf", "adapter", "again.gguf"], Some("q8_0")).unwrap_err();
-    assert!(error.message().contains("rounds"), "{error}");
+    let error = merge(&scratch, ["base.gguf", "adapter", "again.gguf"], Some("q4_0")).unwrap_err();
+    assert!(error.message().contains("round most"), "{error}");
+    merge(&scratch, ["base.gguf", "adapter", "finer.gguf"], Some("q8_0")).unwrap();
 }
 
 #[test]
@@ -142,4 +143,16 @@ fn a_gguf_adapter_merges_into_its_own_kind_of_base() {
         drop(it.tensors.metadata_mut().insert("general.architecture", "qwen2"))
     });
     assert!(refusal("base.gguf").contains("`general.architecture` is llama"));
+}
+
+#[test]
+fn a_base_with_something_folded_into_its_weights_takes_only_its_own_adapters() {
+    let scratch = with_gguf("f32");
+    edit_gguf(&scratch, |it| drop(it.tensors.metadata_mut().insert("transformers.folded", "gain")));
+    for output in ["out.gguf", "out/"] {
+        let error = merge(&scratch, ["base.gguf", "adapter", output], None).unwrap_err();
+        assert!(error.message().contains("gain folded in"), "{error}");
+    }
+    scratch.convert("adapter", "lora.gguf", |it| it.base = Some(scratch.path("base"))).unwrap();
+    merge(&scratch, ["base.gguf", "lora.gguf", "out/"], None).unwrap();
 }

@@ -65,7 +65,7 @@ impl Config {
         let is_adaptive = method.eq_ignore_ascii_case("adalora");
         if !is_adaptive && !method.eq_ignore_ascii_case("lora") {
             let message =
-                format!("the peft method {method} is not supported; LORA and ADALORA are");
+                format!("the peft method `{method}` is not supported; LORA and ADALORA are");
             return Err(Error::unsupported(message).with_help(WITH_PEFT));
         }
         if let Some(key) = VARIANTS.split_whitespace().find(|key| !is_off(&json[key])) {

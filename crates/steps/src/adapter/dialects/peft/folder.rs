@@ -10,9 +10,9 @@ const WEIGHTS: [&str; 2] = ["adapter_model.safetensors", "adapter_model.bin"];
 /// Whether these are the tensors of an adapter that peft saved, and not a whole model's.
 pub fn is_adapter(model: &Model) -> Result<bool> {
     // A merged model's folder often keeps the adapter's config, so that alone does not tell.
-    let is_peft_s = |name: &str| name.starts_with("base_model.") || name.contains(".lora_");
+    let is_wrapped = |name: &str| name.starts_with("base_model.");
     let has_factors = model.names().any(|name| name.contains(".lora_"));
-    let is_like_one = has_factors || (!model.tensors.is_empty() && model.names().all(is_peft_s));
+    let is_like_one = has_factors || (!model.tensors.is_empty() && model.names().all(is_wrapped));
     Ok(is_like_one && model.files.open(CONFIG)?.is_some())
 }
 

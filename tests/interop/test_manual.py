@@ -35,15 +35,7 @@ PAGES = {page.name: page.read_text() for page in [REPOSITORY / "README.md", *sor
     for path in git("ls-tree", "-r", "--name-only", RELEASE, "README.md", "docs").split()
 }
 BLOCKS = {
-    f"{name}-{number}": block.splitlines()
-    for name, page in PAGES.items()
-    for number, block in enumerate(re.findall(r"```sh\n(.*?)```", page, re.DOTALL))
-    if re.search(r"^(tensorferry|llama-)", block, re.MULTILINE)
-}-{number}": block.splitlines()
-    for page in [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))]
-    for number, block in enumerate(re.findall(r"```sh\n(.*?)```", page.read_text(), re.DOTALL))
-    if re.search(r"^(tensorferry|llama-)", block, re.MULTILINE)
-}
+    f"{name}
 
 
 @pytest.fixture(scope="module")
@@ -59,6 +51,8 @@ def inputs(tmp_path_factory: pytest.TempPathFactory) -> Path:
     shards = shutil.copytree(folder, root / "checkpoint-500", ignore=no_weights)
     dcp.save({"model": model.state_dict()}, checkpoint_id=shards, no_dist=True)
     peft.get_peft_model(model, peft.LoraConfig(r=2)).save_pretrained(root / "adapter")
+    convert(folder, root / "base.gguf")
+    convert(root / "adapter", root / "adapter.gguf", "--base", folder)
 
     packed, tensors = shutil.copytree(folder, root / "model-fp8", ignore=no_weights), folder_tensors(folder)
     for name in [name for name in tensors if name.endswith("_proj.weight")]:

@@ -16,7 +16,7 @@
 //! [rounded]: tensorferry_store::Model::rounded
 #![forbid(unsafe_code)]
 
-mod adapter;
+pub mod adapter;
 mod arithmetic;
 mod average;
 
@@ -25,10 +25,7 @@ pub mod join;
 mod quantised;
 mod shapes;
 
-pub use adapter::{
-    Change, Factors, LowRankChanges, adapter_alone, follow, is_adapter, low_rank_changes,
-    merge_adapter,
-};
+pub use adapter::{Adapter, adapter_alone, is_adapter, merge_adapter, merge_wrapped};
 pub use average::average;
 
 pub use quantised::{

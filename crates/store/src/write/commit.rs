@@ -106,6 +106,27 @@ pub(super) fn swap(
     Ok(())
 }
 
+/// Removes the old files that a killed run had set aside in `folder`, if `set` would have replaced
+/// every one of them. The caller has put `set` in place, and still holds the lock.
+pub(super) fn clear_superseded(set: &FileSet, folder: &Path) {
+    let is_superseded = |name: &String| {
+        let is_named = |path: &Path, name: &str| {
+            folder_of(path) == folder && path.file_name() == Some(name.as_ref())
+        };
+        set.iter().any(|(path, _)| is_named(path, name))
+            || set.versioned.iter().any(|whole| is_named(whole, &whole_name(name)))
+    };
+    let listing = LocalFolder::new(folder);
+    for aside in listing.sub_folders().unwrap_or_default() {
+        if aside.starts_with(".tensorferry-")
+            && aside.ends_with(".old")
+            && listing.list(&aside).is_ok_and(|names| names.iter().all(is_superseded))
+        {
+            let _ = fs::remove_dir_all(folder.join(aside));
+        }
+    }
+}
+
 /// What has been done so far, so that it can be undone.
 #[derive(Default)]
 struct Moves {

@@ -4,6 +4,7 @@
 //! temporary name, `fill` writes their bytes in the order that `schedule` chooses, and `commit`
 //! moves them into place.
 
+mod claim;
 mod commit;
 mod fill;
 mod layout;

@@ -93,10 +93,14 @@ pub(super) fn sync_folder(folder: &Path) {
     let _ = File::open(folder).and_then(|folder| folder.sync_all());
 }
 
-/// A new, empty file in `folder`, with the permissions of an ordinary one.
-pub(super) fn temporary_file(folder: &Path) -> io::Result<tempfile::NamedTempFile> {
-    let create = |path: &Path| File::options().write(true).create_new(true).open(path);
-    tempfile::Builder::new().prefix(".tensorferry-").suffix(".tmp").make_in(folder, create)
+#[cfg(unix)]
+pub(super) fn machine_name() -> Vec<u8> {
+    rustix::system::uname().nodename().to_bytes().to_vec()
+}
+
+#[cfg(not(unix))]
+pub(super) fn machine_name() -> Vec<u8> {
+    std::env::var_os("COMPUTERNAME").unwrap_or_default().into_encoded_bytes()
 }
 
 /// A new, empty folder in `folder`, for files that are being replaced.

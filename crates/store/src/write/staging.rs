@@ -1,11 +1,12 @@
 //! The files of a set while they are being written: under temporary names, beside their places.
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::fs;
 use std::path::{Path, PathBuf};
 
 use tempfile::TempPath;
 
+use super::claim::Claim;
 use super::commit::{self, folder_of};
 use super::fill::Blank;
 use super::{FileSet, Member, at, os};
@@ -18,6 +19,7 @@ pub(super) struct Staging<'a> {
     overwrite: bool,
     durable: bool,
     files: Vec<(&'a Member, TempPath)>,
+    claims: BTreeMap<&'a Path, Claim>,
     created_folders: Vec<PathBuf>,
 }
 
@@ -34,14 +36,23 @@ impl<'a> Staging<'a> {
             overwrite,
             durable: sync || replaces,
             files: Vec::new(),
+            claims: BTreeMap::new(),
             created_folders: Vec::new(),
         };
         for folder in staging.folders() {
             staging.create_folder(folder)?;
+            let paths = set.iter().map(|(path, _)| path);
+            let outputs: Vec<&Path> = paths.filter(|path| folder_of(path) == folder).collect();
+            let claim = Claim::new(folder, &outputs).map_err(at(outputs[0]))?;
+            staging.claims.insert(folder, claim);
+        }
+        // Only now, because what killed runs had left may have been in the way.
+        for folder in staging.folders() {
             check_space(set, folder)?;
         }
         for member in &set.files {
-            staging.files.push((member, create_blank(member).map_err(at(&member.path))?));
+            let claim = &staging.claims[folder_of(&member.path)];
+            staging.files.push((member, create_blank(member, claim).map_err(at(&member.path))?));
         }
         Ok(staging)
     }
@@ -74,6 +85,11 @@ impl<'a> Staging<'a> {
         let _lock = self.folders().first().and_then(|top| os::lock_folder(top));
         commit::swap(self.set, std::mem::take(&mut self.files), self.overwrite, self.durable)?;
         self.created_folders.clear();
+        if self.overwrite {
+            for folder in self.folders() {
+                commit::clear_superseded(self.set, folder);
+            }
+        }
         Ok(())
     }
 
@@ -96,6 +112,7 @@ impl<'a> Staging<'a> {
 impl Drop for Staging<'_> {
     fn drop(&mut self) {
         self.files.clear();
+        self.claims.clear();
         for folder in self.created_folders.iter().rev() {
             // One that something else has written into since is rightly kept.
             let _ = fs::remove_dir(folder);
@@ -103,8 +120,8 @@ impl Drop for Staging<'_> {
     }
 }
 
-fn create_blank(member: &Member) -> std::io::Result<TempPath> {
-    let (file, temporary) = os::temporary_file(folder_of(&member.path))?.into_parts();
+fn create_blank(member: &Member, claim: &Claim) -> std::io::Result<TempPath> {
+    let (file, temporary) = claim.temporary_file(&member.path)?;
     if let Ok(old) = member.path.metadata() {
         os::keep_private(&file, &old);
     }

@@ -4,7 +4,7 @@ use std::io::{self, BufRead, Read, Seek, SeekFrom};
 use std::sync::Arc;
 
 use byteorder::{ByteOrder, LittleEndian};
-use tensorferry_store::{Error, Limit, Limits, Result, SourceReader};
+use tensorferry_store::{Error, Limit, Limits, Result, Source, SourceReader};
 use zip::ZipArchive;
 use zip::read::{ArchiveOffset, Config, ZipArchiveMetadata};
 
@@ -39,7 +39,14 @@ pub fn read_directory(archive: &Extent, limits: &Limits) -> Result<Vec<Entry>> {
         rooms.push(Room { range: start..end, len });
     }
 
-    let extents = behind_headers(&archive.source, rooms, skip_local_header)?;
+    let mut names: Vec<Box<[u8]>> = Vec::with_capacity(order.len());
+    for &(.., index) in &order {
+        names.push(listed.entry(index).map_err(damaged)?.name_raw().into());
+    }
+    let locate = move |file: &dyn Source, position: usize, room: &Room| {
+        skip_local_header(file, room, &names[position])
+    };
+    let extents = behind_headers(&archive.source, rooms, locate)?;
     let (mut entries, mut unpacked) = (Vec::with_capacity(extents.len()), 0u64);
     for (packed, (.., index)) in extents.into_iter().zip(order) {
         let found = listed.entry(index).map_err(damaged)?;

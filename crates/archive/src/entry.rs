@@ -5,8 +5,9 @@ use std::io::{self, Read};
 use std::sync::Arc;
 
 use byteorder::{ByteOrder, LittleEndian};
+use flate2::CrcReader;
 use flate2::bufread::DeflateDecoder;
-use tensorferry_store::{Checksum, Error, Result, Source, StreamSource};
+use tensorferry_store::{CheckedSource, Checksum, Error, Result, Source, StreamSource};
 use zip::CompressionMethod;
 
 use crate::{Extent, LOCAL_HEADER, LOCAL_HEADER_LEN, Room};
@@ -25,16 +26,21 @@ pub struct Entry {
 }
 
 impl Entry {
-    /// The unpacked bytes.
+    /// The unpacked bytes. The read that completes them fails if their CRC is wrong.
     pub fn content(&self) -> Result<Extent> {
         self.check_method()?;
-        let packed = self.packed.clone();
+        let mut packed = self.packed.clone();
         if self.method == CompressionMethod::STORE {
+            if let Some(crc) = self.stated_crc() {
+                let range = packed.range();
+                packed.source = Arc::new(CheckedSource::new(packed.source, range, crc, &self.name));
+            }
             return Ok(packed);
         }
+        let stated = self.stated_crc().map(|crc| (crc, self.name.clone()));
         let source = StreamSource::new(self.packed.source.name(), self.len, move || {
             packed.source.will_read(packed.range());
-            Ok(inflate(&packed))
+            Ok(inflate(&packed, stated.clone()))
         });
         let source = source.packed_in(self.packed.source.clone(), self.packed.range());
         Ok(Extent { source: Arc::new(source), start: 0, len: self.len })
@@ -46,7 +52,7 @@ impl Entry {
         if self.method == CompressionMethod::STORE {
             return Ok(Box::new(self.packed.reader()));
         }
-        Ok(inflate(&self.packed))
+        Ok(inflate(&self.packed, None))
     }
 
     /// Whether it is compressed.
@@ -54,13 +60,15 @@ impl Entry {
         self.method == CompressionMethod::DEFLATE
     }
 
-    /// The stated checksum of its [`content`](Self::content), which errors call `label`.
-    pub fn checksum(&self, label: String, content: &Extent) -> Option<Checksum> {
+    /// The checksum of its [`content`](Self::content), if it states one.
+    pub fn checksum(&self, content: &Extent) -> Option<Checksum> {
+        self.stated_crc()?;
+        Some(Checksum::new(content.source.clone(), content.range()))
+    }
+
+    fn stated_crc(&self) -> Option<u32> {
         // With its checksums turned off, torch writes zeros.
-        if self.crc32 == 0 {
-            return None;
-        }
-        Some(Checksum::crc32(label, content.source.clone(), content.range(), self.crc32))
+        Some(self.crc32).filter(|&crc| crc != 0)
     }
 
     fn check_method(&self) -> Result<()> {
@@ -103,9 +111,12 @@ pub fn first_name(file: &Arc<dyn Source>) -> Result<Option<String>> {
     Ok(Some(String::from_utf8_lossy(&name).into()))
 }
 
-/// Reads the local header at the start of `room`, and returns the offset after it.
-pub(crate) fn skip_local_header(file: &dyn Source, _: usize, room: &Room) -> Result<u64> {
-    let (mut header, at) = ([0; LOCAL_HEADER_LEN as usize], room.range.start);
+/// Reads the local header at the start of `room`, and returns the offset after it. `name` is the
+/// one that the directory has.
+pub(crate) fn skip_local_header(file: &dyn Source, room: &Room, name: &[u8]) -> Result<u64> {
+    let at = room.range.start;
+    let len = (LOCAL_HEADER_LEN + name.len() as u64).min(room.range.end - at);
+    let mut header = vec![0; len as usize];
     file.read_at(at, &mut header)?;
     if !header.starts_with(LOCAL_HEADER) {
         return Err(damaged(format_args!(
@@ -118,6 +129,13 @@ pub(crate) fn skip_local_header(file: &dyn Source, _: usize, room: &Room) -> Res
     if start + room.len > room.range.end {
         return Err(overlaps(at));
     }
+    // No CRC covers a name. One of another length is the same name in another encoding.
+    let own_name = &header[LOCAL_HEADER_LEN as usize..];
+    let is_same = |(a, b): (&u8, &u8)| a == b || [a, b].iter().all(|it| b"/\\".contains(it));
+    if name_len == name.len() as u64 && !name.iter().zip(own_name).all(is_same) {
+        let [listed, own] = [name, own_name].map(String::from_utf8_lossy);
+        return Err(damaged(format_args!("its directory calls `{own}` `{listed}`")));
+    }
     Ok(start)
 }
 
@@ -125,15 +143,27 @@ pub(crate) fn overlaps(at: u64) -> Error {
     damaged(format_args!("the entry at byte {at} overlaps what follows it"))
 }
 
-fn inflate(packed: &Extent) -> Box<dyn Read> {
-    Box::new(Inflater(DeflateDecoder::new(packed.reader())))
+fn inflate(packed: &Extent, stated: Option<(u32, String)>) -> Box<dyn Read> {
+    Box::new(Inflater { stream: CrcReader::new(DeflateDecoder::new(packed.reader())), stated })
 }
 
 /// Reports a bad stream as damage to the file, not as a failure of the system.
-struct Inflater<R>(R);
+struct Inflater<R> {
+    stream: CrcReader<R>,
+    /// The CRC to compare at the end, and the entry's name.
+    stated: Option<(u32, String)>,
+}
 
 impl<R: Read> Read for Inflater<R> {
     fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
-        self.0.read(out).map_err(|error| error.downcast::<Error>().unwrap_or_else(damaged).into())
+        let as_damage = |error: io::Error| error.downcast::<Error>().unwrap_or_else(damaged);
+        let len = self.stream.read(out).map_err(as_damage)?;
+        let is_at_end = len == 0 && !out.is_empty();
+        match &self.stated {
+            Some((crc, name)) if is_at_end && *crc != self.stream.crc().sum() => {
+                Err(CheckedSource::mismatch(name).into())
+            }
+            _ => Ok(len),
+        }
     }
 }

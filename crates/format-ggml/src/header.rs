@@ -124,7 +124,7 @@ impl<'a> Header<'a> {
         })
     }
 
-    /// A warning for each stack of layers that has fewer tensors than the metadata leads one to expect.
+    /// A notice for each stack of layers that has fewer tensors than the metadata leads one to expect.
     pub(crate) fn missing_layers(
         &self,
         metadata: &Metadata,
@@ -144,7 +144,7 @@ impl<'a> Header<'a> {
             } else {
                 return None;
             };
-            Some(Notice::warning(format!("{problem}, so {cause}")).with_code("layers-missing"))
+            Some(Notice::incomplete(format!("{problem}, so {cause}")).with_code("layers-missing"))
         };
         self.layers(metadata).filter_map(check).collect()
     }

@@ -13,6 +13,13 @@ use crate::{Container, Field, Header};
 
 const LLAMA_WIDTH: &str = "llama.embedding_length";
 
+/// For each model, a tensor of its first layer, and those that some writer puts after the last.
+const LAST_TENSORS: [(&str, &[&str]); 3] = [
+    ("layers.0.attention.wq.weight", &["norm.weight", "output.weight"]),
+    ("decoder.blocks.0.attn.query.weight", &["decoder.ln.weight", "decoder.ln.bias"]),
+    ("text.transformer.resblocks.0.ln_1.weight", &["text.ln_final.weight", "text.ln_final.bias"]),
+];
+
 impl Header<'static> {
     /// llama.cpp's header, written as `ggjt`. Its keys are `llama.vocab_size`, `llama.embedding_length`,
     /// `llama.multiple_of` (`n_mult`, which GGUF lacks), `llama.attention.head_count`, `llama.block_count`,
@@ -95,7 +102,11 @@ pub(crate) fn for_metadata(metadata: &Metadata) -> &'static Header<'static> {
 }
 
 pub(crate) fn read_any(source: &Arc<dyn Source>, options: &ReadOptions) -> Result<Checkpoint> {
-    let llama = read::file(source, &Header::LLAMA, options).map(warn_if_one_slice);
+    read_by_any_header(source, options).map(mark_if_cut_after_layers)
+}
+
+fn read_by_any_header(source: &Arc<dyn Source>, options: &ReadOptions) -> Result<Checkpoint> {
+    let llama = read::file(source, &Header::LLAMA, options).map(mark_if_one_slice);
     // LLaMA came in every container, and each of the others in one.
     let other = match Container::of(&**source)? {
         Some(Container::Ggml) => &Header::WHISPER,
@@ -131,16 +142,29 @@ fn explain(failure: Failure) -> Error {
 }
 
 /// Early llama.cpp spread each matrix of a large model over several files, each with a whole header.
-fn warn_if_one_slice(mut file: Checkpoint) -> Checkpoint {
+fn mark_if_one_slice(mut file: Checkpoint) -> Checkpoint {
     let stated = file.metadata().get(LLAMA_WIDTH).and_then(Value::as_integer::<usize>);
     let found = file.get("tok_embeddings.weight").and_then(|tensor| tensor.shape().last().copied());
     if let (Some(stated), Some(found)) = (stated, found)
         && found < stated
     {
-        file.notices.push(Notice::warning(format!(
+        file.notices.push(Notice::incomplete(format!(
             "the embeddings are {found} wide and not {stated}, so this may be one file of several \
              (`.bin`, `.bin.1`, …) that each hold a slice of every matrix"
         )).with_code("slice-alone"));
+    }
+    file
+}
+
+/// The format has no tensor count, so a file that ends between two tensors still parses.
+fn mark_if_cut_after_layers(mut file: Checkpoint) -> Checkpoint {
+    for (first, last) in LAST_TENSORS {
+        if file.get(first).is_some()
+            && let Some(lost) = last.iter().find(|name| file.get(name).is_none())
+        {
+            let message = format!("it lacks `{lost}`, so the file may be truncated");
+            file.notices.push(Notice::incomplete(message).with_code("tensors-missing"));
+        }
     }
     file
 }

@@ -169,7 +169,7 @@ impl<'a> Encoder<'a> {
             let names = text::folded_list(others.iter().map(|entry| entry.0));
             let message =
                 format!("the program will not load matrices that are not {dtype}: {names}");
-            self.layout.push_notice(Notice::warning(message).with_code("mixed-matrices"));
+            self.layout.push_notice(Notice::inexact(message).with_code("mixed-matrices"));
         }
         Ok(())
     }
@@ -195,7 +195,9 @@ impl<'a> Encoder<'a> {
             Some(_) => return Err(wrong_type(self.metadata, SCORES, "an array of f32")),
             None if self.tokens.is_empty() => Vec::new(),
             None => {
-                let notice = Notice::note(format!("there is no {SCORES}, so each score is 0"));
+                let notice = Notice::inexact(format!(
+                    "there is no {SCORES}, so each score is 0 and text is cut into other tokens"
+                ));
                 self.layout.push_notice(notice.with_code("scores-missing"));
                 vec![0.0; self.tokens.len()]
             }

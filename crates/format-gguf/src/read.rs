@@ -53,12 +53,12 @@ pub(crate) fn file(source: &Arc<dyn Source>, budget: &mut Budget) -> Result<Chec
     let variant = format!("version {version}{}", if big_endian { ", big-endian" } else { "" });
     let mut checkpoint = Checkpoint::new("gguf", variant, tensors);
     if unclaimed > 0 {
-        // This is also how a fork's file looks if it gives a type's number to larger blocks.
         let (size, file) = (text::size(unclaimed), source.name());
-        checkpoint.notices.push(
-            Notice::warning(format!("{size} of {file} belong to no tensor"))
-                .with_code("unclaimed-bytes"),
+        let message = format!(
+            "{size} of {file} belong to no tensor, so its download was resumed in the wrong place, \
+             or it is a fork's, whose types have larger blocks"
         );
+        checkpoint.notices.push(Notice::inexact(message).with_code("unclaimed-bytes"));
     }
     Ok(checkpoint)
 }

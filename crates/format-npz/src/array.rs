@@ -54,8 +54,9 @@ impl Arrays {
         let mut notices = Vec::new();
         if !self.overlong.is_empty() {
             let names = text::list(self.overlong);
-            let message = format!("ignored bytes after the end of the array: {names}");
-            notices.push(Notice::warning(message).with_code("trailing-bytes"));
+            let message =
+                format!("bytes follow the array, which are further arrays or show damage: {names}");
+            notices.push(Notice::incomplete(message).with_code("trailing-bytes"));
         }
         if let Some(names) = bf16_names(self.tensors.iter()) {
             let message = format!("read untyped pairs of bytes as bf16, as MLX does: {names}");

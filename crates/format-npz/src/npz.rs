@@ -69,7 +69,7 @@ fn read_array(
 ) -> Result<Option<Checksum>> {
     let content = entry.content()?;
     arrays.push(name, Header::read(entry.stream()?, limits)?, &content)?;
-    Ok(entry.checksum(format!("the array `{name}`"), &content))
+    Ok(entry.checksum(&content))
 }
 
 pub(crate) fn layout(store: &dyn TensorStore) -> Result<Layout> {

@@ -55,13 +55,14 @@ pub(crate) fn of_model(links: &Links) -> Vec<Notice> {
         notices.push(Notice::note(message).with_code("onnx-quantised"));
     }
     let classical = links.model.nodes.iter().filter(|node| node.domain == "ai.onnx.ml");
-    let classical: BTreeSet<&str> = classical.map(|node| node.op.as_str()).collect();
+    let mut classical: BTreeSet<&str> = classical.map(|node| node.op.as_str()).collect();
+    classical.retain(|op| !["ArrayFeatureExtractor", "Normalizer", "ZipMap"].contains(op));
     if !classical.is_empty() {
         let message = format!(
             "these operators keep their parameters in lists, which are not read: {}",
             list(classical),
         );
-        notices.push(Notice::warning(message).with_code("onnx-attributes-left-out"));
+        notices.push(Notice::incomplete(message).with_code("onnx-attributes-left-out"));
     }
     if !links.model.replaced_keys.is_empty() {
         let keys = list(&links.model.replaced_keys);

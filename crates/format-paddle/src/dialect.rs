@@ -10,13 +10,13 @@ use crate::{NAME_TABLE, SLICE_TABLE};
 /// Paddle's slices have 1 GiB each, and every use of a tensor costs time for each of them.
 const MOST_SLICES: usize = 1024;
 
-#[derive(Default)]
 pub(crate) struct Paddle<'a> {
     /// The joined tensor for each description in a slice table.
     joined: HashMap<Node<'a>, Tensor>,
     /// Whether anything shows that Paddle wrote the file.
     pub(crate) left_its_mark: bool,
     pub(crate) saw_u16: bool,
+    u16_is_bf16: bool,
 }
 
 impl<'a> Dialect<'a> for Paddle<'a> {
@@ -61,11 +61,15 @@ fn static_graph_array(node: Node<'_>) -> Option<Node<'_>> {
 }
 
 impl<'a> Paddle<'a> {
+    pub(crate) fn new(u16_is_bf16: bool) -> Self {
+        Self { joined: HashMap::new(), left_its_mark: false, saw_u16: false, u16_is_bf16 }
+    }
+
     fn array(&mut self, node: Node<'a>) -> Result<Option<Tensor>> {
         match node.as_array()? {
             Some(tensor) if tensor.dtype() == DType::U16 => {
                 self.saw_u16 = true;
-                tensor.bitcast(DType::BF16).map(Some)
+                Ok(Some(if self.u16_is_bf16 { tensor.bitcast(DType::BF16)? } else { tensor }))
             }
             other => Ok(other),
         }

@@ -17,8 +17,9 @@
 //! Such a file is a pickle of numpy arrays, so any other pickle of numpy arrays opens too. None of its code
 //! is run, and opening reads no array data. Nested containers flatten with dots; see [`ReadOptions::root`].
 //!
-//! numpy has no bfloat16, so Paddle stores it as `uint16`. As in `paddle.load`, every `uint16` array is
-//! read as [`DType::BF16`], and so a [`DType::U16`] tensor cannot be written.
+//! numpy has no bfloat16, so Paddle stores it as `uint16`. As in `paddle.load`, such an array is read as
+//! [`DType::BF16`] if the file's content or its name shows that it is Paddle's, and so a [`DType::U16`] tensor
+//! cannot be written.
 //!
 //! Files that are no pickles are not read: `.pdiparams`, and those saved with `use_binary_format=True`.
 
@@ -45,6 +46,9 @@ const NAME_TABLE: &str = "StructuredToParameterName@@";
 /// Says how to join the slices of arrays that were too large for protocols 2 and 3.
 const SLICE_TABLE: &str = "UnpackBigParamInfor@@";
 
+/// The endings that Paddle's files have.
+const ENDINGS: [&str; 3] = [".pdparams", ".pdopt", ".pdtensor"];
+
 /// Whether `source` is a pickle, whole or not, other than torch's non-zip format.
 pub fn sniff(source: &Arc<dyn Source>) -> Result<bool> {
     // That format is a series of pickles, of which the first is a number.
@@ -68,30 +72,45 @@ pub fn read(source: Arc<dyn Source>, options: &ReadOptions) -> Result<Checkpoint
             .in_file(source.name()));
     }
     let pickle = Pickle::read(source.clone(), 0..source.size(), &options.limits)?;
-    let mut paddle = Paddle::default();
+    let is_named_paddles = ENDINGS.iter().any(|ending| source.name().ends_with(ending));
+    let mut paddle = Paddle::new(is_named_paddles);
     let mut checkpoint = pickle.checkpoint("paddle", &mut paddle, source.size(), options)?;
+    let is_paddles = is_named_paddles || paddle.left_its_mark;
+    if paddle.saw_u16 && is_paddles && !is_named_paddles {
+        // The mark may come after the first array.
+        checkpoint = pickle.checkpoint("paddle", &mut Paddle::new(true), source.size(), options)?;
+    }
     if !paddle.left_its_mark {
         checkpoint.variant = "plain pickle".into();
-        let guessed = checkpoint
-            .tensors
-            .iter()
-            .filter(|(_, tensor)| paddle.saw_u16 && tensor.dtype() == DType::BF16);
-        let names = text::list(guessed.map(|(name, _)| name));
-        if !names.is_empty() {
-            let message = format!(
-                "read uint16 arrays as bf16, as Paddle does, though nothing shows that Paddle \
-                 wrote them: {names}"
-            );
-            checkpoint.notices.push(Notice::warning(message).with_code("uint16-as-bf16"));
+        if paddle.saw_u16 {
+            checkpoint.notices.extend(uint16_notice(&checkpoint, is_paddles));
         }
     }
     checkpoint.notices.extend(pickle.trailing_notice());
     let limits = options.limits.clone();
     checkpoint.values.read_with(move || {
         let pickle = Pickle::read(source.clone(), 0..source.size(), &limits)?;
-        pickle.root().to_plain(&mut Paddle::default())
+        pickle.root().to_plain(&mut Paddle::new(is_paddles))
     });
     Ok(checkpoint)
+}
+
+/// Says how uint16 was read, in a file of which only the name can tell whether Paddle wrote it.
+fn uint16_notice(checkpoint: &Checkpoint, is_paddles: bool) -> Option<Notice> {
+    let dtype = if is_paddles { DType::BF16 } else { DType::U16 };
+    let arrays = checkpoint.tensors.iter().filter(|(_, tensor)| tensor.dtype() == dtype);
+    let names = text::list(arrays.map(|(name, _)| name));
+    if names.is_empty() {
+        return None;
+    }
+    Some(if is_paddles {
+        Notice::note(format!("read uint16 arrays as bf16, as `paddle.load` does: {names}"))
+            .with_code("uint16-as-bf16")
+    } else {
+        let hint = "if they are Paddle's bf16, end the file's name in .pdparams";
+        Notice::note(format!("read uint16 arrays as integers: {names}; {hint}"))
+            .with_code("uint16-as-integers")
+    })
 }
 
 /// Plans a state dict for `paddle.load`, in Paddle 2.6 or later. Does no I/O.

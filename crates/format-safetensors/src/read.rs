@@ -65,12 +65,17 @@ fn read_header(source: &Arc<dyn Source>, options: &ReadOptions) -> Result<Checkp
     }
 
     let mut checkpoint = Checkpoint::new("safetensors", "", tensors);
-    if unclaimed > 0 {
-        let (name, unclaimed) = (source.name(), size(unclaimed));
-        checkpoint.notices.push(
-            Notice::warning(format!("{name} has {unclaimed} that belong to no tensor"))
-                .with_code("unclaimed-bytes"),
+    let (name, trailing) = (source.name(), source.size() - data_start - end);
+    if trailing > 0 {
+        // A download that was resumed too early looks so, and has its later values out of place.
+        let message = format!(
+            "{name} is {} longer than its header says, so it is probably damaged; fetch it again",
+            size(trailing)
         );
+        checkpoint.notices.push(Notice::inexact(message).with_code("unclaimed-bytes"));
+    } else if unclaimed > 0 {
+        let message = format!("{name} has {} that belong to no tensor", size(unclaimed));
+        checkpoint.notices.push(Notice::warning(message).with_code("unclaimed-bytes"));
     }
     Ok(checkpoint)
 }

@@ -17,7 +17,8 @@ pub(crate) struct Archive {
     records: HashMap<String, Extent>,
     limits: Limits,
     pub(crate) big_endian: bool,
-    pub(crate) checksums: Vec<Checksum>,
+    pub(crate) storage_checksums: Vec<Checksum>,
+    pub(crate) other_checksums: Vec<Checksum>,
     /// The files outside the folder.
     pub(crate) strangers: Vec<String>,
 }
@@ -35,7 +36,8 @@ impl Archive {
             records: HashMap::with_capacity(entries.len()),
             limits: limits.clone(),
             big_endian: false,
-            checksums: Vec::new(),
+            storage_checksums: Vec::new(),
+            other_checksums: Vec::new(),
             strangers: Vec::new(),
         };
         for entry in &entries {
@@ -44,7 +46,11 @@ impl Archive {
                 continue;
             };
             let content = entry.content()?;
-            archive.checksums.extend(entry.checksum(format!("the record `{name}`"), &content));
+            if name.starts_with("data/") {
+                archive.storage_checksums.extend(entry.checksum(&content));
+            } else {
+                archive.other_checksums.extend(entry.checksum(&content));
+            }
             if archive.records.insert(name.into(), content).is_some() {
                 let message = format!("duplicate name: the archive has `{}` twice", entry.name);
                 return Err(Error::malformed(message));
@@ -76,6 +82,8 @@ impl Archive {
         let record = &self.records[PICKLE];
         if record.len <= PREFETCHED_PICKLE {
             record.source.will_read(record.range());
+            // A changed stride or key would still parse. A larger one is checked as it is read.
+            record.source.check(record.range())?;
         }
         Pickle::read(record.source.clone(), record.range(), &self.limits)
     }
@@ -86,9 +94,10 @@ impl Archive {
         if self.big_endian { format!("{kind}, big-endian") } else { kind.into() }
     }
 
-    /// The number of tensors that belong to TorchScript code, and have no names.
-    pub(crate) fn constants(&self) -> usize {
-        self.records.keys().filter(|name| name.starts_with("constants/")).count()
+    /// The sizes of the tensors that belong to TorchScript code, and have no names.
+    pub(crate) fn constants(&self) -> Vec<u64> {
+        let constants = self.records.iter().filter(|(name, _)| name.starts_with("constants/"));
+        constants.map(|(_, record)| record.len).collect()
     }
 }
 

@@ -17,7 +17,7 @@
 //! It reads what `torch.save` writes, in the zip format and the older one, TorchScript archives,
 //! and tensors in a plain pickle. Nested containers flatten with dots; see [`ReadOptions::root`].
 //! A module gives the names of its `state_dict()`, without what a class adds to that in code. A
-//! distributed tensor gives the part that the file has, with a warning. Sparse, nested, quantised
+//! distributed tensor gives the part that the file has, marked as incomplete. Sparse, nested, quantised
 //! and meta tensors, and subclasses that only wrap others, are listed but
 //! [unreadable](Tensor::unreadable).
 //!
@@ -49,7 +49,7 @@ pub use tensorferry_store::{
     Array, Checkpoint, DType, Error, ErrorKind, Layout, Metadata, Notice, ReadOptions, Result,
     Source, Tensor, TensorMap, TensorStore, Value,
 };
-use tensorferry_store::{FileSource, Folder, Limits, PlainFile, shards};
+use tensorferry_store::{Callable, FileSource, Folder, Limits, PlainFile, VisitEntry, shards};
 
 /// Whether `source` is a torch file, whole or not. It is also true of other zip and tar archives,
 /// for which [`read()`] says what they are.
@@ -77,6 +77,19 @@ pub fn read_plain(
     let len = range.end.saturating_sub(range.start);
     source.check_range(range.start, len)?;
     read::plain(&Extent { source, start: range.start, len }, limits)
+}
+
+/// Visits each entry of the dicts that the pickled object has under the names `tables`, in that
+/// order, and gives the callables. Unlike [`read_plain`], it never holds more than one as data.
+#[doc(hidden)]
+pub fn read_tables(
+    source: Arc<dyn Source>,
+    limits: &Limits,
+    tables: &[&str],
+    visit: &mut VisitEntry<'_>,
+) -> Result<Vec<Callable>> {
+    read::tables(&Extent::whole(&source), limits, tables, visit)
+        .map_err(|error| error.in_file(source.name()))
 }
 
 /// Reads the shards in `folder` that `index`, a `pytorch_model.bin.index.json`, names.

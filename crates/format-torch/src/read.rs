@@ -6,8 +6,8 @@ use std::sync::Arc;
 use tensorferry_archive::Extent;
 use tensorferry_pickle::Pickle;
 use tensorferry_store::{
-    Checkpoint, Checksum, Error, ErrorKind, Limits, Notice, PlainFile, ReadOptions, Result, Source,
-    text,
+    Callable, Checkpoint, Error, ErrorKind, Limits, Notice, PlainFile, ReadOptions, Result, Source,
+    VisitEntry, text,
 };
 
 use crate::archive::Archive;
@@ -43,27 +43,28 @@ pub(crate) fn kind(file: &Extent) -> Result<Option<Kind>> {
 /// The tensors under the root, and a way back to the file for its other values.
 pub(crate) fn checkpoint(source: &Arc<dyn Source>, options: &ReadOptions) -> Result<Checkpoint> {
     let (whole, limits) = (Extent::whole(source), options.limits.clone());
-    let mut file = File::open(&whole, &limits)?;
+    let file = File::open(&whole, &limits)?;
     let constants = match &file.container {
         Container::Archive(archive) => archive.constants(),
-        Container::Flat(_) => 0,
+        Container::Flat(_) => Vec::new(),
     };
     let mut torch = Torch::new(&file.container, &limits);
     let mut checkpoint = match file.pickle.checkpoint("torch", &mut torch, whole.len, options) {
         Err(error)
-            if constants > 0 && error.kind() == ErrorKind::NotFound && options.root.is_none() =>
+            if !constants.is_empty()
+                && error.kind() == ErrorKind::NotFound
+                && options.root.is_none() =>
         {
             let help = "freezing turns weights into nameless constants; save the module unfrozen";
             return Err(error.with_help(help));
         }
         other => other?,
     };
-    if constants > 0 {
-        let count = text::count(constants, "constant tensor");
-        let notice = Notice::warning(format!("left out {count} of the TorchScript code"));
-        checkpoint.notices.push(notice.with_code("script-constants"));
+    checkpoint.notices.extend(constants_notice(&constants, &checkpoint));
+    if let Container::Archive(archive) = file.container {
+        checkpoint.checksums = archive.storage_checksums;
+        checkpoint.checksums.extend(archive.other_checksums);
     }
-    checkpoint.checksums = file.take_checksums();
     checkpoint.variant = file.variant;
     checkpoint.notices.extend(file.notices);
     checkpoint.values.file = Some((source.clone(), limits.clone()));
@@ -71,13 +72,52 @@ pub(crate) fn checkpoint(source: &Arc<dyn Source>, options: &ReadOptions) -> Res
     Ok(checkpoint)
 }
 
+/// Tracing leaves masks and the like as constants, and freezing leaves weights. Only size tells.
+fn constants_notice(sizes: &[u64], checkpoint: &Checkpoint) -> Option<Notice> {
+    if sizes.is_empty() {
+        return None;
+    }
+    let named = checkpoint.tensors.iter().map(|(_, tensor)| tensor.byte_len());
+    let (named, nameless) = (named.fold(0, u64::saturating_add), sizes.iter().sum::<u64>());
+    let (count, size) = (text::count(sizes.len(), "constant tensor"), text::size(nameless));
+    let message = format!("left out {count} of the TorchScript code, with {size}");
+    let notice = if nameless > named / 10 {
+        Notice::incomplete(message + "; if it was frozen, save the module unfrozen")
+    } else {
+        Notice::warning(message)
+    };
+    Some(notice.with_code("script-constants"))
+}
+
 /// All of the file as data.
 pub(crate) fn plain(file: &Extent, limits: &Limits) -> Result<PlainFile> {
-    let mut file = File::open(file, limits).map_err(|error| error.in_file(file.source.name()))?;
+    let file = File::open(file, limits).map_err(|error| error.in_file(file.source.name()))?;
     let mut torch = Torch::new(&file.container, limits);
     let tree = file.pickle.root().to_plain(&mut torch)?;
     let callables = file.pickle.callables(&torch);
-    Ok(PlainFile { tree, callables, checksums: file.take_checksums() })
+    let checksums = match file.container {
+        Container::Archive(archive) => archive.storage_checksums,
+        Container::Flat(_) => Vec::new(),
+    };
+    Ok(PlainFile { tree, callables, checksums })
+}
+
+/// The entries of the pickled object's `tables`, one at a time.
+pub(crate) fn tables(
+    file: &Extent,
+    limits: &Limits,
+    tables: &[&str],
+    visit: &mut VisitEntry<'_>,
+) -> Result<Vec<Callable>> {
+    let file = File::open(file, limits)?;
+    let mut torch = Torch::new(&file.container, limits);
+    let object = file.pickle.root();
+    for &name in tables {
+        if let Some(table) = object.state().unwrap_or(object).get(name) {
+            table.for_each_plain_entry(&mut torch, &mut |key, value| visit(name, key, value))?;
+        }
+    }
+    Ok(file.pickle.callables(&torch))
 }
 
 /// A file whose container has been read.
@@ -120,7 +160,9 @@ impl File {
         let mut notices = Vec::new();
         if end < file.range().end {
             let rest = text::size(file.range().end - end);
-            let notice = Notice::warning(format!("ignored {rest} after the last storage"));
+            let notice = Notice::incomplete(format!(
+                "it has {rest} after the last storage, which are a second save or show damage"
+            ));
             notices.push(notice.with_code("trailing-bytes"));
         }
         let container = Container::Flat(storages);
@@ -132,13 +174,6 @@ impl File {
         let notices = Vec::from_iter(pickle.trailing_notice());
         let container = Container::Flat(HashMap::new());
         Ok(Self { pickle, container, variant: "plain pickle".into(), notices })
-    }
-
-    fn take_checksums(&mut self) -> Vec<Checksum> {
-        match &mut self.container {
-            Container::Archive(archive) => std::mem::take(&mut archive.checksums),
-            Container::Flat(_) => Vec::new(),
-        }
     }
 }
 

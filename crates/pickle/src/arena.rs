@@ -142,14 +142,18 @@ impl Pickle {
         self.end
     }
 
-    /// A warning if the source goes on after the pickle, as it does after a second `pickle.dump`.
+    /// A notice if the source goes on after the pickle, as it does after a second `pickle.dump`.
     pub fn trailing_notice(&self) -> Option<Notice> {
+        /// Too few bytes for the pickle of a tensor.
+        const HARMLESS: u64 = 32;
         let rest = self.source.size().saturating_sub(self.end);
-        if rest == 0 {
-            return None;
-        }
         let message = format!("ignored {} after the end of the pickle", text::size(rest));
-        Some(Notice::warning(message).with_code("trailing-bytes"))
+        let notice = match rest {
+            0 => return None,
+            1..=HARMLESS => Notice::warning(message),
+            _ => Notice::incomplete(message + ", which may be further pickles"),
+        };
+        Some(notice.with_code("trailing-bytes"))
     }
 
     /// Every persistent id, in the order of the file.

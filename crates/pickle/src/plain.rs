@@ -18,9 +18,24 @@ impl<'a> Node<'a> {
     ///
     /// [`Limit::PickleValues`] bounds the tree with each shared branch counted at every use.
     pub fn to_plain(self, dialect: &mut dyn Dialect<'a>) -> Result<Plain> {
-        let mut builder =
-            Builder { dialect, built: HashMap::new(), values: 0, text: 0, deepest: 0 };
-        builder.value(self, 0).map_err(|error| error.in_file(self.pickle.source.name()))
+        let tree = Builder::new(dialect).value(self, 0);
+        tree.map_err(|error| error.in_file(self.pickle.source.name()))
+    }
+
+    /// Like [`to_plain`](Self::to_plain) for each key and value of a dict that is too large to hold
+    /// as data, which takes several times the memory of the pickle.
+    pub fn for_each_plain_entry(
+        self,
+        dialect: &mut dyn Dialect<'a>,
+        visit: &mut dyn FnMut(&Plain, &Plain) -> Result<()>,
+    ) -> Result<()> {
+        let mut builder = Builder::new(dialect);
+        for (key, value) in self.entries() {
+            visit(&builder.value(key, 0)?, &builder.value(value, 0)?)?;
+            // The count of values goes on, since it also bounds the time.
+            (builder.built, builder.text) = (HashMap::new(), 0);
+        }
+        Ok(())
     }
 }
 
@@ -41,7 +56,11 @@ struct Built {
     height: usize,
 }
 
-impl<'a> Builder<'a, '_> {
+impl<'a, 'd> Builder<'a, 'd> {
+    fn new(dialect: &'d mut dyn Dialect<'a>) -> Self {
+        Self { dialect, built: HashMap::new(), values: 0, text: 0, deepest: 0 }
+    }
+
     fn value(&mut self, node: Node<'a>, depth: usize) -> Result<Plain> {
         self.deepest = self.deepest.max(depth);
         self.count(node, 1)?;

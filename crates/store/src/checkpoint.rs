@@ -66,7 +66,7 @@ pub struct Checkpoint {
     pub outline: Vec<Outline>,
     /// The Python callables that a pickle names. None was called.
     pub callables: Vec<Callable>,
-    /// The checksums that the file holds. Opening does not check them.
+    /// The checksums that the file holds. Each is checked as its bytes are read.
     pub checksums: Vec<Checksum>,
     /// What a pickle holds beside its tensors, such as `hyper_parameters`.
     pub values: PlainValues,
@@ -139,41 +139,30 @@ impl Callable {
     }
 }
 
-/// A CRC-32 that a file states for a part of itself.
+/// A part of a file that has a stated CRC-32.
 #[derive(Clone, Debug)]
 pub struct Checksum {
-    label: String,
     source: Arc<dyn Source>,
     range: Range<u64>,
-    crc32: u32,
 }
 
 impl Checksum {
-    /// States that `range` of `source` has this CRC-32. `label` names the part in an error.
-    pub fn crc32(
-        label: impl Into<String>,
-        source: Arc<dyn Source>,
-        range: Range<u64>,
-        crc32: u32,
-    ) -> Self {
-        Self { label: label.into(), source, range, crc32 }
+    /// `source` is one that fails once all of `range` has been read, if that is damaged.
+    #[doc(hidden)]
+    pub fn new(source: Arc<dyn Source>, range: Range<u64>) -> Self {
+        Self { source, range }
     }
 
     /// Reads the bytes, and fails if they do not match.
     pub fn verify(&self) -> Result<()> {
         const STEP: u64 = 1 << 18;
-        let mut hasher = crc32fast::Hasher::new();
-        self.source.will_read(self.range.clone());
+        if self.source.checked_range().is_some() {
+            return self.source.check(self.range.clone());
+        }
         for start in self.range.clone().step_by(STEP as usize) {
             let mut buffer = crate::scratch::take(STEP.min(self.range.end - start) as usize);
             self.source.read_at(start, &mut buffer)?;
-            hasher.update(&buffer);
         }
-        if hasher.finalize() == self.crc32 {
-            return Ok(());
-        }
-        Err(Error::malformed(format!("{} is damaged: its CRC-32 does not match", self.label))
-            .in_file(self.source.name())
-            .with_help("fetch the file again"))
+        Ok(())
     }
 }

@@ -54,8 +54,10 @@ pub use model::{Files, Model, Origin, OutputHints};
 pub use notice::{Allowed, Flaw, Notice, NoticeKind};
 pub use plain::PlainValues;
 #[doc(hidden)]
-pub use plain::{Plain, PlainFile, PlainObject};
+pub use plain::{Plain, PlainFile, PlainObject, VisitEntry};
 pub use scratch::Buffer;
+#[doc(hidden)]
+pub use source::CheckedSource;
 #[cfg(feature = "mmap")]
 pub use source::MappedSource;
 pub use source::{

@@ -106,6 +106,10 @@ pub struct PlainFile {
     pub checksums: Vec<Checksum>,
 }
 
+/// Is given a table's name, and the key and the value of one of its entries.
+#[doc(hidden)]
+pub type VisitEntry<'a> = dyn FnMut(&str, &Plain, &Plain) -> Result<()> + 'a;
+
 impl Plain {
     /// The text of a string.
     pub fn as_str(&self) -> Option<&str> {

@@ -50,8 +50,6 @@ pub(crate) struct Row {
     pub(crate) nests: bool,
     /// Whether two names can share one tensor's bytes.
     pub(crate) ties: bool,
-    /// Whether it states a checksum of each tensor.
-    pub(crate) has_checksums: bool,
     codec: Option<Codec>,
 }
 
@@ -159,7 +157,6 @@ static TABLE: &[Row] = &[
     },
     Row {
         extensions: &["npz"],
-        has_checksums: true,
         codec: codec!(
             "npz",
             Codec {
@@ -192,7 +189,6 @@ static TABLE: &[Row] = &[
         extensions: &["pt", "pth", "ckpt", "bin"],
         nests: true,
         ties: true,
-        has_checksums: true,
         codec: codec!(
             "torch",
             Codec {
@@ -237,7 +233,6 @@ impl Row {
             target: &Transformers,
             nests: false,
             ties: false,
-            has_checksums: false,
             codec: None,
         }
     }

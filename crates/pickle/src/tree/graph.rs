@@ -1,5 +1,6 @@
 //! The containers and tensors of a pickle as a graph, which may share vertices and have cycles.
 
+use std::collections::HashSet;
 use std::ops::Range;
 
 use tensorferry_store::{ErrorKind, Limit, Result, Tensor};
@@ -73,7 +74,7 @@ impl<'a> Graph<'a> {
             }
             (level, depth) = (level.end..graph.vertices.len(), depth + 1);
         }
-        graph.spread_reach();
+        graph.spread_reach(&HashSet::new());
         Ok(graph)
     }
 
@@ -237,9 +238,11 @@ impl<'a> Graph<'a> {
     }
 
     /// Works back from the tensors. A vertex's reach can rise only four times, so this is linear.
-    fn spread_reach(&mut self) {
+    /// No way leads through a `hidden` vertex.
+    pub(super) fn spread_reach(&mut self, hidden: &HashSet<usize>) {
+        self.vertices.iter_mut().for_each(|vertex| vertex.reach = None);
         let mut parents: Vec<(u32, u32, Access)> = Vec::new();
-        for parent in 0..self.vertices.len() {
+        for parent in (0..self.vertices.len()).filter(|parent| !hidden.contains(parent)) {
             let link = |edge: &Edge| Some((self.target(edge)? as u32, parent as u32, edge.access));
             parents.extend(self.edges(parent).iter().filter_map(link));
         }

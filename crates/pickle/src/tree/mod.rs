@@ -3,6 +3,7 @@
 mod frame;
 mod graph;
 mod names;
+mod optimizers;
 mod report;
 mod root;
 
@@ -73,14 +74,25 @@ impl Pickle {
             let mut graph = Graph::new(self, dialect)?;
             let callables = self.callables(dialect);
             let root = graph.find_root(options.root.as_deref(), &callables)?;
+            let takes_all = options.root.as_deref() == Some(".");
+            let optimizers = if takes_all { None } else { graph.hide_optimizers(&root)? };
             let tensors = graph.named_tensors(root.vertex)?;
             let readable = tensors.iter().filter(|(_, tensor)| tensor.check_readable().is_ok());
             let bytes =
                 readable.fold(0u64, |sum, (_, tensor)| sum.saturating_add(tensor.byte_len()));
             options.limits.check_growth(Limit::Expansion, file_size, bytes)?;
 
+            let mut of_weights = graph.notices_of_weights(&root, bytes)?;
+            if !takes_all {
+                of_weights.extend(graph.doubtful_optimizer_notice(&root));
+            }
+            if optimizers.is_some() {
+                graph.show_all();
+            }
             let mut checkpoint = Checkpoint::new(format, "", tensors);
-            checkpoint.notices = graph.notices(&root)?;
+            checkpoint.notices.extend(graph.outside_notice(&root)?);
+            checkpoint.notices.extend(optimizers.into_iter().chain(of_weights));
+            checkpoint.notices.extend(graph.plain_values_notice(&root));
             checkpoint.outline = graph.outline()?;
             checkpoint.root = root.path;
             checkpoint.callables = callables;

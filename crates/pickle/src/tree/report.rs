@@ -2,7 +2,7 @@
 
 use std::collections::{HashSet, VecDeque};
 
-use tensorferry_store::{Notice, Outline, Result, text};
+use tensorferry_store::{Notice, Outline, Result, Tensor, text};
 
 use super::graph::{Access, Edge, Graph, TOP};
 use super::root::Root;
@@ -15,34 +15,68 @@ const LOOSE_TENSORS: usize = 8;
 /// As many names as [`text::list`] shows.
 const NAMED: usize = 8;
 
-impl Graph<'_> {
-    pub(super) fn notices(&self, root: &Root) -> Result<Vec<Notice>> {
-        let mut notices = Vec::new();
-        let outside = self.left_outside(root)?;
-        if let Some(path) = &root.path
-            && !outside.is_empty()
+/// Tensors under the root that get no name.
+pub(super) struct Unnamed {
+    /// How they are held: aside, in unknown objects, or unlisted, in modules.
+    access: Access,
+    /// Those that a list would not show are empty.
+    pub(super) paths: Vec<String>,
+    has_matrix: bool,
+    /// Scalars do not count.
+    bytes: u64,
+}
+
+impl Unnamed {
+    fn new(access: Access) -> Self {
+        Self { access, paths: Vec::new(), has_matrix: false, bytes: 0 }
+    }
+
+    fn add(&mut self, path: String, tensor: &Result<Tensor>) {
+        self.paths.push(path);
+        if let Ok(tensor) = tensor
+            && tensor.element_count() > 1
         {
-            let outside = text::list(outside);
-            let message = format!(
-                "read only `{path}`, and left out {outside}; `options.opener.root = .` reads the whole file"
-            );
-            notices.push(Notice::note(message).with_code("outside-root"));
+            self.has_matrix |= tensor.shape().len() > 1;
+            self.bytes = self.bytes.saturating_add(tensor.byte_len());
         }
-        for (access, paths) in self.left_inside(root)? {
-            let (count, paths) = (text::count(paths.len(), "tensor"), text::list(paths));
-            if access == Access::Unlisted {
-                let message = format!("left out {count} that `state_dict()` omits: {paths}");
-                notices.push(Notice::note(message).with_code("outside-state-dict"));
-            } else {
-                let message = format!(
-                    "left out {count} inside Python objects that are not containers: {paths}; \
-                     `options.opener.root` can name such an object"
-                );
-                notices.push(Notice::warning(message).with_code("inside-objects"));
-            }
+    }
+
+    /// `named_bytes` is the size of the tensors that were read.
+    fn notice(self, named_bytes: u64) -> Notice {
+        let (count, paths) = (text::count(self.paths.len(), "tensor"), text::list(self.paths));
+        if self.access == Access::Unlisted {
+            let message = format!("left out {count} that `state_dict()` omits: {paths}");
+            return Notice::note(message).with_code("outside-state-dict");
         }
-        notices.extend(self.plain_values_notice(root));
-        notices.extend(self.optimizer_notice(root)?);
+        let message = format!(
+            "left out {count} inside Python objects that are not containers: {paths}; \
+             `options.opener.root` can name such an object"
+        );
+        // A trainer's meters and settings hold scalars and short vectors. More may be weights.
+        let may_be_weights = self.has_matrix || self.bytes > named_bytes / 100;
+        let notice =
+            if may_be_weights { Notice::incomplete(message) } else { Notice::warning(message) };
+        notice.with_code("inside-objects")
+    }
+}
+
+impl Graph<'_> {
+    pub(super) fn outside_notice(&self, root: &Root) -> Result<Option<Notice>> {
+        let outside = self.left_outside(root)?;
+        let Some(path) = root.path.as_ref().filter(|_| !outside.is_empty()) else {
+            return Ok(None);
+        };
+        let outside = text::list(outside);
+        let message = format!(
+            "read only `{path}`, and left out {outside}; `options.opener.root = .` reads the whole file"
+        );
+        Ok(Some(Notice::note(message).with_code("outside-root")))
+    }
+
+    /// What is lacking under the root, whose tensors have `named_bytes`.
+    pub(super) fn notices_of_weights(&self, root: &Root, named_bytes: u64) -> Result<Vec<Notice>> {
+        let unnamed = self.left_inside(root)?.into_iter();
+        let mut notices: Vec<Notice> = unnamed.map(|group| group.notice(named_bytes)).collect();
         let parts = self.part_names(root.vertex)?;
         if !parts.is_empty() {
             let (count, names) = (text::count(parts.len(), "tensor"), text::folded_list(parts));
@@ -50,12 +84,12 @@ impl Graph<'_> {
                 "the file has only one rank's part of {count}: {names}; \
                  give its folder for the whole model"
             );
-            notices.push(Notice::warning(message).with_code("rank-alone"));
+            notices.push(Notice::incomplete(message).with_code("rank-alone"));
         }
         Ok(notices)
     }
 
-    fn plain_values_notice(&self, root: &Root) -> Option<Notice> {
+    pub(super) fn plain_values_notice(&self, root: &Root) -> Option<Notice> {
         // What a module holds without tensors is its layers without weights, which nobody misses.
         if !self.is_dict(root.vertex) {
             return None;
@@ -81,66 +115,8 @@ impl Graph<'_> {
         Some(Notice::note(message).with_code("plain-values-left-out"))
     }
 
-    /// Warns of `{"net": …, "opt": …}`, in which no usual key marks the weights.
-    fn optimizer_notice(&self, root: &Root) -> Result<Option<Notice>> {
-        if !self.is_dict(root.vertex) || self.is_optimizer_state(root.vertex) {
-            return Ok(None);
-        }
-        let (mut optimizers, mut others) = (Vec::new(), Vec::new());
-        let mut has_loose_tensors = false;
-        for edge in self.edges(root.vertex) {
-            let Some(child) = self.follow(edge, Access::Listed) else { continue };
-            if self.is_tensor(child) {
-                has_loose_tensors = true;
-                continue;
-            }
-            if self.is_optimizer(edge, child)? {
-                optimizers.push(self.path(None, edge));
-            } else {
-                others.push(edge);
-            }
-        }
-        let Some(first) = optimizers.first() else { return Ok(None) };
-        let way_out = match others.first() {
-            Some(edge) => {
-                format!(
-                    "`options.opener.root = {}` leaves it out",
-                    self.path(root.path.as_deref(), edge)
-                )
-            }
-            None if has_loose_tensors => {
-                format!("`options.filter.exclude = '{first}.*'` leaves it out")
-            }
-            None => return Ok(None),
-        };
-        let keys = text::list(&optimizers);
-        let message = format!("optimizer state is among the weights, under {keys}; {way_out}");
-        Ok(Some(Notice::warning(message).with_code("optimizer-among-weights")))
-    }
-
-    /// Whether `child`, to which `edge` leads, is an optimizer's state or a list of them.
-    pub(super) fn is_optimizer(&self, edge: &Edge, child: usize) -> Result<bool> {
-        // Paddle's and JAX's optimizers have no shape of their own, so only the key tells.
-        let key = self.path(None, edge);
-        let is_named =
-            ["opt", "optim", "opt_state"].contains(&key.as_str()) || key.starts_with("optimizer");
-        let mut inner = self.edges(child).iter().filter_map(|edge| self.target(edge));
-        let is_shaped =
-            self.is_optimizer_state(child) || inner.any(|vertex| self.is_optimizer_state(vertex));
-        self.pickle.spend(self.edges(child).len())?;
-        Ok(is_named || is_shaped)
-    }
-
     pub(super) fn is_dict(&self, vertex: usize) -> bool {
         !self.pickle.node(self.vertices[vertex].node).body().entries.is_empty()
-    }
-
-    /// Whether it is what a torch optimizer's `state_dict()` gives, which has few keys.
-    fn is_optimizer_state(&self, vertex: usize) -> bool {
-        let node = self.pickle.node(self.vertices[vertex].node);
-        node.body().entries.len() <= 32
-            && node.get("state").is_some()
-            && node.get("param_groups").is_some()
     }
 
     /// The keys beside the way down to the root, those with tensors first.
@@ -167,25 +143,24 @@ impl Graph<'_> {
         Ok(names)
     }
 
-    /// The tensors under the root that get no name: the paths of those in unknown objects, and of those in
-    /// modules. Paths that a list would not show are empty.
-    pub(super) fn left_inside(&self, root: &Root) -> Result<Vec<(Access, Vec<String>)>> {
+    /// The tensors under the root that get no name.
+    pub(super) fn left_inside(&self, root: &Root) -> Result<Vec<Unnamed>> {
         let read = self.access_as_root(root.vertex).unwrap_or(Access::Listed);
         let mut came_from: Vec<Option<(usize, &Edge)>> = vec![None; self.vertices.len()];
         let mut seen = vec![false; self.vertices.len()];
         root.ancestors.iter().for_each(|(vertex, _)| seen[*vertex] = true);
         seen[root.vertex] = false;
-        let mut groups = [(Access::Aside, Vec::new()), (Access::Unlisted, Vec::new())];
+        let mut groups = [Access::Aside, Access::Unlisted].map(Unnamed::new);
         // What is read goes to the front, so that all of it is seen before anything that is left out.
-        let mut queue = VecDeque::from([(root.vertex, None, None)]);
+        let mut queue = VecDeque::from([(root.vertex, None, None::<usize>)]);
         while let Some((vertex, way_in, group)) = queue.pop_front() {
             if std::mem::replace(&mut seen[vertex], true) {
                 continue;
             }
             came_from[vertex] = way_in;
-            if let Some((_, paths)) =
-                group.filter(|_| self.is_tensor(vertex)).map(|g: usize| &mut groups[g])
-            {
+            if let (Some(group), Some(tensor)) = (group, &self.vertices[vertex].tensor) {
+                let unnamed: &mut Unnamed = &mut groups[group];
+                let paths = &unnamed.paths;
                 let upwards = std::iter::successors(way_in, |(parent, _)| came_from[*parent]);
                 let edges: Vec<_> =
                     upwards.take_while(|_| paths.len() < NAMED).map(|(_, edge)| edge).collect();
@@ -194,7 +169,7 @@ impl Graph<'_> {
                     .iter()
                     .rev()
                     .fold(start, |path, edge| Some(self.path(path.as_deref(), edge)));
-                paths.push(path.unwrap_or_default());
+                unnamed.add(path.unwrap_or_default(), tensor);
             }
             self.pickle.spend(self.edges(vertex).len())?;
             for edge in self.edges(vertex) {
@@ -210,7 +185,7 @@ impl Graph<'_> {
                 }
             }
         }
-        Ok(groups.into_iter().filter(|group| !group.1.is_empty()).collect())
+        Ok(groups.into_iter().filter(|group| !group.paths.is_empty()).collect())
     }
 
     /// The top level, unless it is only tensors, and the containers of tensors on the next.

@@ -5,6 +5,7 @@ use std::collections::HashSet;
 use tensorferry_store::{Callable, Error, Result, text};
 
 use super::graph::{Access, Graph, TOP};
+use super::report::Unnamed;
 
 /// In order of preference.
 const DEFAULT_ROOTS: [&str; 4] = ["state_dict", "model_state_dict", "model", "module"];
@@ -47,7 +48,7 @@ impl Graph<'_> {
         }
         let place = root.path.as_ref().map_or("the pickle".into(), |path| format!("`{path}`"));
         Err(match self.left_inside(&root)?.first() {
-            Some((_, paths)) => Error::not_found(format!(
+            Some(Unnamed { paths, .. }) => Error::not_found(format!(
                 "{place} has no tensors but those inside calls or outside a state dict: {}",
                 text::list(paths)
             ))

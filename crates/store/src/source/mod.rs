@@ -1,5 +1,6 @@
 //! Where bytes come from.
 
+mod checked;
 mod file;
 mod folder;
 #[cfg(feature = "mmap")]
@@ -11,6 +12,7 @@ use std::fmt;
 use std::fs::File;
 use std::ops::Range;
 
+pub use checked::CheckedSource;
 pub use file::FileSource;
 pub(crate) use folder::is_absence;
 pub use folder::{Folder, LocalFolder, SubFolder};
@@ -43,6 +45,19 @@ pub trait Source: Send + Sync {
     /// Fails if the bytes that were read turn out not to be the right ones, because the file was
     /// changed or its hash differs. It is called once all is read, and before an output appears.
     fn confirm(&self) -> Result<()> {
+        Ok(())
+    }
+
+    /// The bytes that one checksum covers, all of which must pass before any is known to be right.
+    #[doc(hidden)]
+    fn checked_range(&self) -> Option<Range<u64>> {
+        None
+    }
+
+    /// Reads what has not passed yet of `range`, which lies in the checked range. Like any read, it
+    /// fails if that completes a checksum that is wrong.
+    #[doc(hidden)]
+    fn check(&self, _range: Range<u64>) -> Result<()> {
         Ok(())
     }
 

@@ -28,6 +28,7 @@ pub use computed::{Operation, Tile};
 pub use identity::Identity;
 pub use regions::Region;
 pub(crate) use regions::{runs, volume, whole};
+pub(crate) use sources::Check;
 pub use sources::{Reads, confirm_reads};
 
 use self::computed::Computed;

@@ -108,9 +108,7 @@ impl Stored {
         unit: usize,
         output: &mut [u8],
     ) -> Result<()> {
-        if let Some(range) = self.verbatim(region, unit)
-            && self.source.as_bytes().is_none()
-        {
+        if let Some(range) = self.verbatim(region, unit) {
             return self.source.read_at(range.start, output);
         }
         let (start, lens) = (self.start(region), extents(region));

@@ -10,9 +10,9 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use super::layout::{Layout, Placed};
-use super::schedule::{self, Job, Target, VERBATIM_TILE_BYTES};
+use super::schedule::{self, Job, Target, VERBATIM_TILE_BYTES, Work};
 use super::{at, os};
-use crate::tensor::{Reads, runs, volume};
+use crate::tensor::{Check, Reads, runs, volume};
 use crate::{Region, Result, Tensor, Workers, scratch};
 
 /// A longer write makes the kernel find and clear huge pages while it holds the file's lock.
@@ -35,17 +35,21 @@ pub(super) fn fill(
     workers: &Workers,
     advance: &(dyn Fn(u64) + Sync),
 ) -> Result<()> {
-    let reads = Reads::of(targets(files).map(|target| &target.placed.tensor));
+    let reads = Reads::with_checks(targets(files).map(|target| &target.placed.tensor));
     reads.announce();
     let crcs = targets(files).map(|_| AtomicU32::new(0)).collect();
     let output = Output { files, open: Mutex::default(), crcs };
 
     let pieces = schedule::pieces(targets(files), &reads);
-    workers.run(schedule::jobs(&pieces), |job| {
-        let bytes = output.write_job(&job).map_err(|error| job.targets[0].placed.blame(error))?;
-        advance(bytes);
-        Ok(())
+    workers.run(schedule::work(&pieces, &reads), |work| match work {
+        Work::Check(check) => check.run(),
+        Work::Write(job) => {
+            advance(output.write_job(&job).map_err(|error| job.targets[0].placed.blame(error))?);
+            Ok(())
+        }
     })?;
+    // An operation need not read all of its inputs, which only shows now.
+    workers.run(reads.final_checks(), Check::run)?;
     reads.confirm()?;
 
     for (file, blank) in files.iter().enumerate() {
@@ -110,7 +114,7 @@ struct Output<'a> {
 impl Output<'_> {
     /// Returns the number of bytes written.
     fn write_job(&self, job: &Job<'_>) -> Result<u64> {
-        let Job { tensor, tile, targets } = job;
+        let Job { tensor, tile, targets, .. } = job;
         let unit = tensor.dtype().block_bytes();
         let len = volume(tile) * unit;
         if let [target] = &targets[..]

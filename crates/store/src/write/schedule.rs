@@ -9,7 +9,7 @@ use std::iter::Peekable;
 use std::ops::Range;
 
 use super::layout::Placed;
-use crate::tensor::{Reads, volume, whole};
+use crate::tensor::{Check, Reads, volume, whole};
 use crate::{Region, Tensor};
 
 /// Elements in a tile that is read in order, so that it stays in the second-level cache.
@@ -35,8 +35,15 @@ pub(super) struct Target<'a> {
     pub(super) placed: &'a Placed,
 }
 
+/// What a thread does next.
+pub(super) enum Work<'a> {
+    Write(Job<'a>),
+    Check(Check<'a>),
+}
+
 /// A tile to compute once, and the places to write it.
 pub(super) struct Job<'a> {
+    position: (usize, u64),
     pub(super) tensor: Tensor,
     pub(super) tile: Region,
     pub(super) targets: Vec<Target<'a>>,
@@ -69,8 +76,25 @@ pub(super) fn pieces<'a>(
     pieces
 }
 
+/// The pieces' jobs and, each in its turn, the reads that only a checksum needs. Were those left
+/// to the end, a download would have to fetch them again.
+pub(super) fn work<'a>(
+    pieces: &'a [Piece<'a>],
+    reads: &'a Reads,
+) -> impl Iterator<Item = Work<'a>> + Send {
+    let (mut jobs, mut checks) = (jobs(pieces).peekable(), reads.checks_of_unread().peekable());
+    std::iter::from_fn(move || {
+        let is_due =
+            |check: &Check<'_>| jobs.peek().is_none_or(|job| check.position <= job.position);
+        match checks.next_if(is_due) {
+            Some(check) => Some(Work::Check(check)),
+            None => jobs.next().map(Work::Write),
+        }
+    })
+}
+
 /// Cuts the pieces into jobs, as they are asked for.
-pub(super) fn jobs<'a>(pieces: &'a [Piece<'a>]) -> impl Iterator<Item = Job<'a>> + Send {
+fn jobs<'a>(pieces: &'a [Piece<'a>]) -> impl Iterator<Item = Job<'a>> + Send {
     let same_start = pieces.chunk_by(|a, b| a.position == b.position);
     same_start.flat_map(|pieces| pieces.chunks(BATCH)).flat_map(Abreast::new)
 }
@@ -110,7 +134,8 @@ impl<'a> Iterator for Abreast<'a> {
         let stream = self.streams.iter_mut().min_by_key(|stream| stream.elements_done)?;
         let tile = stream.tiles.next()?;
         stream.elements_done += volume(&tile) * stream.tensor.dtype().block_len();
-        Some(Job { tensor: stream.tensor.clone(), tile, targets: stream.targets.clone() })
+        let (tensor, targets) = (stream.tensor.clone(), stream.targets.clone());
+        Some(Job { position: stream.piece.position, tensor, tile, targets })
     }
 }
 

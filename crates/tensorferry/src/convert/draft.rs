@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::path::Path;
 
 use tensorferry_store::text::{count, list};
-use tensorferry_store::{Checksum, FileSet, Folder, Layout};
+use tensorferry_store::{FileSet, Folder, Layout};
 use tensorferry_target::Request;
 
 use super::companions::{self, Companions};
@@ -20,8 +20,6 @@ pub(super) struct Draft {
     pub(super) files: FileSet,
     pub(super) report: Report,
     pub(super) comparison: Option<Comparison>,
-    /// The input's, where new ones in the output would hide its damage.
-    pub(super) checksums: Vec<Checksum>,
 }
 
 /// An output whose distance from a reference is to be reported.
@@ -45,7 +43,7 @@ impl Draft {
             distance: None,
             notices: Vec::new(),
         };
-        Self { files: FileSet::new(), report, comparison: None, checksums: Vec::new() }
+        Self { files: FileSet::new(), report, comparison: None }
     }
 
     /// Has their targets finish the models that the recipes gave for one `request`, and adds them.
@@ -128,9 +126,6 @@ impl Draft {
         let path = destination.add(&weights, &name, &mut self.files, notices)?;
         self.report.outputs.push(planned(model, &path, format));
 
-        if format.row().has_checksums {
-            self.checksums.extend_from_slice(&model.checkpoint().checksums);
-        }
         if let Some((name, reference)) = model.hints.reference.clone()
             && destination.is_first_share()
         {

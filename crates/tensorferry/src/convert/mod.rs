@@ -25,7 +25,6 @@ use std::path::Path;
 
 pub use options::{ConvertOptions, RecipeChoice};
 pub use report::{Distance, PlannedFile, PlannedOutput, PlannedTensor, Report};
-use tensorferry_store::Checksum;
 use tensorferry_target::{Target, Transformers};
 
 use self::chain::Chain;
@@ -114,9 +113,8 @@ impl Conversion {
 
     /// Writes the files, all of them or none.
     pub fn write(self) -> Result<Report> {
-        let Draft { files, mut report, comparison, checksums } = self.draft;
+        let Draft { files, mut report, comparison } = self.draft;
         let workers = self.writer.workers();
-        workers.map(&checksums, Checksum::verify)?;
         if let Some(Comparison { name, output, reference }) = comparison {
             let (total_l2, average_l2) =
                 tensorferry_compare::distance(&output, &reference, workers)?;

@@ -62,8 +62,8 @@ impl Repo {
     }
 
     /// A warning if, offline, the cache may have only some of the files in the sub-folder `under`
-    /// (`""` for the top). Listing leaves the others out. Opening one is an error if the cache
-    /// knows that the model has it.
+    /// (`""` for the top). Those that it knows of are listed as they are online, and opening one is
+    /// an error, so that no result lacks a file in silence.
     pub fn incompleteness(&self, under: &str) -> Option<Notice> {
         let Files::Offline(offline) = &self.0.files else { return None };
         let Some(missing) = &offline.missing else {
@@ -74,16 +74,23 @@ impl Repo {
             );
             return Some(Notice::warning(message).with_code("hub-cache-unlisted"));
         };
-        let missing: Vec<&str> = below(missing, under).filter(|it| !it.starts_with('.')).collect();
+        let missing = below(missing.iter().map(String::as_str), under);
+        let missing: Vec<&str> = missing.filter(|it| !it.starts_with('.')).collect();
         if missing.is_empty() {
             return None;
         }
         let message = format!(
-            "offline, the model is incomplete: the cache lacks {}: {}",
+            "offline, and the cache lacks {} of the repository: {}",
             count(missing.len(), "file"),
             list(missing)
         );
         Some(Notice::warning(message).with_code("hub-cache-incomplete"))
+    }
+
+    /// The paths of the files that, offline, the cache is known to lack.
+    pub fn missing(&self) -> impl Iterator<Item = &str> {
+        let is_offline = matches!(self.0.files, Files::Offline(_));
+        is_offline.then(|| self.listed()).into_iter().flatten()
     }
 
     pub(crate) fn remote(address: &Address, fetcher: &Arc<Fetcher>) -> Result<Self> {
@@ -118,14 +125,22 @@ impl Repo {
         Ok(Self(Arc::new(Inner { name: format!("{} (offline)", address.top()), commit, files })))
     }
 
+    /// The paths that only the repository's list tells of: all of them, or offline, the missing.
+    fn listed(&self) -> impl Iterator<Item = &str> {
+        let paths = match &self.0.files {
+            Files::Offline(offline) => offline.missing.as_ref(),
+            Files::Online(online) => Some(&online.paths),
+        };
+        paths.into_iter().flatten().map(String::as_str)
+    }
+
     fn open_offline(&self, offline: &Offline, path: &str) -> Result<Option<Arc<dyn Source>>> {
         // To say that there is no such file would give another result than online, in silence.
         if offline.missing.as_ref().is_some_and(|missing| missing.contains(path)) {
-            return Err(Error::not_found(format!(
-                "the model has `{path}`, but the cache lacks it"
-            ))
-            .in_file(self.name())
-            .with_help(GO_ONLINE));
+            let message = format!("the model has `{path}`, but the cache lacks it");
+            let snapshot = offline.snapshot.display();
+            let help = format!("{GO_ONLINE}; or give {snapshot} to take only what is there");
+            return Err(Error::not_found(message).in_file(self.name()).with_help(help));
         }
         // A sub-folder is no file, offline as online.
         if offline.snapshot.join(path).is_dir() {
@@ -166,9 +181,9 @@ impl Repo {
 }
 
 /// The paths anywhere below the folder `under`, relative to it.
-fn below<'a>(paths: &'a BTreeSet<String>, under: &str) -> impl Iterator<Item = &'a str> {
+fn below<'a>(paths: impl Iterator<Item = &'a str>, under: &str) -> impl Iterator<Item = &'a str> {
     let prefix = if under.is_empty() { String::new() } else { format!("{under}/") };
-    paths.iter().filter_map(move |path| path.strip_prefix(&prefix))
+    paths.filter_map(move |path| path.strip_prefix(&prefix))
 }
 
 impl Folder for Repo {
@@ -177,24 +192,24 @@ impl Folder for Repo {
     }
 
     fn list(&self, under: &str) -> Result<Vec<String>> {
-        let paths = match &self.0.files {
-            Files::Offline(offline) => return offline.folder.list(under),
-            Files::Online(online) => &online.paths,
-        };
         if !under.is_empty() {
             <dyn Folder>::check_path(under).map_err(|error| error.in_file(self.name()))?;
         }
-        Ok(below(paths, under).filter(|name| !name.contains('/')).map(str::to_owned).collect())
+        let listed = below(self.listed(), under).filter(|name| !name.contains('/'));
+        let mut names: BTreeSet<String> = listed.map(str::to_owned).collect();
+        if let Files::Offline(offline) = &self.0.files {
+            names.extend(offline.folder.list(under)?);
+        }
+        Ok(names.into_iter().collect())
     }
 
     fn sub_folders(&self) -> Result<Vec<String>> {
-        let paths = match &self.0.files {
-            Files::Offline(offline) => return offline.folder.sub_folders(),
-            Files::Online(online) => &online.paths,
-        };
-        let tops: BTreeSet<&str> =
-            paths.iter().filter_map(|path| Some(path.split_once('/')?.0)).collect();
-        Ok(tops.into_iter().map(str::to_owned).collect())
+        let tops = self.listed().filter_map(|path| Some(path.split_once('/')?.0));
+        let mut names: BTreeSet<String> = tops.map(str::to_owned).collect();
+        if let Files::Offline(offline) = &self.0.files {
+            names.extend(offline.folder.sub_folders()?);
+        }
+        Ok(names.into_iter().collect())
     }
 
     fn open(&self, path: &str) -> Result<Option<Arc<dyn Source>>> {

@@ -1,13 +1,16 @@
 //! Locations on the Hub.
 
+use std::collections::BTreeSet;
 use std::fmt;
 use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, OnceLock};
 
 use tensorferry_hub::{Hub, Repo};
-use tensorferry_store::{Folder, SubFolder};
+use tensorferry_store::shards::whole_name;
+use tensorferry_store::{Files, Folder, SubFolder};
 
 use super::{Location, model_name};
+use crate::open::folder::{ADAPTER_STEM, is_finished};
 use crate::{Error, Notice, Result};
 
 type Listener = dyn Fn(&Notice) + Send + Sync;
@@ -48,7 +51,8 @@ impl Lazy {
         let path = address.path().unwrap_or("");
         if path.is_empty() || !repo.list(path)?.is_empty() {
             let (name, notices) = (address.name().to_owned(), repo.incompleteness(path));
-            let (folder, notices) = (sub_folder(repo, path), Vec::from_iter(notices));
+            let (folder, notices) =
+                (sub_folder(without_absent_formats(repo)?, path), Vec::from_iter(notices));
             return Ok(Location { shown, name, folder, file: None, notices });
         }
         let Some(source) = repo.open(path)? else {
@@ -59,7 +63,7 @@ impl Lazy {
         Ok(Location {
             shown,
             name: model_name(file).unwrap_or(address.name()).to_owned(),
-            folder: sub_folder(repo, prefix),
+            folder: sub_folder(Arc::new(repo), prefix),
             file: Some((file.to_owned(), source)),
             notices: Vec::new(),
         })
@@ -72,9 +76,30 @@ impl fmt::Debug for Lazy {
     }
 }
 
-fn sub_folder(top: Repo, prefix: &str) -> Arc<dyn Folder> {
-    if prefix.is_empty() {
-        return Arc::new(top);
+/// A repository often has its weights in several formats, and a cache only one. Offline, the others
+/// are hidden, so that the best of those that are there is read.
+fn without_absent_formats(repo: Repo) -> Result<Arc<dyn Folder>> {
+    let missing: BTreeSet<&str> = repo.missing().collect();
+    let mut files = Files::new(Arc::new(repo.clone()));
+    for &path in &missing {
+        let (under, name) = path.rsplit_once('/').unwrap_or(("", path));
+        let stands_in = |other: &String| {
+            let is_cached = !missing.contains(format!("{under}/{other}").trim_start_matches('/'));
+            // An adapter does not stand in for the model beside it, nor a shard for another.
+            let is_other_format = whole_name(other) != whole_name(name)
+                && other.starts_with(ADAPTER_STEM) == name.starts_with(ADAPTER_STEM);
+            is_cached && is_other_format && is_finished(other) && !other.ends_with(".json")
+        };
+        if is_finished(name) && repo.list(under)?.iter().any(stands_in) {
+            files.remove(path);
+        }
     }
-    Arc::new(SubFolder::new(Arc::new(top), prefix))
+    Ok(Arc::new(files))
+}
+
+fn sub_folder(top: Arc<dyn Folder>, prefix: &str) -> Arc<dyn Folder> {
+    if prefix.is_empty() {
+        return top;
+    }
+    Arc::new(SubFolder::new(top, prefix))
 }

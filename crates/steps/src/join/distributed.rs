@@ -9,8 +9,9 @@ use std::ops::Range;
 
 use tensorferry_store::{Error, Plain, Result, Tensor};
 
+use super::copies::Whole;
 use super::folder::{damaged, mismatch, sizes, tensor};
-use super::pieces::{Piece, Whole, assemble};
+use super::pieces::{Piece, assemble};
 
 /// A rank's part is one block, or one for each rank of a tensor-parallel group.
 const MOST_BLOCKS: usize = 4096;
@@ -122,7 +123,7 @@ impl Distributed {
             let reason = "its ranks hold terms that were never summed; \
                           call `full_tensor()` on it before saving";
             let tensor = Tensor::unreadable(dtype, &self.shape, reason)?;
-            return Ok(Whole { tensor, copies_differ: false });
+            return Ok(Whole::new(tensor));
         }
         // Every version of torch spells the mesh differently, but all have coordinates.
         let mut mesh = Vec::new();

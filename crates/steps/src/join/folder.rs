@@ -1,15 +1,18 @@
 //! The folder of the ranks' files, and what is learnt from reading them.
 
 use std::collections::{BTreeMap, HashMap};
-use std::ops::Range;
 use std::sync::Arc;
 
 use tensorferry_store::{
-    Callable, Checkpoint, Checksum, Error, Folder, Limit, Limits, Plain, ReadOptions, Result,
-    Source, Tensor, text,
+    Callable, Checkpoint, Checksum, Error, Folder, Limit, Limits, Plain, PlainFile, ReadOptions,
+    Result, Source, Tensor, text,
 };
 
-use super::ReadFile;
+use super::config::Config;
+use super::{Readers, wrappers};
+
+/// The threads that read where each read may wait for a server.
+pub(super) const SIDE_BY_SIDE: usize = 16;
 
 pub(super) struct RankFiles<'a> {
     pub(super) folder: &'a dyn Folder,
@@ -18,7 +21,7 @@ pub(super) struct RankFiles<'a> {
     pub(super) names: Vec<String>,
     /// The sub-folder with its slash, or nothing.
     prefix: String,
-    read: ReadFile,
+    pub(super) readers: Readers,
     opened: HashMap<String, Arc<dyn Source>>,
     callables: BTreeMap<String, Callable>,
     checksums: Vec<Checksum>,
@@ -29,7 +32,7 @@ impl<'a> RankFiles<'a> {
         folder: &'a dyn Folder,
         under: &str,
         options: &'a ReadOptions,
-        read: ReadFile,
+        readers: Readers,
     ) -> Result<Self> {
         let mut names = folder.list(under)?;
         // macOS leaves one of these beside each file that it copies to a foreign disk.
@@ -39,7 +42,7 @@ impl<'a> RankFiles<'a> {
             options,
             names,
             prefix: if under.is_empty() { String::new() } else { format!("{under}/") },
-            read,
+            readers,
             opened: HashMap::new(),
             callables: BTreeMap::new(),
             checksums: Vec::new(),
@@ -50,6 +53,11 @@ impl<'a> RankFiles<'a> {
     pub(super) fn name(&self) -> String {
         let top = self.folder.name().trim_end_matches('/');
         format!("{top}/{}", self.prefix).trim_end_matches('/').to_owned()
+    }
+
+    /// What errors call one of its files.
+    pub(super) fn path_of(&self, name: &str) -> String {
+        format!("{}/{name}", self.name())
     }
 
     pub(super) fn limits(&self) -> &'a Limits {
@@ -101,21 +109,32 @@ impl<'a> RankFiles<'a> {
         take: impl FnOnce(&Plain) -> Result<T>,
     ) -> Result<T> {
         let source = self.open(name)?;
-        let tree = self.read_range(&source, 0..source.size())?;
-        take(&tree).map_err(|error| error.in_file(source.name()))
+        let file = (self.readers.plain)(source.clone(), 0..source.size(), self.limits())?;
+        take(&self.take_tree(file)).map_err(|error| error.in_file(source.name()))
     }
 
-    pub(super) fn read_range(
-        &mut self,
-        source: &Arc<dyn Source>,
-        range: Range<u64>,
-    ) -> Result<Plain> {
-        let file = (self.read)(source.clone(), range, self.limits())?;
+    /// Reads a file that is a checkpoint by itself.
+    pub(super) fn read_checkpoint(&mut self, name: &str) -> Result<Checkpoint> {
+        (self.readers.checkpoint)(self.open(name)?, self.options)
+    }
+
+    /// The same for a format without nesting, in which the root is for the caller to choose.
+    pub(super) fn read_flat_checkpoint(&mut self, name: &str) -> Result<Checkpoint> {
+        let options = ReadOptions::default().with_limits(self.limits().clone());
+        (self.readers.checkpoint)(self.open(name)?, &options)
+    }
+
+    /// The file's tree. What else its reader learnt is kept for the joined model.
+    pub(super) fn take_tree(&mut self, file: PlainFile) -> Plain {
         self.checksums.extend(file.checksums);
-        for callable in file.callables {
+        self.add_callables(file.callables);
+        file.tree
+    }
+
+    pub(super) fn add_callables(&mut self, callables: Vec<Callable>) {
+        for callable in callables {
             self.callables.insert(callable.name.clone(), callable);
         }
-        Ok(file.tree)
     }
 
     /// Checks the joined model against the limits, and adds what the files' reader learnt.
@@ -127,14 +146,16 @@ impl<'a> RankFiles<'a> {
                 joined = joined.saturating_add(tensor.byte_len());
             }
         }
-        let blame = |error: Error| error.in_file(self.name());
-        self.limits().check(Limit::Tensors, checkpoint.tensors.len() as u64).map_err(blame)?;
-        self.limits().check_growth(Limit::Expansion, stored, joined).map_err(blame)?;
+        self.limits().check(Limit::Tensors, checkpoint.tensors.len() as u64)?;
+        self.limits().check_growth(Limit::Expansion, stored, joined)?;
         if checkpoint.tensors.is_empty() {
-            return Err(blame(Error::not_found("the checkpoint holds no tensors")));
+            return Err(Error::not_found("the checkpoint holds no tensors"));
         }
-        checkpoint.callables = self.callables.into_values().collect();
-        checkpoint.checksums = self.checksums;
+        wrappers::unwrap_names(&mut checkpoint)?;
+        let config = Config::read(self.folder, self.limits());
+        checkpoint.notices.extend(config.lost_layer(&checkpoint.tensors));
+        checkpoint.callables.extend(self.callables.into_values());
+        checkpoint.checksums.extend(self.checksums);
         Ok(checkpoint)
     }
 }

@@ -10,8 +10,9 @@ use tensorferry_store::{
     Checkpoint, Error, Folder, Limits, Plain, Result, Tensor, TensorMap, json, text,
 };
 
+use super::copies::{Agreement, Joined, Whole, first_copy};
 use super::folder::{RankFiles, mismatch, number, tensor};
-use super::pieces::{concat, differing_copies, first_copy};
+use super::pieces::concat;
 use super::root::{Path, Root, leaves};
 
 const PARAMS: &str = "params.json";
@@ -136,22 +137,20 @@ pub(super) fn join(files: &mut RankFiles<'_>) -> Result<Option<Checkpoint>> {
         check_last_layer(&parts, &params, &name_of(count))?;
     }
 
-    let (mut joined, mut differing) = (TensorMap::new(), Vec::new());
+    let mut joined = Joined::default();
     for (name, pieces) in &parts {
         let blame = |error: Error| error.in_tensor(name);
         if is_cut && pieces.len() != count {
             return Err(blame(mismatch(format!("only {} of {count} ranks have it", pieces.len()))));
         }
-        let tensor = match join_cut(name, &parts, &params).map_err(blame)? {
-            Some(tensor) => tensor,
-            None => take_copy(name, pieces, &mut differing).map_err(blame)?,
+        let whole = match join_cut(name, &parts, &params).map_err(blame)? {
+            Some(tensor) => Whole::new(tensor),
+            None => first_copy(pieces).map_err(blame)?,
         };
-        joined.insert(name, tensor)?;
+        joined.insert(name, whole)?;
     }
     let variant = format!("Meta's layout, {}", text::count(count, "rank"));
-    let mut checkpoint = root.into_checkpoint(variant, joined);
-    checkpoint.notices.extend(differing_copies(&differing));
-    Ok(Some(checkpoint))
+    Ok(Some(root.into_checkpoint(variant, joined)))
 }
 
 /// Each name with what the ranks have of it, in their order.
@@ -259,7 +258,7 @@ fn join_key_heads(pieces: &[Tensor], width: Option<usize>) -> Result<Tensor> {
     let mut heads = Vec::new();
     for copies in pieces.chunks(repeats) {
         let head = first_copy(copies)?;
-        if head.copies_differ {
+        if head.agreement == Agreement::Different {
             return Err(mismatch(format!("it has more key heads than {PARAMS} says")));
         }
         heads.push(head.tensor);
@@ -278,19 +277,4 @@ fn join_blocks(pieces: &[Tensor], blocks: usize) -> Result<Tensor> {
         ordered.extend(rows_of(pieces, start..start + rows / blocks)?);
     }
     concat(&ordered, 0)
-}
-
-/// A matrix that differs between ranks was cut, in a way that its name does not tell. A norm that
-/// differs has only drifted.
-fn take_copy(name: &str, copies: &[Tensor], differing: &mut Vec<String>) -> Result<Tensor> {
-    let whole = first_copy(copies)?;
-    let (dtype, shape) = (whole.tensor.dtype(), whole.tensor.shape());
-    if whole.copies_differ && shape.len() > 1 {
-        let reason = "the ranks have different parts of it, and how they were cut is not known";
-        return Tensor::unreadable(dtype, shape, reason);
-    }
-    if whole.copies_differ {
-        differing.push(name.to_owned());
-    }
-    Ok(whole.tensor)
 }

@@ -7,18 +7,18 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use indexmap::IndexMap;
 use indexmap::map::Entry;
-use tensorferry_store::{
-    Checkpoint, Error, Limits, Notice, Plain, Result, Tensor, TensorMap, shards, text,
-};
+use tensorferry_store::{Checkpoint, Error, Limits, Plain, Result, Tensor, shards, text};
 
+use super::copies::{Joined, first_copy};
 use super::distributed::{Distributed, is_distributed};
 use super::folder::{RankFiles, mismatch, number, tensor};
-use super::pieces::{differing_copies, first_copy};
 use super::root::{Path, Root, leaves};
 
 const ENDINGS: [&str; 4] = [".pt", ".pth", ".bin", ".ckpt"];
 /// Words in the names of what each rank saves beside its weights.
 const TRAINING_STATE: [&str; 5] = ["optim", "extra_state", "rng", "scheduler", "dataloader"];
+/// The keys under which a trainer says how far it has come.
+const PROGRESS: [&str; 5] = ["step", "global_step", "global_steps", "iteration", "epoch"];
 
 /// The text around the rank in a file's name.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
@@ -73,12 +73,20 @@ impl<'a> Pattern<'a> {
     }
 }
 
-pub(super) fn is_one_rank(name: &str, siblings: impl Fn() -> Vec<String>) -> bool {
-    let Some((pattern, _)) = Pattern::of(name).filter(|(pattern, _)| pattern.says_rank()) else {
-        return false;
-    };
-    let is_fellow = |other: &String| Pattern::of(other).is_some_and(|(it, _)| it == pattern);
-    siblings().iter().any(|other| other != name && is_fellow(other))
+pub(super) fn is_part(name: &str) -> bool {
+    Pattern::of(name).is_some_and(|(pattern, _)| pattern.says_rank())
+}
+
+/// Another rank's file, if `name` is of one of several. Ranks count from 0, unlike an adapter's.
+pub(super) fn fellow_of(name: &str, siblings: impl Fn() -> Vec<String>) -> Option<String> {
+    let (pattern, _) = Pattern::of(name).filter(|(pattern, _)| pattern.says_rank())?;
+    let mut fellows = siblings();
+    fellows.retain(|other| Pattern::of(other).is_some_and(|(it, _)| it == pattern));
+    let is_first = |other: &String| Pattern::of(other).and_then(|it| number(it.1)) == Some(0);
+    if !fellows.iter().any(is_first) {
+        return None;
+    }
+    fellows.into_iter().find(|other| other != name)
 }
 
 /// The one series of files that can be the weights.
@@ -119,35 +127,39 @@ pub(super) fn join(files: &mut RankFiles<'_>) -> Result<Option<Checkpoint>> {
         return Err(mismatch(format!("there is a {}, but only {world} ranks", name_of(last))));
     }
     let (mut parts, mut world) = (IndexMap::new(), pattern.world().unwrap_or(count));
+    let mut progress = BTreeMap::new();
     for name in files.require_ranks(world, name_of)? {
-        let needed = files.read(&name, |tree| gather(tree, &mut root, &mut parts, limits))?;
+        let needed = files.read(&name, |tree| {
+            check_progress(tree, &mut progress)?;
+            gather(tree, &mut root, &mut parts, limits)
+        })?;
         world = world.max(needed);
     }
     // When the last ranks are lost, only the tensors may show it.
     files.require_ranks(world, name_of)?;
 
-    let (mut joined, mut differing) = (TensorMap::new(), Vec::new());
+    let mut joined = Joined::default();
     for (name, parts) in parts {
         let whole = match parts {
             Parts::Copies(copies) => first_copy(&copies),
             Parts::Distributed(distributed) => distributed.join(),
         };
-        let whole = whole.map_err(|error| error.in_tensor(&name))?;
-        if whole.copies_differ {
-            differing.push(name.clone());
-        }
-        joined.insert(name, whole.tensor)?;
+        joined.insert(&name, whole.map_err(|error| error.in_tensor(&name))?)?;
     }
-    let is_flat = joined.iter().any(|(name, _)| name.ends_with("_flat_param"));
     let variant = format!("distributed tensors, {}", text::count(world, "rank"));
-    let mut checkpoint = root.into_checkpoint(variant, joined);
-    checkpoint.notices.extend(differing_copies(&differing));
-    if is_flat {
-        let message = "each `_flat_param` is many parameters end to end, and the files do not \
-                       say which; save with FSDP's `SHARDED_STATE_DICT` to get their names";
-        checkpoint.notices.push(Notice::warning(message).with_code("flat-parameters"));
+    Ok(Some(root.into_checkpoint(variant, joined)))
+}
+
+/// Fails if the file is of another step than those before it, whose counters are in `known`.
+fn check_progress(tree: &Plain, known: &mut BTreeMap<&str, i64>) -> Result<()> {
+    for key in PROGRESS {
+        let Some(own) = tree.get(key).and_then(Plain::as_int) else { continue };
+        let first = *known.entry(key).or_insert(own);
+        if own != first {
+            return Err(mismatch(format!("its `{key}` is {own}, and the first rank's is {first}")));
+        }
     }
-    Ok(Some(checkpoint))
+    Ok(())
 }
 
 /// The root, if the file holds distributed tensors.

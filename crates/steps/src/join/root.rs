@@ -1,12 +1,15 @@
 //! Choosing the weights among all that a rank saved, as a single file's reader does.
 
 use indexmap::IndexMap;
-use tensorferry_store::{
-    Checkpoint, Error, Limit, Limits, Notice, Outline, Plain, Result, TensorMap, text,
-};
+use tensorferry_store::{Checkpoint, Error, Limit, Limits, Notice, Outline, Plain, Result, text};
+
+use super::copies::Joined;
 
 /// In order of preference.
 const USUAL_KEYS: [&str; 4] = ["state_dict", "model_state_dict", "model", "module"];
+/// What torch's usual optimizers keep for each parameter, whatever key they are saved under.
+const OPTIMIZER_STATES: [&str; 5] =
+    ["step", "exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer"];
 
 /// The keys that lead to a value. Each may have dots of its own.
 pub(super) type Path = Vec<String>;
@@ -88,8 +91,10 @@ impl Root {
     }
 
     /// A checkpoint of the tensors that were taken, which says what was not.
-    pub(super) fn into_checkpoint(self, variant: String, tensors: TensorMap) -> Checkpoint {
+    pub(super) fn into_checkpoint(self, variant: String, joined: Joined) -> Checkpoint {
+        let (tensors, notices) = joined.finish();
         let mut checkpoint = Checkpoint::new("", variant, tensors);
+        checkpoint.notices = notices;
         if !self.left_out.is_empty() {
             let read = match &self.key {
                 Some(key) => format!("`{key}`"),
@@ -132,7 +137,9 @@ fn usual_key(tensors: &[&Path]) -> Option<String> {
 
 fn is_optimizer(path: &Path) -> bool {
     let top = path[0].split('.').next().unwrap_or_default();
-    ["opt", "optim"].contains(&top) || top.starts_with("optimizer")
+    let is_state = path.iter().any(|key| key == "state")
+        && path.last().is_some_and(|last| OPTIMIZER_STATES.contains(&last.as_str()));
+    is_state || ["opt", "optim"].contains(&top) || top.starts_with("optimizer")
 }
 
 /// Each value in `tree` that is not itself a container, with its path.

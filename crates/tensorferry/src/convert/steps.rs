@@ -14,11 +14,12 @@ use crate::{Model, Recipe, Result};
 /// Takes a model and gives one. It does nothing unless the options or the model call for it.
 type Step = fn(Model, &mut Chain<'_>) -> Result<Model>;
 
-const STEPS: [Step; 8] = [
+const STEPS: [Step; 9] = [
     keep_values,
     use_given_config,
     average,
     leave_metas_layout,
+    leave_torchtitans_layout,
     dequantize,
     merge_adapters,
     dequantize_for_target,
@@ -27,6 +28,8 @@ const STEPS: [Step; 8] = [
 
 /// The recipe that brings Meta's and Mistral's own layout to that of transformers.
 const FROM_META: &str = "meta";
+/// The one that does so for torchtitan's, which has Meta's names beside transformers' config.
+const FROM_TORCHTITAN: &str = "torchtitan";
 
 /// The codes with which a reader says that it has only the tensors of a pickle.
 const VALUES_LEFT_OUT: [&str; 3] = ["outside-root", "plain-values-left-out", "inside-objects"];
@@ -86,6 +89,19 @@ fn leave_metas_layout(model: Model, chain: &mut Chain<'_>) -> Result<Model> {
     }
     let model = chain.run_early(&recipe, model)?;
     use_given_config(model, chain)
+}
+
+fn leave_torchtitans_layout(model: Model, chain: &mut Chain<'_>) -> Result<Model> {
+    // A folder gets the config, and transformers would then find none of the weights.
+    let gets_config = chain.wants_whole_model && model.files.owns("config.json");
+    if !chain.chooses_first_recipe() || !(gets_config || chain.target.needs_architecture()) {
+        return Ok(model);
+    }
+    let recipe = Recipe::built_in(FROM_TORCHTITAN)?;
+    if !recipe.detects(&chain.job.request().inputs(&model))? {
+        return Ok(model);
+    }
+    chain.run_early(&recipe, model)
 }
 
 fn dequantize(model: Model, chain: &mut Chain<'_>) -> Result<Model> {

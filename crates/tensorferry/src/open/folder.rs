@@ -3,11 +3,12 @@
 use std::collections::BTreeSet;
 use std::path::Path;
 
+use tensorferry_steps::join;
 use tensorferry_store::shards::{self, whole_name};
 use tensorferry_store::text::list;
 use tensorferry_store::{Folder, ReadOptions, json};
 
-use super::read_file;
+use super::{alone, read_file};
 use crate::{Checkpoint, Error, Format, Notice, Result};
 
 /// The names that frameworks give the weights, best first.
@@ -19,6 +20,9 @@ const STANDARD: [&str; 6] = [
     "model_state.pdparams.index.json",
     "model_state.pdparams",
 ];
+/// The names that trainers give a whole model which no loader is to read.
+const OF_TRAINERS: [&str; 3] =
+    ["consolidated.00.pth", "pytorch_model_fsdp.bin", "mp_rank_00_model_states.pt"];
 /// Otherwise, the endings to look for, best first.
 const ENDINGS: [&[&str]; 8] = [
     &[".index.json"],
@@ -31,7 +35,8 @@ const ENDINGS: [&[&str]; 8] = [
     &[".onnx"],
 ];
 /// The names that diffusers and PEFT give the weights.
-const LIBRARY_STEMS: [&str; 2] = ["diffusion_pytorch_model", "adapter_model"];
+const LIBRARY_STEMS: [&str; 2] = ["diffusion_pytorch_model", ADAPTER_STEM];
+pub(super) const ADAPTER_STEM: &str = "adapter_model";
 /// The key by which a config tells transformers to load another file than the usual one.
 pub(crate) const WEIGHTS_KEY: &str = "transformers_weights";
 /// What a trainer leaves beside the weights.
@@ -49,6 +54,35 @@ pub(crate) fn is_weights(name: &str) -> bool {
 
 pub(crate) fn is_training_state(name: &str) -> bool {
     TRAINING_STATE.iter().any(|state| name.starts_with(state))
+}
+
+/// The files at the top of `folder` that may be the model.
+pub(super) fn weights(folder: &dyn Folder) -> Result<Vec<String>> {
+    let mut names = folder.list("")?;
+    names.retain(|name| is_weights(name) && !name.starts_with('.') && !is_training_state(name));
+    Ok(names)
+}
+
+/// Whether some library's loader would take a file of this name for the model, or for a part of it.
+pub(super) fn is_finished(name: &str) -> bool {
+    let whole = whole_name(name);
+    let plain = without_variant(&whole).unwrap_or(whole);
+    let is_librarys = |stem: &&str| plain.strip_prefix(stem).is_some_and(|it| it.starts_with('.'));
+    is_weights(name)
+        && (name.ends_with(".index.json")
+            || STANDARD.contains(&plain.as_str())
+            || plain == "consolidated.safetensors"
+            || LIBRARY_STEMS.iter().any(is_librarys))
+}
+
+/// Whether a loader would find a model among the folder's `weights`.
+pub(super) fn has_finished_model(
+    folder: &dyn Folder,
+    weights: &[String],
+    options: &ReadOptions,
+) -> Result<bool> {
+    Ok(weights.iter().any(|name| is_finished(name))
+        || !weights.is_empty() && Search::new(folder, options)?.named_by_config()?.is_some())
 }
 
 /// The weights' name without its extension, in a folder of diffusers or PEFT, whose loaders insist on it.
@@ -79,11 +113,15 @@ pub(super) fn read(folder: &dyn Folder, options: &ReadOptions) -> Result<Option<
         return Ok(None);
     }
     let mut checkpoint = search.read(&found)?;
+    let mut chosen = found[0].to_owned();
+    if let Some(whole) = search.whole_beside_index(&chosen, &checkpoint)? {
+        (chosen, checkpoint) = (whole_name(&chosen), whole);
+    }
     if let Some(index) = stale_index {
         let message = format!("passed over {index}, whose shards are gone");
         checkpoint.notices.push(Notice::note(message).with_code("stale-index"));
     }
-    checkpoint.notices.extend(search.tell_of_others(found[0])?);
+    checkpoint.notices.extend(search.tell_of_others(&chosen)?);
     Ok(Some(checkpoint))
 }
 
@@ -96,9 +134,7 @@ struct Search<'a> {
 
 impl<'a> Search<'a> {
     fn new(folder: &'a dyn Folder, options: &'a ReadOptions) -> Result<Self> {
-        let mut names = folder.list("")?;
-        names.retain(|name| is_weights(name) && !name.starts_with('.') && !is_training_state(name));
-        Ok(Self { folder, options, names })
+        Ok(Self { folder, options, names: weights(folder)? })
     }
 
     fn has(&self, name: &str) -> bool {
@@ -141,6 +177,11 @@ impl<'a> Search<'a> {
         if let Some(name) = self.named_by_config()?.or(STANDARD.into_iter().find(|n| self.has(n))) {
             return Ok(vec![name]);
         }
+        if !self.names.iter().any(|name| is_finished(name))
+            && let Some(name) = OF_TRAINERS.into_iter().find(|name| self.has(name))
+        {
+            return Ok(vec![name]);
+        }
         for endings in ENDINGS {
             let mut found: Vec<&str> = self.names.iter().map(String::as_str).collect();
             found.retain(|name| endings.iter().any(|ending| name.ends_with(ending)));
@@ -162,7 +203,9 @@ impl<'a> Search<'a> {
         };
         let whole = whole_name(found[0]);
         if found.contains(&whole.as_str()) {
-            return read(&whole);
+            let mut checkpoint = read(&whole)?;
+            alone::mark(&mut checkpoint, self.folder, &whole, self.options);
+            return Ok(checkpoint);
         }
         match shards::parse_part_name(found[0]) {
             // Shards without an index: their names say how many there are.
@@ -179,29 +222,36 @@ impl<'a> Search<'a> {
         }
     }
 
-    /// Notices of the weights that are left unread, when `chosen` is read.
-    fn tell_of_others(&self, chosen: &str) -> Result<Vec<Notice>> {
-        let (whole, is_index) = (whole_name(chosen), chosen.ends_with(".index.json"));
-        let mut others: Vec<&String> = self.names.iter().collect();
-        others.retain(|name| whole_name(name) != whole || is_index && **name == whole);
-        if is_index && !others.is_empty() {
+    /// The whole file of the index's name, which transformers prefers, if the folder has that too.
+    /// It fails unless that is the same model as the `sharded` one.
+    fn whole_beside_index(&self, index: &str, sharded: &Checkpoint) -> Result<Option<Checkpoint>> {
+        let name = whole_name(index);
+        let is_rival = index.ends_with(".index.json") && self.has(&name);
+        if !is_rival || self.named_by_config()?.is_some() || self.files_in(index)?.contains(&name) {
+            return Ok(None);
+        }
+        let whole = self.read(&[&name])?;
+        if join::are_copies(&whole.tensors, &sharded.tensors)? {
+            return Ok(Some(whole));
+        }
+        Err(Error::invalid(format!("{name} and the shards in {index} are different models"))
+            .in_file(self.folder.name())
+            .with_help("remove whichever is out of date, or name the file that you mean"))
+    }
+
+    /// A note of the weights that are left unread, when `chosen` is read.
+    fn tell_of_others(&self, chosen: &str) -> Result<Option<Notice>> {
+        let mut others: Vec<&String> = self.names.iter().filter(|name| *name != chosen).collect();
+        if chosen.ends_with(".index.json") {
             let shards = self.files_in(chosen)?;
             others.retain(|name| !shards.contains(*name));
+        } else if shards::parse_part_name(chosen).is_some() {
+            others.retain(|name| whole_name(name) != whole_name(chosen));
         }
-
-        let mut notices = Vec::new();
-        if others.contains(&&whole) {
-            others.retain(|name| **name != whole);
-            let message = format!(
-                "read the shards, but transformers would load {whole}; remove whichever is out of \
-                 date"
-            );
-            notices.push(Notice::warning(message).with_code("shards-and-whole"));
+        if others.is_empty() {
+            return Ok(None);
         }
-        if !others.is_empty() {
-            let message = format!("read only {chosen}; the folder also has {}", list(others));
-            notices.push(Notice::note(message).with_code("other-weights"));
-        }
-        Ok(notices)
+        let message = format!("read only {chosen}; the folder also has {}", list(others));
+        Ok(Some(Notice::note(message).with_code("other-weights")))
     }
 }

@@ -1,5 +1,6 @@
 //! Opening whatever a path or an address holds.
 
+mod alone;
 mod diagnose;
 pub(crate) mod folder;
 mod location;
@@ -11,10 +12,11 @@ use std::path::Path;
 use std::sync::Arc;
 
 use tensorferry_remap::{Input, InputKind};
+use tensorferry_steps::join;
 use tensorferry_store::{Files, Folder, ReadOptions, Source, shards};
 
 use self::location::{Location, Remote};
-use crate::{Checkpoint, Error, Format, Limits, Model, Notice, Result};
+use crate::{Checkpoint, Error, Format, Limits, Model, Result};
 
 /// Opens a checkpoint in any format, a model's folder, or an index. Only headers are read.
 pub fn open(path: impl AsRef<Path>) -> Result<Model> {
@@ -70,10 +72,8 @@ impl Opener {
     /// Opens one checkpoint from any source of bytes, such as a mapped file or a buffer.
     pub fn open_source(&self, source: Arc<dyn Source>) -> Result<Model> {
         let name = source.name().to_owned();
-        let Some(format) = Format::detect(&source)? else {
-            return Err(diagnose::explain(&*source));
-        };
-        let checkpoint = format.read(source, None, &self.options)?;
+        let mut checkpoint = read_checkpoint(source, &self.options)?;
+        checkpoint.notices.extend(join::not_gathered(&checkpoint));
         let mut model = Model::new(&name, checkpoint, Files::none(&name));
         model.limits = self.limits().clone();
         Ok(model)
@@ -91,6 +91,7 @@ impl Opener {
 
     fn model(&self, place: Location, mut checkpoint: Checkpoint, is_folder: bool) -> Result<Model> {
         checkpoint.notices.extend(place.notices);
+        checkpoint.notices.extend(join::not_gathered(&checkpoint));
         let files = if is_folder {
             Files::new(training::with_model_files(place.folder)?)
         } else {
@@ -105,24 +106,15 @@ impl Opener {
     fn read(&self, location: &Location) -> Result<Option<(Checkpoint, bool)>> {
         let folder = &*location.folder;
         let Some((name, source)) = &location.file else {
-            if let Some(joined) = training::read(folder, &self.options)? {
-                return Ok(Some((joined, true)));
-            }
-            return Ok(folder::read(folder, &self.options)?.map(|checkpoint| (checkpoint, true)));
+            return Ok(training::read(folder, &self.options)?.map(|checkpoint| (checkpoint, true)));
         };
-        if let Some(joined) = training::read_index(folder, name, &self.options)? {
+        if let Some(joined) = training::read_named(folder, name, &self.options)? {
             return Ok(Some((joined, true)));
         }
         let (mut checkpoint, is_index) = read_file(source.clone(), folder, name, &self.options)?;
-        let is_whole = checkpoint.format.parse().is_ok_and(Format::splits_itself);
-        if !is_whole && let Some((_, index, count @ 2..)) = shards::parse_part_name(name) {
-            let message = format!(
-                "{name} is only part {} of {count}; give its folder for the whole model",
-                index + 1
-            );
-            checkpoint.notices.push(Notice::warning(message).with_code("one-shard"));
+        if !is_index {
+            alone::mark(&mut checkpoint, folder, name, &self.options);
         }
-        training::warn_if_alone(folder, name, &mut checkpoint, &self.options.limits);
         Ok(Some((checkpoint, is_index)))
     }
 
@@ -181,11 +173,14 @@ fn read_file(
     if !diagnose::is_index(&*source, name)? {
         return Err(or_by_name(diagnose::explain(&*source)));
     }
-    let checkpoint = shards::read_index(&*source, folder, &options.limits, |shard| {
-        match Format::detect(&shard)? {
-            Some(format) => format.read(shard, None, options),
-            None => Err(diagnose::explain(&*shard)),
-        }
-    })?;
-    Ok((checkpoint, true))
+    let read = |shard| read_checkpoint(shard, options);
+    Ok((shards::read_index(&*source, folder, &options.limits, read)?, true))
+}
+
+/// Reads one file, whatever lies beside it.
+fn read_checkpoint(source: Arc<dyn Source>, options: &ReadOptions) -> Result<Checkpoint> {
+    match Format::detect(&source)? {
+        Some(format) => format.read(source, None, options),
+        None => Err(diagnose::explain(&*source)),
+    }
 }

@@ -175,6 +175,12 @@ fn read_optimizers(files: &mut RankFiles<'_>) -> Result<Option<Vec<Optimizer>>> 
         {
             return Err(mismatch(format!("{name} and {first} differ in stage or in ranks")));
         }
+        let first_step = optimizers.first().and_then(|first| first.step);
+        if let (Some(expected), Some(step)) = (first_step, rank.step)
+            && step != expected
+        {
+            return Err(mismatch(format!("{name} is of step {step}, and {first} of {expected}")));
+        }
         optimizers.push(rank);
     }
     Ok(Some(optimizers))

@@ -23,6 +23,8 @@ pub(super) fn model_parallel(witness: &str) -> Error {
 pub(super) struct Optimizer {
     pub(super) stage: u8,
     pub(super) ranks: usize,
+    /// How many steps it has taken, if it says.
+    pub(super) step: Option<u64>,
     pub(super) groups: Vec<Tensor>,
     /// For each group, the unused elements after each parameter.
     pub(super) paddings: Option<Vec<Vec<usize>>>,
@@ -52,8 +54,26 @@ impl Optimizer {
             let sizes: Option<Vec<_>> = stated.items().iter().map(Plain::as_sizes).collect();
             paddings = Some(sizes.ok_or_else(|| damaged("param_alignment_paddings"))?);
         }
-        Ok(Self { stage, ranks, groups, paddings, shapes: file.get("param_shapes").cloned() })
+        let (step, shapes) = (step(state)?, file.get("param_shapes").cloned());
+        Ok(Self { stage, ranks, step, groups, paddings, shapes })
     }
+}
+
+/// The count in the state of the optimizer that ZeRO wraps. Every rank steps each of its flat
+/// vectors every time, so the first count is the same on all.
+fn step(zero_state: &Plain) -> Result<Option<u64>> {
+    let keys = ["optimizer_state_dict", "base_optimizer_state"];
+    let Some(inner) = keys.iter().find_map(|key| zero_state.get(key)) else { return Ok(None) };
+    let members = |key| inner.get(key).unwrap_or(&Plain::None);
+    // torch counts for each parameter, and apex for each group. An elastic checkpoint is a list.
+    let of_parameters = members("state").entries().iter().map(|(_, state)| state);
+    let mut holders = of_parameters.chain(members("param_groups").items()).chain(inner.items());
+    Ok(match holders.find_map(|holder| holder.get("step")) {
+        Some(Plain::Tensor(count)) if count.element_count() == 1 => {
+            Some(count.cast(DType::F64)?.to_vec::<f64>()?[0] as u64)
+        }
+        other => other.and_then(Plain::as_int),
+    })
 }
 
 /// An integer, or the value of an enum of them.
@@ -135,7 +155,8 @@ impl ModelFile {
             }
         }
 
-        let (mut tensors, mut unlisted, mut lost) = (TensorMap::new(), Vec::new(), Vec::new());
+        let mut tensors = TensorMap::new();
+        let (mut unlisted, mut lost, mut values) = (Vec::new(), Vec::new(), Vec::new());
         for (name, value) in &self.module {
             match (found.get(name), value.as_tensor()) {
                 (Some(joined), _) => tensors.insert(name, joined.clone())?,
@@ -143,6 +164,9 @@ impl ModelFile {
                     tensors.insert(name, stored.clone())?;
                     unlisted.push(name);
                 }
+                (None, None) if !matches!(value, Plain::Unread(_)) => values.push(name),
+                // Some layers keep an empty tensor in place of a state that they do not have.
+                (None, _) if name.ends_with("_extra_state") => values.push(name),
                 (None, _) => lost.push(name),
             }
         }
@@ -160,8 +184,13 @@ impl ModelFile {
         }
         if !lost.is_empty() {
             let names = text::folded_list(lost);
-            let message = format!("left out what the checkpoint has no tensor for: {names}");
-            checkpoint.notices.push(Notice::warning(message).with_code("zero-without-values"));
+            let message = format!("its state dict names tensors whose values no file has: {names}");
+            checkpoint.notices.push(Notice::incomplete(message).with_code("zero-without-values"));
+        }
+        if !values.is_empty() {
+            let names = text::folded_list(values);
+            let notice = Notice::note(format!("left out values that are not tensors: {names}"));
+            checkpoint.notices.push(notice.with_code("plain-values-left-out"));
         }
         Ok(checkpoint)
     }

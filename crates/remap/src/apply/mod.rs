@@ -19,10 +19,9 @@ mod output;
 mod queries;
 mod renames;
 mod scope;
-mod steps;
-
 mod template;
 mod tensors;
+mod transforms;
 
 use std::cell::Cell;
 use std::collections::HashSet;
@@ -82,11 +81,11 @@ impl Recipe {
 
     /// The sub-folders whose weights it wants among the main input's, as `folder/name`.
     #[doc(hidden)]
-    pub fn sub_folders(&self, inputs: &Inputs<'_>) -> Result<Vec<String>> {
+    pub fn sub_folders(&self, inputs: &Inputs<'_>, builtins: &Builtins) -> Result<Vec<String>> {
         if self.inverted.is_some() {
             return Ok(Vec::new());
         }
-        self.ask(inputs, sub_folders)
+        sub_folders(&Scope::new(self, &self.base, inputs, builtins, &Cell::new(0)))
     }
 
     fn ask<T>(&self, inputs: &Inputs<'_>, ask: impl FnOnce(&Scope<'_>) -> T) -> T {
@@ -102,21 +101,13 @@ impl Recipe {
         Ok(plan)
     }
 
-    /// Whether [`Inputs::set`] may name this variable.
-    pub fn has_variable(&self, name: &str) -> bool {
-        [&self.base].into_iter().chain(&self.outputs).any(|section| section.vars.contains_key(name))
-    }
-
     /// Plans the conversion from headers alone, and checks that it is complete: every source tensor
     /// is used or dropped by a rule, and every wanted one is there with the right shape. Otherwise
     /// one error lists them all.
     ///
     /// The outputs are at full precision, and can go into further steps and recipes.
     pub fn run(&self, inputs: &Inputs<'_>, builtins: &Builtins) -> Result<Plan> {
-        let sections = match &self.outputs[..] {
-            [] => std::slice::from_ref(&self.base),
-            outputs => outputs,
-        };
+        let sections = self.sections();
         self.check_request(inputs, sections)?;
 
         let memory = Cell::new(0);
@@ -166,11 +157,10 @@ impl Recipe {
             let help = format!("pass `options.with = {}=PATH`", spec.name);
             return wrong(format!("the recipe needs `{}`: {}", spec.name, spec.about), help);
         }
-        let variables = sections.iter().flat_map(|section| section.vars.keys());
-        let variables: IndexSet<&str> = variables.map(String::as_str).collect();
-        if let Some(name) = inputs.settings.keys().find(|name| !variables.contains(name.as_str())) {
-            let public = variables.into_iter().filter(|name| !name.starts_with('_'));
-            return wrong(format!("the recipe has no variable `{name}`"), suggest(name, public));
+        if let Some(name) = inputs.settings.keys().find(|name| !self.has_variable(name)) {
+            let public = sections.iter().flat_map(|section| self.public_variables(section));
+            let help = suggest(name, public.collect::<IndexSet<_>>());
+            return wrong(format!("the recipe has no variable `{name}`"), help);
         }
         Ok(())
     }

@@ -3,15 +3,17 @@
 mod captures;
 mod completeness;
 mod expressions;
+mod files;
 mod filter;
 mod findings;
 mod functions;
+mod interface;
 mod keys;
 mod layering;
 mod mistakes;
 mod operations;
 mod reversing;
-mod steps;
+mod transforms;
 
 use tensorferry_remap::store::{Result, Tensor, TensorMap, TensorStore};
 use tensorferry_remap::{Builtins, Inputs, Plan, Recipe};

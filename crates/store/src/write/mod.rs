@@ -6,6 +6,7 @@
 
 mod claim;
 mod commit;
+mod compare;
 mod fill;
 mod layout;
 mod os;

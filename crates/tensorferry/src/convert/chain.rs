@@ -94,7 +94,7 @@ impl<'a> Chain<'a> {
             self.request.metadata.retain(|edit| !edit.removes());
         }
         let further = self.open_further_inputs(recipe, &mut model, is_last)?;
-        for name in recipe.sub_folders(&self.request.inputs(&model))? {
+        for name in recipe.sub_folders(&self.request.inputs(&model), &self.job.options.builtins)? {
             if let Some(inner) = self.job.opener.open_sub_folder(&model, &name)? {
                 model.adopt(&inner)?;
             }

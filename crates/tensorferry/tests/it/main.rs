@@ -1,9 +1,11 @@
 //! Across the crates, through the front door.
 
 mod adapters;
+mod builtins;
 mod chains;
+mod companions;
 mod compare;
-mod every_recipe;
+mod flaws;
 mod folders;
 mod inspect;
 mod llama;

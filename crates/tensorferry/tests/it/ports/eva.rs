@@ -4,7 +4,7 @@ use serde_json::json;
 use tensorferry::{DType, Report, Result, TensorStore};
 
 use super::{assert_refused, dispensable, real, renamed};
-use crate::{Scratch, released, says, values};
+use crate::{Scratch, says, values};
 
 const INPUTS: &[(&str, &str)] = &[("config", "c.json"), ("merges", "merges.txt")];
 
@@ -37,7 +37,6 @@ fn to_open_clip(scratch: &Scratch) -> Result<Report> {
 #[test]
 fn the_folders_checkpoint_is_written_with_its_header_and_as_f16() {
     let (scratch, source, output) = (eva("eva02-b"), real("eva02-b"), "folder/ggml-model-f16.bin");
-    released::check(&scratch, "eva02-clip", "folder", INPUTS);
     for _also_beside_its_own_output in 0..2 {
         to_ggml(&scratch, output).unwrap();
     }

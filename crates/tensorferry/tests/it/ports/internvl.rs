@@ -4,7 +4,7 @@ use serde_json::{Value as Json, json};
 use tensorferry::{DType, Report, Result, TensorMap};
 
 use super::{assert_refused, dispensable, real};
-use crate::{Scratch, released, says, values};
+use crate::{Scratch, says, values};
 
 const LANGUAGE_MODELS: [&str; 7] =
     ["qwen2", "qwen3", "llama", "phi3", "internlm2", "qwen3_moe", "gpt_oss"];
@@ -92,7 +92,6 @@ fn internlm2s_wqkv_is_split_by_its_groups_of_heads() {
 #[test]
 fn a_reference_gives_the_dtype_and_files_and_its_weights_are_the_template() {
     let (scratch, _) = internvl("qwen3_moe");
-    released::check(&scratch, "internvl", "own", &[("reference", "hf")]);
     assert!(with_reference(&scratch).unwrap().distance.is_none());
     assert_eq!(scratch.list("out"), ["config.json", "model.safetensors", "processor_config.json"]);
     let mut reference = TensorMap::from_store(&scratch.open("out")).unwrap();

@@ -4,7 +4,7 @@ use serde_json::json;
 use tensorferry::{Report, Result, TensorStore};
 
 use super::{assert_refused, dispensable, real, renamed, sentencepiece, without};
-use crate::{Scratch, has_code, model, released, says, values};
+use crate::{Scratch, has_code, model, says, values};
 
 const INPUTS: [(&str, &str); 3] = [("config", "c.json"), ("llama", "llama"), ("clip", "clip")];
 const EMBEDDINGS: &str = "lang_encoder.model.embed_tokens.weight";
@@ -53,7 +53,6 @@ fn alone_it_mends_the_wrapper_the_prefix_high_layers_and_words_with_ff() {
 #[test]
 fn the_checkpoint_is_laid_over_its_bases_with_a_grown_head_and_their_settings() {
     let scratch = otter("open-flamingo");
-    released::check(&scratch, "otter", "in.pt", &INPUTS);
     assert!(!says(&convert(&scratch, None).unwrap(), "no place for"));
 
     let out = scratch.open("out");

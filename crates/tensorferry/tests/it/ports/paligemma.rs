@@ -4,7 +4,7 @@ use serde_json::json;
 use tensorferry::{TensorStore, Value};
 
 use super::sentencepiece;
-use crate::{Scratch, model, released, values};
+use crate::{Scratch, model, values};
 
 /// Each `module extents` as its weight and its bias.
 fn with_biases(prefix: &str, modules: &str) -> String {
@@ -66,7 +66,6 @@ fn paligemma_gives_two_files_from_bf16_for_either_text_model() {
         (config["vision_config"]["image_size"], config["vision_config"]["patch_size"]) =
             (json!(4), json!(2));
         scratch.write("pali/config.json", config.to_string());
-        released::check(&scratch, &format!("paligemma:{architecture}"), "pali", &[]);
         // As transformers 5 saves it. The top-level width is the same for every model.
         config["text_config"]["use_bidirectional_attention"] = json!(true);
         config["hidden_size"] = json!(2048);

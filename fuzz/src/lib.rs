@@ -41,6 +41,17 @@ pub fn source(bytes: &[u8]) -> Arc<dyn Source> {
     if bytes.len().is_multiple_of(2) { Arc::new(memory) } else { Arc::new(LikeDisk(memory)) }
 }
 
+/// A zip archive with its CRCs turned off, which would stop nearly every change before the parser.
+pub fn without_checksums(archive: &[u8]) -> Vec<u8> {
+    let mut bytes = archive.to_vec();
+    for at in 0..bytes.len().saturating_sub(20) {
+        if bytes[at..].starts_with(b"PK\x01\x02") {
+            bytes[at + 16..at + 20].fill(0);
+        }
+    }
+    bytes
+}
+
 /// A source that does not lend its bytes.
 struct LikeDisk(MemorySource);
 

@@ -7,6 +7,7 @@ import sys
 import pytest
 import tiny
 import torch
+import torch.distributed.checkpoint as dcp
 import transformers
 import vocabularies
 from harness import (
@@ -47,8 +48,8 @@ def load(folder):
 @pytest.mark.parametrize(
     "kind",
     [
-        *("dcp-app", "dcp-flat", "dcp-accelerate", "dcp-apart", "dcp-fsdp-over-tp"),
-        *("verl", "nested", "fsdp-over-tp", "grid", "sharded-tensor"),
+        *("dcp-app", "dcp-flat", "dcp-accelerate", "dcp-apart", "dcp-fsdp-over-tp", "dcp-safetensors"),
+        *("verl", "compiled", "nested", "fsdp-over-tp", "grid", "sharded-tensor"),
     ],
 )
 def test_the_ranks_files_join(kind, saved, tmp_path):
@@ -56,9 +57,18 @@ def test_the_ranks_files_join(kind, saved, tmp_path):
     assert_identical(joined, torch.load(saved / "whole.pt"))
 
 
-def test_a_sum_that_is_yet_to_be_taken_is_refused(saved, tmp_path):
-    with pytest.raises(AssertionError, match="`sum`"):
-        convert(saved / "doubtful", tmp_path / "out.safetensors")
+@pytest.mark.parametrize(
+    ("kind", "words"), [("doubtful", "`sum`"), ("mixed-steps", "`step` is 900"), ("experts", "read: experts")]
+)
+def test_ranks_that_make_no_one_model_are_refused(kind, words, saved, tmp_path):
+    with pytest.raises(AssertionError, match=words):
+        convert(saved / kind, tmp_path / "out.safetensors")
+
+
+def test_transformers_runs_verls_checkpoint(saved, tmp_path):
+    shards = shutil.copytree(saved / "verl-llama", tmp_path / "actor")
+    shutil.copytree(saved / "llama", shards / "huggingface", ignore=shutil.ignore_patterns("*.safetensors"))
+    assert torch.equal(logits(load(convert(shards, tmp_path / "out"))), logits(load(saved / "llama")))
 
 
 def test_transformers_and_llama_cpp_run_a_distributed_checkpoint(saved, tmp_path):
@@ -103,6 +113,7 @@ NATIVE_NAMES = {
     "post_attention_layernorm": "ffn_norm",
     "block_sparse_moe": "feed_forward",
     **{f"self_attn.{part}_proj": f"attention.w{part}" for part in "qkvo"},
+    "self_attn": "attention",
     **{f"mlp.{part}_proj": f"feed_forward.w{n}" for n, part in enumerate(["gate", "down", "up"], 1)},
 }
 PARAMS = {"dim": 64, "n_layers": 2, "n_heads": 4, "n_kv_heads": 2, "norm_eps": 1e-5}
@@ -131,11 +142,11 @@ NATIVE = {
 }
 
 
-def as_native(folder):
+def as_native(folder, rotates_pairs=True):
     """The makers' code rotates adjacent pairs, where transformers' rotates the halves of a head."""
     native = {}
     for name, value in folder_tensors(folder).items():
-        if heads := {"q_proj": 4, "k_proj": 2}.get(name.split(".")[-2]):
+        if rotates_pairs and (heads := {"q_proj": 4, "k_proj": 2}.get(name.split(".")[-2])):
             value = value.reshape(heads, 2, -1, 64).transpose(1, 2).reshape(-1, 64)
         for old, new in NATIVE_NAMES.items():
             name = name.replace(old, new)
@@ -195,3 +206,17 @@ def test_the_makers_own_layouts(kind, tmp_path):
     file = convert(native, tmp_path / "out.gguf", "--dtype", "f32", *options)
     assert relative_error(llama_cpp(file, logits=TOKENS)["logits"], expected) < tiny.EXACT
     assert llama_token_ids(file, [text]) == [ids]
+
+
+@pytest.mark.parametrize("family", ["Llama", "Qwen3"])
+def test_torchtitans_layout(family, tmp_path):
+    source = tiny.save(f"{family}ForCausalLM", tiny.SIZES, tmp_path / "source")
+    step = tmp_path / "step-10"
+    weights = as_native(source, rotates_pairs=family == "Llama")
+    dcp.save(weights | {"train_state": {"step": torch.tensor(10)}}, checkpoint_id=step, no_dist=True)
+    shutil.copy(source / "config.json", step)
+    vocabularies.llama3(step)
+    expected = logits(load(source))
+    assert torch.equal(logits(load(convert(step, tmp_path / "out"))), expected)
+    file = convert(step, tmp_path / "out.gguf", "--dtype", "f32")
+    assert relative_error(llama_cpp(file, logits=TOKENS)["logits"], expected) < tiny.EXACT

@@ -47,6 +47,13 @@ def save_fsdp(out: Path) -> None:
     dcp.save({**weights, "optimizer": optimizer, "epoch": 3}, checkpoint_id=out / "dcp-flat")
     dcp.save({"model": weights}, checkpoint_id=out / "dcp-accelerate" / "pytorch_model_fsdp_0")
     dcp.save(weights, checkpoint_id=out / "dcp-apart", use_collectives=False)
+    parts = {name: 1 + number % 2 for number, name in enumerate(weights)}
+    writer = dcp.HuggingFaceStorageWriter(str(out / "dcp-safetensors"), parts, save_distributed=True)
+    dcp.save(weights, storage_writer=writer)
+    save_per_rank({f"_orig_mod.{name}": it for name, it in weights.items()}, out / "compiled", "rank{}.pt")
+    step = 900 if dist.get_rank() == 2 else 1000
+    save_per_rank({"model": weights, "step": step}, out / "mixed-steps", "rank{}.pt")
+    save_per_rank(weights | {"experts": torch.rand(2, 2) + dist.get_rank()}, out / "experts", "rank{}.pt")
     save_per_rank(weights, out / "verl", "model_world_size_4_rank_{}.pt")
     save_per_rank(optimizer, out / "verl", "optim_world_size_4_rank_{}.pt")
     save_per_rank({"model": weights, "optimizer": optimizer}, out / "nested", "shard_{:03}.pth")
@@ -87,6 +94,7 @@ def save_llama(out: Path) -> None:
     weights = load_file(out / "llama" / "model.safetensors")
     shards = {name: distribute_tensor(value, mesh, [Shard(-1)]) for name, value in weights.items()}
     dcp.save({"model": shards}, checkpoint_id=out / "dcp-llama")
+    save_per_rank(shards, out / "verl-llama", "model_world_size_4_rank_{}.pt")
 
 
 def run(rank: int, out: Path) -> None:

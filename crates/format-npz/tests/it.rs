@@ -62,6 +62,21 @@ fn an_archive_has_what_numpy_put_in_it() -> Result<()> {
 }
 
 #[test]
+fn a_wrong_crc_fails_the_read_of_its_array_alone() -> Result<()> {
+    for name in &FIXTURES[..2] {
+        let mut bytes = fixture(name);
+        let entry = bytes.windows(4).position(|found| found == b"PK\x01\x02").unwrap();
+        bytes[entry + 16] ^= 1;
+        let arrays = read(&bytes)?;
+        let failures: Vec<_> = arrays.checksums.iter().filter_map(|it| it.verify().err()).collect();
+        assert!(matches!(&failures[..], [only] if only.message().contains("CRC")), "{name}");
+        let unread = arrays.tensors.iter().filter(|(_, tensor)| tensor.to_bytes().is_err());
+        assert_eq!(unread.count(), 1, "{name}");
+    }
+    Ok(())
+}
+
+#[test]
 fn every_version_of_a_lone_array_is_read() -> Result<()> {
     for name in &FIXTURES[3..] {
         assert_eq!(read(&fixture(name))?.tensor("tensor")?.to_vec::<f32>()?, GRID);

@@ -107,7 +107,9 @@ fn a_corrupt_download_of_any_format_leaves_no_output() {
         });
         let before = workspace.files();
         let run = workspace.run_on(&server, "convert hf://org/name out.safetensors");
-        assert!(run.status == Some(2) && run.err.contains("SHA-256"), "{format}: {}", run.err);
+        // A torch file has a CRC too, and either may be the first to show it.
+        let is_named = ["SHA-256", "CRC-32"].iter().any(|sum| run.err.contains(sum));
+        assert!(run.status == Some(2) && is_named, "{format}: {}", run.err);
         assert_eq!(workspace.files(), before);
     }
 }
@@ -182,9 +184,10 @@ fn offline_a_cache_that_lacks_files_is_reported() {
     for folder in ["snapshots", "trees"] {
         fs::create_dir_all(cache.join(folder)).unwrap();
     }
-    let files = serde_json::Map::from_iter(
-        workspace.contents(LLAMA).into_iter().map(|(name, _)| (name, serde_json::json!({}))),
-    );
+    // The weights in another format are no loss.
+    let names = workspace.contents(LLAMA).into_iter().map(|(name, _)| name);
+    let names = names.chain(["pytorch_model.bin".to_owned(), "cover.png".to_owned()]);
+    let files = serde_json::Map::from_iter(names.map(|name| (name, serde_json::json!({}))));
     let tree = serde_json::json!({ "format_version": 1, "files": files });
     fs::write(cache.join(format!("trees/{COMMIT}.json")), tree.to_string()).unwrap();
     fs::remove_file(workspace.path(LLAMA).join("tokenizer_config.json")).unwrap();
@@ -194,10 +197,20 @@ fn offline_a_cache_that_lacks_files_is_reported() {
         let args = format!("convert hf://org/name@{COMMIT} {output}");
         Run::from(workspace.command_on(&server, &args).env("HF_HUB_OFFLINE", "1").output().unwrap())
     };
-    let run = convert("m.gguf");
-    assert!(run.status == Some(2) && run.err.contains("the cache lacks it"), "{}", run.err);
+    for output in ["m.gguf", "out/"] {
+        let run = convert(output);
+        let names_it = run.err.contains("`tokenizer_config.json`, but the cache lacks it");
+        assert!(run.status == Some(2) && names_it, "{}", run.err);
+    }
     let run = succeeds(convert("m.safetensors"));
-    assert!(run.err.contains("lacks 1 file: tokenizer_config.json"), "{}", run.err);
+    assert!(run.err.contains("lacks 3 files"), "{}", run.err);
+    let snapshot = cache.join("snapshots").join(COMMIT);
+    fs::write(snapshot.join("tokenizer_config.json"), "{}").unwrap();
+    succeeds(convert("out/"));
+
+    // Of two formats, the one that is there is read, though the other is preferred online.
+    fs::rename(snapshot.join("model.safetensors"), snapshot.join("pytorch_model.bin")).unwrap();
+    succeeds(convert("again/"));
     assert!(server.requests().is_empty());
 }
 

@@ -12,14 +12,14 @@ fn write_large(workspace: &Workspace) {
 }
 
 #[test]
-fn a_signal_leaves_the_old_file_and_only_sigkill_leaves_a_temporary_one() {
-    for (signal, status, files) in [("INT", Some(2), 2), ("TERM", Some(2), 2), ("KILL", None, 3)] {
+fn a_signal_leaves_the_old_file_and_what_sigkill_leaves_goes_with_the_next_run() {
+    for (signal, status, files) in [("INT", Some(2), 2), ("TERM", Some(2), 2), ("KILL", None, 4)] {
         let workspace = Workspace::new();
         write_large(&workspace);
         let mut command =
             workspace.command("convert large.safetensors old.gguf --dtype f16 --force --threads 1");
         let mut child = command.stderr(Stdio::null()).spawn().unwrap();
-        while workspace.files().len() < 3 {
+        while workspace.files().len() < 4 {
             assert!(child.try_wait().unwrap().is_none());
             std::thread::sleep(std::time::Duration::from_millis(1));
         }
@@ -33,7 +33,22 @@ fn a_signal_leaves_the_old_file_and_only_sigkill_leaves_a_temporary_one() {
             "{signal}"
         );
         assert_eq!(fs::read(workspace.path("old.gguf")).unwrap(), b"old");
+        workspace.run("convert samples/checkpoint.pt next.safetensors");
+        assert_eq!(workspace.files(), ["large.safetensors", "next.safetensors", "old.gguf"]);
     }
+}
+
+#[test]
+fn a_model_may_have_more_files_than_can_be_open() {
+    let workspace = Workspace::new();
+    fs::create_dir(workspace.path("m")).unwrap();
+    for part in 1..=300 {
+        let header = format!(r#"{{"t{part}":{{"dtype":"U8","shape":[1],"data_offsets":[0,1]}}}}"#);
+        workspace.write_safetensors(&format!("m/model-{part:05}-of-00300.safetensors"), &header, 1);
+    }
+    let run =
+        workspace.shell("ulimit -n 128; tensorferry convert m a.pt && tensorferry diff m a.pt");
+    assert_eq!(run.status, Some(0), "{}", run.err);
 }
 
 #[test]

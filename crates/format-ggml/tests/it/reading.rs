@@ -1,7 +1,7 @@
 use tensorferry_ggml::store::{ErrorKind, Limit, Limits};
 use tensorferry_ggml::{DType, TensorStore, Value, quant};
 
-use crate::{eva, llama, read, read_within};
+use crate::{Sample, eva, llama, read, read_within};
 
 #[test]
 fn llama_is_read_from_every_container() {
@@ -108,10 +108,21 @@ fn each_fault_is_named() {
 }
 
 #[test]
-fn one_file_of_a_model_in_slices_is_a_warning() {
-    let mut bytes = llama(b"ggmf", 1).bytes;
-    bytes[12] *= 2;
-    assert!(read(&bytes).unwrap().notices[0].message.contains("3 wide and not 6"));
+fn a_slice_and_a_file_that_ends_between_tensors_are_incomplete() {
+    let mut slice = llama(b"ggmf", 1).bytes;
+    slice[12] *= 2;
+    let Sample { mut bytes, boundaries, .. } = llama(b"ggmf", 1);
+    bytes.truncate(boundaries[3]);
+    let mut headless = llama(b"ggmf", 1);
+    for name in ["layers.0.attention.wq.weight", "layers.1.attention.wq.weight", "norm.weight"] {
+        headless = headless.record(name, Some(0), &[1], &[0; 4]);
+    }
+    for (bytes, words) in
+        [(slice, "3 wide and not 6"), (bytes, "truncated"), (headless.bytes, "`output.weight`")]
+    {
+        let notice = &read(&bytes).unwrap().notices[0];
+        assert!(notice.message.contains(words) && notice.flaw().is_some(), "{notice}");
+    }
 }
 
 #[test]

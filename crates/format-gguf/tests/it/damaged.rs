@@ -81,9 +81,12 @@ fn version_2_is_read() {
 }
 
 #[test]
-fn bytes_that_no_tensor_claims_are_a_warning() {
+fn bytes_that_no_tensor_claims_are_a_flaw() {
     let file = read(&[LITTLE, &[0; 100]].concat()).unwrap();
-    assert_eq!(file.notices[0].message, "100 B of test.gguf belong to no tensor");
+    let notice = &file.notices[0];
+    assert!(
+        notice.message.starts_with("100 B of test.gguf belong to no") && notice.flaw().is_some()
+    );
 }
 
 #[test]

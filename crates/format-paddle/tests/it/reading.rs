@@ -1,7 +1,9 @@
 //! What `make.py` saved.
 
-use tensorferry_paddle::store::{ErrorKind, Metadata, NoticeKind};
-use tensorferry_paddle::{DType, Result, Tensor, TensorStore, sniff};
+use std::sync::Arc;
+
+use tensorferry_paddle::store::{ErrorKind, Flaw, MemorySource, Metadata, NoticeKind};
+use tensorferry_paddle::{DType, ReadOptions, Result, Tensor, TensorMap, TensorStore, sniff};
 use tensorferry_pickle::Pickler;
 
 use crate::{read, source};
@@ -93,16 +95,25 @@ fn slices_must_all_be_there_and_fit() {
 }
 
 #[test]
-fn a_plain_pickle_opens_and_its_doubts_are_warnings() -> Result<()> {
+fn uint16_is_bf16_only_in_a_file_that_is_paddles() -> Result<()> {
     let mut pickler = Pickler::new(4);
     pickler.array("a", &Tensor::from_vec(vec![0x3f80u16], &[1])?)?;
-    let plain = read(&pickler.finish(&Metadata::new()).to_bytes()?.repeat(2))?;
-    assert_eq!((&*plain.variant, plain.tensor("tensor")?.dtype()), ("plain pickle", DType::BF16));
-    assert!(plain.notices.iter().all(|notice| notice.kind == NoticeKind::Warning));
-    assert!(
-        plain.notices[0].message.contains("uint16")
-            && plain.notices[1].message.contains("after the end")
-    );
+    let plain = pickler.finish(&Metadata::new()).to_bytes()?;
+    let mut weights = TensorMap::new();
+    weights.insert("tensor", Tensor::full(1f32, &[1])?.cast(DType::BF16)?)?;
+    let marked = tensorferry_paddle::layout(&weights)?.to_bytes()?;
+
+    for (name, bytes, dtype) in [
+        ("ids.pkl", &plain, DType::U16),
+        ("model.pdparams", &plain, DType::BF16),
+        ("renamed.pkl", &marked, DType::BF16),
+    ] {
+        let source = Arc::new(MemorySource::new(name, bytes.clone()));
+        let file = tensorferry_paddle::read(source, &ReadOptions::default())?;
+        assert_eq!(file.tensor("tensor")?.dtype(), dtype, "{name}");
+    }
+    let twice = read(&plain.repeat(2))?;
+    assert_eq!(twice.notices.last().unwrap().flaw(), Some(Flaw::Incomplete));
     Ok(())
 }
 

@@ -102,7 +102,11 @@ fn spare_bytes_are_reported_and_an_unknown_dtype_spoils_only_its_tensor() {
         9,
     ))
     .unwrap();
-    assert!(checkpoint.notices[0].message.contains("5 B that belong to no tensor"));
+    let notice = &checkpoint.notices[0];
+    assert!(notice.message.contains("5 B longer than its header") && notice.flaw().is_some());
+    // A gap, as an edited header leaves, displaces nothing.
+    let gap = parse(file(&format!("{{{}}}", entry("a", 2, 3, 5)), 5)).unwrap();
+    assert!(gap.notices[0].message.contains("3 B") && gap.notices[0].flaw().is_none());
     assert_eq!(checkpoint.tensor("a").unwrap().to_bytes().unwrap(), [1, 1]);
     assert!(checkpoint.tensor("b").unwrap().to_bytes().unwrap_err().message().contains("F3"));
 }

@@ -94,7 +94,8 @@ fn offline_a_part_of_a_model_does_not_pass_for_the_whole() {
     put(cache.path(), &format!("trees/{COMMIT}.json"), &tree);
     let notice = open().incompleteness("").unwrap();
     assert_eq!(notice.code(), "hub-cache-incomplete");
-    assert!(notice.message.ends_with("lacks 1 file: config.json"), "{notice}");
+    assert!(notice.message.ends_with("1 file of the repository: config.json"), "{notice}");
+    assert_eq!(open().list("").unwrap(), [".gitattributes", "config.json", "model.bin"]);
     assert!(open().open("config.json").unwrap_err().message().contains("the cache lacks it"));
     assert!(open().open("vocab.txt").unwrap().is_none());
 

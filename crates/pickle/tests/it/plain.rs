@@ -4,7 +4,7 @@ use serde_json::json;
 use tensorferry_pickle::Pickle;
 use tensorferry_store::{ErrorKind, Limit, Limits, Plain, PlainValues, Result};
 
-use crate::{pickle, read, source};
+use crate::{pickle, source};
 
 fn tree(bytes: &[u8], limits: &Limits) -> Result<Plain> {
     Pickle::read(source(bytes), 0..bytes.len() as u64, limits)?.root().to_plain(&mut ())
@@ -71,27 +71,4 @@ fn shared_branches_count_at_each_use() {
     assert_eq!(tree(&doubled(40), &Limits::default()).unwrap_err().kind(), ErrorKind::Limit);
     let limits = Limits::default().with(Limit::HeaderBytes, 1 << 16);
     assert_eq!(to_json(doubled(16), &limits).unwrap_err().kind(), ErrorKind::Limit);
-}
-
-#[test]
-fn optimizer_state_among_the_weights_is_a_warning() -> Result<()> {
-    const STATE: &str = "(Vstate\n(I0\n@dVparam_groups\n]d";
-    let warning = |opcodes: &str| -> Result<Option<String>> {
-        let mut notices = read(opcodes)?.notices.into_iter();
-        Ok(notices.find(|it| it.code() == "optimizer-among-weights").map(|it| it.message))
-    };
-    for (opcodes, words) in [
-        (format!("(Vnet\n(Vw\n@dVadam\n{STATE}d"), "under adam; `options.opener.root = net`"),
-        (
-            format!("(Vw\n@Vboth\n({STATE}{STATE}ld"),
-            "under both; `options.filter.exclude = 'both.*'`",
-        ),
-        ("(Vnet\n(Vw\n@dVopt\n(Vw_moment1\n@dd".into(), "under opt"),
-    ] {
-        assert!(warning(&opcodes)?.unwrap().contains(words), "{words}");
-    }
-    for opcodes in [STATE.into(), format!("(Vmodel\n(Vw\n@dVoptimizer\n{STATE}d")] {
-        assert_eq!(warning(&opcodes)?, None);
-    }
-    Ok(())
 }

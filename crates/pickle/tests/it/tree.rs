@@ -1,7 +1,7 @@
 //! Roots, names and reports.
 
 use tensorferry_store::{
-    Callable, Checkpoint, ErrorKind, NoticeKind, Outline, ReadOptions, Result,
+    Callable, Checkpoint, ErrorKind, Flaw, NoticeKind, Outline, ReadOptions, Result,
 };
 
 use crate::{names, pickle, read, read_with};
@@ -134,5 +134,48 @@ fn callables_are_listed_and_never_assumed_ordinary() -> Result<()> {
             .message()
             .contains("no tensors; it names builtins.print")
     );
+    Ok(())
+}
+
+const ADAM: &str = "(Vstate\n(I0\n@dVparam_groups\n]d";
+
+#[test]
+fn an_optimizers_state_is_left_out_wherever_it_lies() -> Result<()> {
+    for (opcodes, weights) in [
+        (format!("(Vg\n(Vw\n@dVd\n(Vw\n@dVadam\n{ADAM}d"), &["g.w", "d.w"][..]),
+        (format!("(Vw\n@Vboth\n({ADAM}{ADAM}ld"), &["w"]),
+        (format!("(Vg\n(Vw\n@Vopt\n{ADAM}dd"), &["g.w"]),
+        (format!("(Vw\n@Vpickled\nctorch.optim\nAdam\n)R{ADAM}bd"), &["w"]),
+        ("(Vnet\n(Vw\n@dVoptimizer\n(Vw_moment1\n@dd".into(), &["net.w"]),
+    ] {
+        let checkpoint = read(&opcodes)?;
+        assert_eq!(names(&checkpoint), weights);
+        let codes: Vec<&str> = checkpoint.notices.iter().map(|notice| notice.code()).collect();
+        assert_eq!(codes, ["optimizer-left-out"], "{opcodes}");
+    }
+    let both = format!("(Vw\n@Vadam\n{ADAM}d");
+    assert_eq!(names(&read_root(&both, ".")?), ["w", "adam.state.0"]);
+    assert_eq!(names(&read_root(&both, "adam")?), ["state.0"]);
+    assert_eq!(names(&read(&format!("(Voptimizer\n{ADAM}d"))?), ["optimizer.state.0"]);
+    Ok(())
+}
+
+#[test]
+fn what_is_only_called_opt_may_be_a_model_and_stays() -> Result<()> {
+    let checkpoint = read("(Vvit\n(Vw\n@dVopt\n(Vw\n@dd")?;
+    assert_eq!(names(&checkpoint), ["vit.w", "opt.w"]);
+    assert_eq!(checkpoint.notices[0].code(), "optimizer-among-weights");
+    Ok(())
+}
+
+#[test]
+fn weights_in_an_unknown_object_make_the_rest_incomplete_and_a_meters_value_does_not() -> Result<()>
+{
+    const PAIR: &str =
+        "cnumpy.core.numeric\n_frombuffer\n(C\x02xycnumpy\ndtype\n(Vu1\ntR(I1\nI2\ntVC\ntR";
+    for (held, flaw) in [(PAIR, Some(Flaw::Incomplete)), ("@", None)] {
+        let checkpoint = read(&format!("(Vloss\n@Vlearner\ncm\nC\n)R(Vw\n{held}dbd"))?;
+        assert_eq!(checkpoint.notices[0].flaw(), flaw);
+    }
     Ok(())
 }

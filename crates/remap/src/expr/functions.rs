@@ -19,6 +19,10 @@ pub(super) fn call(name: &str, args: &[Val], context: &dyn Context) -> Result<Va
         ("int", [Val::Bool(flag)]) => Val::Int((*flag).into()),
         ("int", [x]) => Val::Int(Val::Float(x.as_f64()?.trunc()).as_int()?),
         ("round", [x]) => Val::Int(Val::Float(x.as_f64()?.round_ties_even()).as_int()?),
+        ("float", [Val::Text(text)]) => match text.trim().parse() {
+            Ok(number) => finite(number)?,
+            Err(_) => return Err(args[0].is_not("a number")),
+        },
         ("float", [x]) => Val::Float(x.as_f64()?),
         ("abs", [x]) if x.as_f64()? < 0.0 => binary("-", &Val::Int(0), x)?,
         ("abs", [x]) => x.clone(),

@@ -20,7 +20,7 @@ impl Config {
     }
 
     fn size(&self, key: &str) -> Option<usize> {
-        self.0[key].as_u64()?.try_into().ok()
+        whole_number(&self.0[key])
     }
 
     /// For a model that was divided between its layers.
@@ -62,6 +62,16 @@ impl Config {
         }
         None
     }
+}
+
+/// A size, however a config that has been through a script or an editor spells it: 16, 16.0 or "16".
+pub(super) fn whole_number(value: &Json) -> Option<usize> {
+    let number = match value {
+        Json::String(text) => text.trim().parse().ok()?,
+        other => other.as_f64()?,
+    };
+    let is_size = number.fract() == 0.0 && (0.0..=f64::from(u32::MAX)).contains(&number);
+    if is_size { Some(number as usize) } else { None }
 }
 
 fn lacks(evidence: String) -> Notice {

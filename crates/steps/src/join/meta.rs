@@ -10,6 +10,7 @@ use tensorferry_store::{
     Checkpoint, Error, Folder, Limits, Plain, Result, Tensor, TensorMap, json, text,
 };
 
+use super::config::whole_number;
 use super::copies::{Agreement, Joined, Whole, first_copy};
 use super::folder::{RankFiles, mismatch, number, tensor};
 use super::pieces::concat;
@@ -63,7 +64,7 @@ impl Params {
     }
 
     fn size(&self, pointer: &str) -> Option<usize> {
-        self.0.pointer(pointer)?.as_u64()?.try_into().ok().filter(|&size| size > 0)
+        whole_number(self.0.pointer(pointer)?).filter(|&size| size > 0)
     }
 
     fn head_width(&self) -> Option<usize> {

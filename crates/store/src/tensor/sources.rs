@@ -32,8 +32,8 @@ pub struct Reads {
 struct Wanted {
     source: SharedSource,
     ranges: Vec<Range<u64>>,
-    /// Those of them that a checksum needs, and that the tensors may leave unread.
-    unread: Vec<Range<u64>>,
+    /// If its checksum is to be checked, those of them that the tensors may leave unread.
+    unread: Option<Vec<Range<u64>>>,
 }
 
 /// Bytes to be read for the sake of a checksum, unless they have been by then.
@@ -56,14 +56,22 @@ impl Reads {
         Self::gather(tensors, |_, _| true)
     }
 
-    /// Like [`of`](Self::of), with all that the checksums of those bytes cover.
-    pub(crate) fn with_checks<'a>(tensors: impl IntoIterator<Item = &'a Tensor>) -> Self {
+    /// Like [`of`](Self::of), with all that the checksums of those bytes cover, except for the
+    /// checksums that another run has to check for the tensors `elsewhere`.
+    pub(crate) fn with_checks<'a>(
+        tensors: impl IntoIterator<Item = &'a Tensor>,
+        elsewhere: &[Tensor],
+    ) -> Self {
+        let elsewhere = Self::of(elsewhere).sources;
+        let checked_range = |source: &SharedSource| {
+            source.checked_range().filter(|_| !elsewhere.contains_key(&address(source)))
+        };
         // A view with gaps does not read all of its range.
         let mut reads =
-            Self::gather(tensors, |source, has_gaps| !has_gaps || source.checked_range().is_none());
+            Self::gather(tensors, |source, has_gaps| !has_gaps || checked_range(source).is_none());
         for wanted in reads.sources.values_mut() {
-            if let Some(checked) = wanted.source.checked_range() {
-                wanted.unread = gaps(&wanted.ranges, &checked);
+            if let Some(checked) = checked_range(&wanted.source) {
+                wanted.unread = Some(gaps(&wanted.ranges, &checked));
                 wanted.ranges = vec![checked];
             }
         }
@@ -73,7 +81,7 @@ impl Reads {
     /// Every source is listed. `counts` is asked about each view's range.
     fn gather<'a>(
         tensors: impl IntoIterator<Item = &'a Tensor>,
-        counts: impl Fn(&dyn Source, bool) -> bool,
+        counts: impl Fn(&SharedSource, bool) -> bool,
     ) -> Self {
         let mut sources = IndexMap::new();
         for tensor in tensors {
@@ -81,9 +89,9 @@ impl Reads {
                 let wanted = sources.entry(address(source)).or_insert_with(|| Wanted {
                     source: source.clone(),
                     ranges: Vec::with_capacity(1),
-                    unread: Vec::new(),
+                    unread: None,
                 });
-                if counts(&**source, has_gaps) {
+                if counts(source, has_gaps) {
                     wanted.ranges.push(range);
                 }
             });
@@ -109,15 +117,12 @@ impl Reads {
 
     /// The checks of what the tensors are not expected to read, in the order of reading.
     pub(crate) fn checks_of_unread(&self) -> impl Iterator<Item = Check<'_>> + Send {
-        self.checks(|wanted| &wanted.unread)
+        self.checks(|wanted| wanted.unread.as_deref().unwrap_or_default())
     }
 
     /// The checks that leave no checksum open. They read only what has not been read.
     pub(crate) fn final_checks(&self) -> impl Iterator<Item = Check<'_>> + Send {
-        self.checks(|wanted| match wanted.source.checked_range() {
-            Some(_) => &wanted.ranges,
-            None => &[],
-        })
+        self.checks(|wanted| if wanted.unread.is_some() { &wanted.ranges } else { &[] })
     }
 
     fn checks(

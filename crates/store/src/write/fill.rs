@@ -32,10 +32,12 @@ pub(super) struct Blank<'a> {
 /// Writes every byte of `files`, and tells `advance` of the tensors' bytes as they are written.
 pub(super) fn fill(
     files: &[Blank<'_>],
+    checked_elsewhere: &[Tensor],
     workers: &Workers,
     advance: &(dyn Fn(u64) + Sync),
 ) -> Result<()> {
-    let reads = Reads::with_checks(targets(files).map(|target| &target.placed.tensor));
+    let reads =
+        Reads::with_checks(targets(files).map(|target| &target.placed.tensor), checked_elsewhere);
     reads.announce();
     let crcs = targets(files).map(|_| AtomicU32::new(0)).collect();
     let output = Output { files, open: Mutex::default(), crcs };

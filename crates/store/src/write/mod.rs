@@ -20,7 +20,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 pub use layout::Layout;
 
-use crate::{Error, Result, Workers};
+use crate::{Error, Result, Tensor, Workers};
 
 /// Files that belong together, such as a model's shards, index and config.
 #[derive(Clone, Debug, Default)]
@@ -29,6 +29,8 @@ pub struct FileSet {
 
     /// Checkpoints whose every old file is stale, however it was sharded.
     versioned: Vec<PathBuf>,
+    /// The tensors whose sources' checksums another run checks.
+    checked_elsewhere: Vec<Tensor>,
 }
 
 #[derive(Clone, Debug)]
@@ -59,6 +61,13 @@ impl FileSet {
     /// moved aside before the new files appear, and are removed after. That counts as overwriting.
     pub fn supersede_versions_of(&mut self, whole: impl Into<PathBuf>) {
         self.versioned.push(whole.into());
+    }
+
+    /// Says that another run writes `layout`, and checks the checksums of what that is read from. A
+    /// trainer's flat buffer has one for all its tensors, and each run would read the whole for it.
+    #[doc(hidden)]
+    pub fn leave_checks_to(&mut self, layout: &Layout) {
+        self.checked_elsewhere.extend(layout.tensors.iter().map(|placed| placed.tensor.clone()));
     }
 
     /// Each file's path and layout.
@@ -144,7 +153,7 @@ impl Writer {
         advance(0);
         self.workers.check_cancelled()?;
         let staging = staging::Staging::begin(set, self.overwrite, self.sync)?;
-        fill::fill(&staging.blanks(), &self.workers, &advance)?;
+        fill::fill(&staging.blanks(), &set.checked_elsewhere, &self.workers, &advance)?;
         advance(total - done.load(Ordering::Relaxed));
         staging.finish()?;
         self.workers.check_cancelled()?;

@@ -1,6 +1,7 @@
 //! The core, through its public API.
 
 mod casts;
+mod checked;
 mod sources;
 mod views;
 mod writer;

@@ -167,3 +167,18 @@ fn a_new_file_has_ordinary_permissions_and_a_replaced_one_keeps_its_own() {
     Layout::from_bytes("newer").save(&ours).unwrap();
     assert_eq!(mode(&ours), 0o640);
 }
+
+#[test]
+fn what_a_killed_run_had_set_aside_goes_once_it_is_superseded() {
+    let folder = tempfile::tempdir().unwrap();
+    for (aside, name) in [(".tensorferry-1.old", "a"), (".tensorferry-2.old", "another")] {
+        fs::create_dir(folder.path().join(aside)).unwrap();
+        fs::write(folder.path().join(aside).join(name), "old").unwrap();
+    }
+    let files = set([(folder.path().join("a"), Layout::from_bytes("new"))]);
+    let is_left = |aside: &str| folder.path().join(aside).exists();
+    Writer::new().write(&files).unwrap();
+    assert!(is_left(".tensorferry-1.old"));
+    Writer::new().overwrite(true).write(&files).unwrap();
+    assert!(!is_left(".tensorferry-1.old") && is_left(".tensorferry-2.old"));
+}

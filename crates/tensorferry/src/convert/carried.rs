@@ -6,9 +6,10 @@
 
 use indexmap::IndexSet;
 use serde_json::Value as Json;
+use tensorferry_steps::join;
 use tensorferry_store::{Folder, Limits, json};
 
-use crate::open::folder::{is_training_state, is_weights};
+use crate::open::folder::{is_finished, is_training_state, is_weights};
 use crate::{Format, Model, Opener, Result, TensorMap, TensorStore};
 
 /// What transformers, diffusers, sentence-transformers, open_clip, PaddleNLP, Mistral's loader and
@@ -91,7 +92,10 @@ pub(super) fn sub_folders(model: &Model) -> Result<Vec<String>> {
 pub(super) fn is_further_weights(model: &Model, name: &str, opener: &Opener) -> Result<bool> {
     let whole = &model.checkpoint().tensors;
     let bytes = whole.iter().map(|(_, tensor)| tensor.byte_len()).fold(0, u64::saturating_add);
-    let is_of_a_set = name.contains("-of-") || name.starts_with("adapter_");
+    let is_of_a_set = name.contains("-of-")
+        || is_finished(name)
+        || name.starts_with("adapter_")
+        || join::is_shard(name);
     if !is_weights(name) || is_training_state(name) || is_of_a_set {
         return Ok(false);
     }

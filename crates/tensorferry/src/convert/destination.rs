@@ -223,7 +223,10 @@ impl Destination {
 
         let has_index = index.is_some();
         for (place, part) in parts.into_iter().enumerate() {
-            if self.share.is_some_and(|share| !share.has(place, count)) {
+            if let Some(share) = self.share.filter(|share| !share.has(place, count)) {
+                if (0..share.index).any(|index| Share { index, ..share }.has(place, count)) {
+                    set.leave_checks_to(&part);
+                }
                 draft.other_shards.0.push((part_path(place), part));
             } else if place == 0 && count > 1 && !has_index {
                 set.push_index(part_path(place), part);

@@ -45,7 +45,12 @@ impl Draft {
             distance: None,
             notices: Vec::new(),
         };
-        Self { files: FileSet::new(), other_shards: OtherShards::default(), report, comparison: None }
+        Self {
+            files: FileSet::new(),
+            other_shards: OtherShards::default(),
+            report,
+            comparison: None,
+        }
     }
 
     /// Has their targets finish the models that the recipes gave for one `request`, and adds them.

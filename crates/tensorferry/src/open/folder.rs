@@ -177,13 +177,14 @@ impl<'a> Search<'a> {
         if let Some(name) = self.named_by_config()?.or(STANDARD.into_iter().find(|n| self.has(n))) {
             return Ok(vec![name]);
         }
-        if !self.names.iter().any(|name| is_finished(name))
-            && let Some(name) = OF_TRAINERS.into_iter().find(|name| self.has(name))
-        {
+        let mut candidates: Vec<&str> = self.names.iter().map(String::as_str).collect();
+        if candidates.iter().any(|name| is_finished(name)) {
+            candidates.retain(|name| is_finished(name));
+        } else if let Some(name) = OF_TRAINERS.into_iter().find(|name| self.has(name)) {
             return Ok(vec![name]);
         }
         for endings in ENDINGS {
-            let mut found: Vec<&str> = self.names.iter().map(String::as_str).collect();
+            let mut found = candidates.clone();
             found.retain(|name| endings.iter().any(|ending| name.ends_with(ending)));
             found.retain(|name| without_variant(name).is_none_or(|plain| !self.has(&plain)));
             let Some(first) = found.first() else { continue };

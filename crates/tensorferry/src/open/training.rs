@@ -14,7 +14,7 @@ use tensorferry_store::{Callable, Files, Folder, PlainFile, ReadOptions, Source,
 
 use super::folder::{self, ADAPTER_STEM, is_finished, is_weights, library_stem};
 use super::{diagnose, read_checkpoint};
-use crate::{Checkpoint, ErrorKind, Format, Limits, Notice, Result, TensorMap};
+use crate::{Checkpoint, ErrorKind, Format, Limits, Notice, Result};
 
 pub(super) const READERS: Readers =
     Readers { plain: read_plain, tables: read_tables, checkpoint: read_checkpoint };
@@ -49,7 +49,7 @@ pub(super) fn read(folder: &dyn Folder, options: &ReadOptions) -> Result<Option<
     let Some(mut joined) = joined else { return finished };
     if is_adapter {
         let saved = finished.ok().flatten().map(|stub| stub.tensors);
-        join::keep_adapter(&mut joined, &saved.unwrap_or_else(TensorMap::new))?;
+        join::keep_adapter(&mut joined, &saved.unwrap_or_default())?;
     }
     let stubs = list(weights.iter().filter(|name| is_finished(name)));
     let message = format!("read the trainer's shards, because no whole model is in {stubs}");
@@ -122,8 +122,9 @@ pub(super) fn with_model_files(folder: Arc<dyn Folder>) -> Result<Arc<dyn Folder
 
     let mut files = Files::new(folder.clone());
     for path in paths {
-        if !own.contains(&path) && !is_weights(&path) {
-            files.replace(&path, folder.require(&format!("{UNDER}/{path}"))?);
+        let below = format!("{UNDER}/{path}");
+        if !own.contains(&path) && !is_weights(&path) && !folder.links_outside(&below) {
+            files.replace(&path, folder.require(&below)?);
         }
     }
     Ok(Arc::new(files))

@@ -1,6 +1,6 @@
 //! Folders, shards and the files beside the weights.
 
-use tensorferry::{ErrorKind, Format, TensorStore, Writer};
+use tensorferry::{ErrorKind, Format, TensorMap, TensorStore, Writer};
 
 use crate::{Scratch, has_code, model, says, values};
 
@@ -168,22 +168,33 @@ fn the_weights_of_diffusers_and_peft_keep_their_names() {
     scratch.save(&model(1, "a 1"), "lora/adapter_model.bin");
     scratch.convert("lora", "out/", |_| {}).unwrap();
     assert_eq!(scratch.list("out"), ["adapter_model.safetensors"]);
+    scratch.save(&model(1, "stray 1"), "lora/value_head.safetensors");
+    assert!(scratch.open("lora").names().eq(["a"]));
 }
 
 #[test]
-fn an_index_beside_a_whole_file_gets_a_warning_until_its_shards_are_gone() {
+fn an_index_beside_a_whole_file_is_refused_while_they_are_different_models() {
     let scratch = Scratch::new();
     scratch.save(&model(2, "old.# 4"), "in.pt");
     scratch.convert("in.pt", "m/", |options| options.max_shard_size = Some(16)).unwrap();
-    scratch.save(&model(1, "new 4"), "new.safetensors");
-    std::fs::copy(scratch.path("new.safetensors"), scratch.path("m/model.safetensors")).unwrap();
+    let put_beside = |whole: &TensorMap| {
+        scratch.save(whole, "new.safetensors");
+        std::fs::copy(scratch.path("new.safetensors"), scratch.path("m/model.safetensors"))
+            .unwrap();
+    };
     let opened = || {
         let model = scratch.open("m");
         (model.names().count(), model.checkpoint().notices[0].message.clone())
     };
-    assert!(
-        matches!(opened(), (2, notice) if notice.contains("transformers would load model.safetensors"))
-    );
+    let mut whole = model(2, "old.# 4");
+    put_beside(&whole);
+    assert!(matches!(opened(), (2, notice) if notice.contains("read only model.safetensors;")));
+    whole.set("old.1", crate::random("trained", &[4]));
+    for other in [whole, model(1, "new 4")] {
+        put_beside(&other);
+        assert!(scratch.refusal("m").contains("are different models"));
+    }
+    assert_eq!(scratch.open("m/model.safetensors.index.json").names().count(), 2);
     for part in [1, 2] {
         std::fs::remove_file(scratch.path(&format!("m/model-0000{part}-of-00002.safetensors")))
             .unwrap();

@@ -5,6 +5,7 @@ mod builtins;
 mod chains;
 mod companions;
 mod compare;
+mod damage;
 mod flaws;
 mod folders;
 mod inspect;
@@ -14,6 +15,8 @@ mod parts;
 mod ports;
 mod publishing;
 mod released;
+mod shards;
+mod torchtitan;
 mod training;
 mod values;
 mod whisper;
@@ -70,6 +73,10 @@ fn says(report: &Report, words: &str) -> bool {
 
 fn has_code(report: &Report, code: &str) -> bool {
     report.notices.iter().any(|notice| notice.code() == code)
+}
+
+fn positions(bytes: &[u8], wanted: &[u8]) -> Vec<usize> {
+    (0..bytes.len()).filter(|&at| bytes[at..].starts_with(wanted)).collect()
 }
 
 /// A folder to work in.
@@ -133,6 +140,19 @@ impl Scratch {
         options.writer = Writer::new().overwrite(true);
         edit(&mut options);
         tensorferry::convert(self.path(input), self.path(output), &options)
+    }
+
+    /// The message with which converting `input` to one file is refused.
+    #[track_caller]
+    fn refusal(&self, input: &str) -> String {
+        self.convert(input, "refused.safetensors", |_| ()).expect_err(input).to_string()
+    }
+
+    /// Changes a file's bytes.
+    fn edit(&self, name: &str, edit: impl FnOnce(&mut Vec<u8>)) {
+        let mut bytes = std::fs::read(self.path(name)).unwrap();
+        edit(&mut bytes);
+        self.write(name, bytes);
     }
 
     /// Sets a built-in recipe, and gives it the files that are named after its inputs.

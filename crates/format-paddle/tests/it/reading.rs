@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use tensorferry_paddle::store::{ErrorKind, Flaw, MemorySource, Metadata, NoticeKind};
+use tensorferry_paddle::store::{ErrorKind, Flaw, MemorySource, Metadata};
 use tensorferry_paddle::{DType, ReadOptions, Result, Tensor, TensorMap, TensorStore, sniff};
 use tensorferry_pickle::Pickler;
 

@@ -33,7 +33,12 @@ struct Share {
 
 impl Share {
     fn has(self, shard: usize, shards: usize) -> bool {
-        shard as u128 * self.count as u128 / shards as u128 == self.index as u128
+        self.owner(shard, shards) == self.index
+    }
+
+    /// The index of the share that has the shard.
+    fn owner(self, shard: usize, shards: usize) -> usize {
+        (shard as u128 * self.count as u128 / shards as u128) as usize
     }
 }
 
@@ -224,7 +229,7 @@ impl Destination {
         let has_index = index.is_some();
         for (place, part) in parts.into_iter().enumerate() {
             if let Some(share) = self.share.filter(|share| !share.has(place, count)) {
-                if (0..share.index).any(|index| Share { index, ..share }.has(place, count)) {
+                if share.owner(place, count) < share.index {
                     set.leave_checks_to(&part);
                 }
                 draft.other_shards.0.push((part_path(place), part));

@@ -64,7 +64,7 @@ pub(super) fn weights(folder: &dyn Folder) -> Result<Vec<String>> {
 }
 
 /// Whether some library's loader would take a file of this name for the model, or for a part of it.
-pub(super) fn is_finished(name: &str) -> bool {
+pub(crate) fn is_finished(name: &str) -> bool {
     let whole = whole_name(name);
     let plain = without_variant(&whole).unwrap_or(whole);
     let is_librarys = |stem: &&str| plain.strip_prefix(stem).is_some_and(|it| it.starts_with('.'));

@@ -3,7 +3,7 @@
 use serde_json::{Map, json};
 use tensorferry::{DType, Format, Report, Result, TensorStore};
 
-use crate::{Scratch, model, says, values};
+use crate::{Scratch, model, values};
 
 const ENGLISH_TOKENS: usize = 50256;
 

@@ -10,7 +10,7 @@ use tensorferry_store::{Result, Source};
 use super::file::FileState;
 use super::spool::PAGE;
 use super::whole::WholeFile;
-use super::{Fetcher, FileId};
+use super::{CONNECTIONS, Fetcher, FileId};
 use crate::http::HostedFile;
 use crate::lock;
 
@@ -133,16 +133,18 @@ impl RemoteSource {
 /// The bytes of a tensor that is being read.
 struct Hint {
     range: Range<u64>,
-    /// Where a read last found nothing fetched, or at first, the start.
-    last_miss: u64,
+    /// The start, and where reads have found nothing fetched. Several threads may take turns.
+    misses: VecDeque<u64>,
 }
 
 impl Hint {
     /// Whether a read at `offset` is one of many that cover the tensor. Those of a sample lie far apart.
     fn is_read_whole(&mut self, offset: u64) -> bool {
         let len = self.range.end - self.range.start;
-        let step = offset.abs_diff(std::mem::replace(&mut self.last_miss, offset));
-        len <= SMALL_TENSOR || step <= len / 64
+        let is_near = self.misses.iter().any(|miss| miss.abs_diff(offset) <= len / 64);
+        self.misses.push_front(offset);
+        self.misses.truncate(2 * CONNECTIONS);
+        len <= SMALL_TENSOR || is_near
     }
 }
 
@@ -165,7 +167,7 @@ impl Source for RemoteSource {
         if hints.iter().any(|hint| hint.range == range) {
             return;
         }
-        hints.push_front(Hint { range: range.clone(), last_miss: range.start });
+        hints.push_front(Hint { range: range.clone(), misses: [range.start].into() });
         hints.truncate(HINTS);
         // A guess locks the hints while the schedule is locked.
         drop(hints);

@@ -84,7 +84,8 @@ fn reading_across_rows_fetches_each_byte_once() {
         }
     });
     assert_no_byte_twice(&server);
-    assert!(server.ranges().len() <= 7, "{:?}", server.ranges());
+    // The second thread's first read looks like a sample's, which leaves a gap to be filled.
+    assert!(server.ranges().len() <= 9, "{:?}", server.ranges());
 }
 
 #[test]

@@ -29,7 +29,6 @@ use std::path::Path;
 
 pub use options::{ConvertOptions, RecipeChoice};
 pub use report::{Distance, PlannedFile, PlannedOutput, PlannedTensor, Report};
-use tensorferry_store::Checksum;
 use tensorferry_target::{Target, Transformers};
 pub use verify::verify;
 
@@ -119,10 +118,9 @@ impl Conversion {
 
     /// Writes the files, all of them or none.
     pub fn write(self) -> Result<Report> {
-        let Draft { files, mut other_shards, mut report, comparison, checksums } = self.draft;
+        let Draft { files, mut other_shards, mut report, comparison } = self.draft;
         other_shards.check()?;
         let workers = self.writer.workers();
-        workers.map(&checksums, Checksum::verify)?;
         if let Some(Comparison { name, output, reference }) = comparison {
             let (total_l2, average_l2) =
                 tensorferry_compare::distance(&output, &reference, workers)?;

@@ -101,6 +101,9 @@ pub(crate) struct Convert {
     /// nvfp4; same keeps the input's; several, with commas, give a GGUF each in a folder
     #[arg(long, value_name = "TYPE", help_heading = "Output")]
     pub(crate) dtype: Option<String>,
+    /// The model's name, in its metadata, its card and the names of its GGUFs
+    #[arg(long, help_heading = "Output")]
+    pub(crate) name: Option<String>,
     /// Let a cast turn finite values infinite
     #[arg(long, help_heading = "Output")]
     pub(crate) allow_overflow: bool,
@@ -126,6 +129,15 @@ pub(crate) struct Convert {
     /// Weigh each column by llama-imatrix's file
     #[arg(long, value_name = "FILE", help_heading = "Quantising")]
     pub(crate) imatrix: Option<PathBuf>,
+    /// Make that file from this text, with llama-imatrix, and keep it beside the output
+    #[arg(long, value_name = "TEXT", help_heading = "Quantising")]
+    pub(crate) calibrate: Option<PathBuf>,
+    /// Measure each GGUF's divergence on this text, with llama-perplexity
+    #[arg(long, value_name = "TEXT", help_heading = "Quantising")]
+    pub(crate) measure: Option<PathBuf>,
+    /// Give each tensor the type that it has in this GGUF, of which only the header is read
+    #[arg(long, value_name = "FILE", help_heading = "Quantising")]
+    pub(crate) types_from: Option<PathBuf>,
     /// Give the output tensors that match this type, in spite of the mix
     #[arg(long, value_name = "PATTERN=TYPE", value_parser = pair, help_heading = "Quantising")]
     pub(crate) tensor_type: Vec<(String, String)>,
@@ -170,10 +182,9 @@ pub(crate) struct Steps {
     /// Merge an adapter into the input; several apply in turn
     #[arg(long, value_name = "PATH", help_heading = "Input")]
     pub(crate) lora: Vec<PathBuf>,
-    /// How much the adapters weigh
-    #[arg(long, value_name = "X", default_value_t = 1.0, help_heading = "Input")]
-    #[arg(allow_negative_numbers = true)]
-    pub(crate) lora_scale: f64,
+    /// How much the adapters weigh: once for all, or once for each, in order [default: 1]
+    #[arg(long, value_name = "X", allow_negative_numbers = true, help_heading = "Input")]
+    pub(crate) lora_scale: Vec<f64>,
     /// The base of the adapter that is the input; a GGUF is then an adapter for llama.cpp
     #[arg(long, value_name = "PATH", help_heading = "Input")]
     pub(crate) base: Option<PathBuf>,
@@ -183,6 +194,9 @@ pub(crate) struct Steps {
     /// Take the mean of the input and this checkpoint; repeat it for more
     #[arg(long, value_name = "PATH", help_heading = "Input")]
     pub(crate) average: Vec<PathBuf>,
+    /// A checkpoint's weight in the mean: once for the input, and then once for each other
+    #[arg(long, value_name = "X", allow_negative_numbers = true, help_heading = "Input")]
+    pub(crate) average_weight: Vec<f64>,
 
     /// The sub-tree of a nested checkpoint; . is all of it
     #[arg(long, value_name = "PATH", help_heading = "Tensors")]

@@ -9,6 +9,7 @@ mod call;
 mod options;
 mod process;
 mod progress;
+mod quoted;
 mod show;
 mod spelling;
 
@@ -17,7 +18,7 @@ use std::io::{self, Write};
 use std::time::Instant;
 
 use clap::{CommandFactory, Parser};
-use tensorferry::{Conversion, Error, NoticeKind, Opener, Recipe, RecipeChoice, Result};
+use tensorferry::{Conversion, Error, Notice, NoticeKind, Opener, Recipe, RecipeChoice, Result};
 
 use crate::args::{Cli, Command};
 pub use crate::call::{Control, call, transform};
@@ -47,7 +48,7 @@ pub fn main(args: impl IntoIterator<Item = OsString>) -> u8 {
     };
     process::allow_many_open_files();
 
-    let outcome = run(cli.command, &Signals::catch()).and_then(print);
+    let outcome = run(cli.command, &args, &Signals::catch()).and_then(print);
     match outcome.map_err(|error| Spelling::Flags.error(error)) {
         Ok(status) => return status,
         Err(error) if cli.json_errors => show::error_as_json(&error),
@@ -68,10 +69,10 @@ fn print((text, status): (String, u8)) -> Result<u8> {
 }
 
 /// Gives the text to print, and the exit status.
-fn run(command: Command, signals: &Signals) -> Result<(String, u8)> {
+fn run(command: Command, typed: &[OsString], signals: &Signals) -> Result<(String, u8)> {
     let opener = Opener::new().on_notice(|notice| show::notices([notice]));
     let text = match command {
-        Command::Convert(args) => convert(&args, signals)?,
+        Command::Convert(args) => convert(&args, typed, signals)?,
         Command::Inspect(args) => inspect(&args, opener)?,
         Command::Diff(args) => {
             let (a, b) = args.pair.open(opener)?;
@@ -136,17 +137,21 @@ fn inspect(args: &args::Inspect, opener: Opener) -> Result<String> {
     }
 }
 
-fn convert(args: &args::Convert, signals: &Signals) -> Result<String> {
+fn convert(args: &args::Convert, typed: &[OsString], signals: &Signals) -> Result<String> {
     let started = Instant::now();
     let progress = Progress::new(args.quiet, signals);
     let mut options = args.options(progress.listen(Opener::new()))?;
     options.writer = progress.watch(options.writer);
+    options.command = Some(quoted::command(typed, &args.output));
 
     let model = options.opener.open(&args.input)?;
     let conversion = Conversion::plan(&model, &args.output, &options)?;
-    let notices = conversion.report().notices.iter();
-    show::notices(notices.filter(|notice| !args.quiet || notice.kind != NoticeKind::Note));
+    let is_shown = |notice: &&Notice| !args.quiet || notice.kind != NoticeKind::Note;
+    let planned = conversion.report().notices.clone();
+    show::notices(planned.iter().filter(is_shown));
     let mut report = if args.dry_run { conversion.into_report() } else { conversion.write()? };
+    // Some are known only once the importance matrix has been made.
+    show::notices(report.notices.iter().filter(is_shown).filter(|it| !planned.contains(it)));
     Spelling::Flags.notices(&mut report.notices);
     match (args.json, args.quiet) {
         (true, _) => show::json(&report),

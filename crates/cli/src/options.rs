@@ -12,9 +12,13 @@ impl Steps {
         let mut options = ConvertOptions::default();
         options.opener = at_root(opener, self.root.as_ref());
         options.average.clone_from(&self.average);
+        options.average_weights.clone_from(&self.average_weight);
         options.dequantize = self.dequantize;
         options.lora.clone_from(&self.lora);
-        options.lora_scale = self.lora_scale;
+        match self.lora_scale[..] {
+            [for_all] => options.lora_scale = for_all,
+            _ => options.lora_scales.clone_from(&self.lora_scale),
+        }
         options.base.clone_from(&self.base);
 
         options.filter = filter(&self.include, &self.exclude)?;
@@ -60,6 +64,10 @@ impl Convert {
         options.allow_overflow = self.allow_overflow;
         options.imatrix.clone_from(&self.imatrix);
         options.tensor_types.clone_from(&self.tensor_type);
+        options.calibrate.clone_from(&self.calibrate);
+        options.measure.clone_from(&self.measure);
+        options.types_from.clone_from(&self.types_from);
+        options.name.clone_from(&self.name);
         options.group_size = self.group_size;
         options.target_size = self.target_size;
 

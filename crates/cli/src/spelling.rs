@@ -9,7 +9,8 @@ use tensorferry::{Error, Notice};
 use crate::args::Cli;
 
 /// The fields whose flag has another name.
-const FLAGS: [(&str, &str); 6] = [
+const FLAGS: [(&str, &str); 7] = [
+    ("average_weights", "average_weight"),
     ("format", "to"),
     ("target", "to"),
     ("limits", "limit"),

@@ -93,6 +93,7 @@ pub struct Inputs<'a> {
     pub(crate) allowed: Allowed,
     pub(crate) allow_overflow: bool,
     pub(crate) only_tensors: bool,
+    pub(crate) model_name: Option<String>,
     pub(crate) limits: Limits,
 }
 
@@ -109,6 +110,7 @@ impl<'a> Inputs<'a> {
             allowed: Allowed::default(),
             allow_overflow: false,
             only_tensors: false,
+            model_name: None,
         }
     }
 
@@ -153,6 +155,13 @@ impl<'a> Inputs<'a> {
     #[must_use]
     pub fn allow_overflow(mut self, allow: bool) -> Self {
         self.allow_overflow = allow;
+        self
+    }
+
+    /// Says what the user calls the model, which a recipe reads as `options.name`.
+    #[must_use]
+    pub fn model_name(mut self, name: Option<&str>) -> Self {
+        self.model_name = name.map(str::to_owned);
         self
     }
 

@@ -21,6 +21,24 @@ const COMPARED_AT_ONCE: usize = 1 << 18;
 /// All must have the same names and shapes. Integers have no mean: where they differ, the result
 /// has a tensor that can be left out, and that fails with the reason if it is not.
 pub fn average(models: Vec<Model>) -> Result<Model> {
+    let weights = vec![1.0; models.len()];
+    weighted_average(models, &weights)
+}
+
+/// Like [`average`], with a weight for each model. The weights are divided by their sum, and one that
+/// is negative goes on past the other models.
+pub fn weighted_average(models: Vec<Model>, weights: &[f64]) -> Result<Model> {
+    let total: f64 = weights.iter().sum();
+    if weights.len() != models.len() {
+        let message =
+            format!("there are {} weights for {} checkpoints", weights.len(), models.len());
+        return Err(Error::invalid(message)
+            .with_help("give one for the input, and then one for each other"));
+    }
+    if !(total.is_normal() || models.is_empty()) || total < 0.0 {
+        return Err(Error::invalid(format!("the checkpoints' weights add up to {total}"))
+            .with_help("their sum must be above zero"));
+    }
     let mut plain = Vec::new();
     for model in models {
         let model = merge_wrapped(model)?;
@@ -45,7 +63,9 @@ pub fn average(models: Vec<Model>) -> Result<Model> {
         let tensors = tensors.collect::<Result<Vec<_>>>()?;
         let mean = match means.entry(tensors.iter().map(Tensor::identity).collect::<Vec<_>>()) {
             Entry::Occupied(known) => known.into_mut(),
-            Entry::Vacant(new) => new.insert(mean(&tensors).map_err(|e| e.in_tensor(name))?),
+            Entry::Vacant(new) => {
+                new.insert(mean(&tensors, weights).map_err(|e| e.in_tensor(name))?)
+            }
         };
         if mean.dtype().is_real() {
             result.record(name, &[name], format!("mean of {}", plain.len()));
@@ -107,7 +127,7 @@ fn check_alike(first: &Model, other: &Model) -> Result<()> {
     Ok(())
 }
 
-fn mean(tensors: &[Tensor]) -> Result<Tensor> {
+fn mean(tensors: &[Tensor], weights: &[f64]) -> Result<Tensor> {
     let (dtype, shape) = (tensors[0].dtype(), tensors[0].shape());
     if let Some(unreadable) = tensors.iter().find(|tensor| tensor.check_readable().is_err()) {
         return Ok(unreadable.clone());
@@ -123,10 +143,10 @@ fn mean(tensors: &[Tensor]) -> Result<Tensor> {
         return Tensor::unreadable(dtype, shape, reason);
     }
     if dtype == DType::F64 {
-        return Tensor::computed(dtype, shape, tensors.to_vec(), Mean);
+        return Tensor::computed(dtype, shape, tensors.to_vec(), Mean(weights.to_vec()));
     }
     let inputs = tensors.iter().map(|tensor| tensor.cast(DType::F32)).collect::<Result<_>>()?;
-    Tensor::computed(DType::F32, shape, inputs, Mean)
+    Tensor::computed(DType::F32, shape, inputs, Mean(weights.to_vec()))
 }
 
 fn all_equal(tensors: &[Tensor]) -> Result<bool> {
@@ -142,34 +162,36 @@ fn all_equal(tensors: &[Tensor]) -> Result<bool> {
 }
 
 /// Sums in `f64`, so that nothing overflows and a weight that was frozen keeps its bits.
-struct Mean;
+struct Mean(Vec<f64>);
 
 impl Operation for Mean {
     fn fill(&self, inputs: &[Tensor], tile: Tile<'_>) -> Result<()> {
         if inputs[0].dtype() == DType::F64 {
-            fill_mean(inputs, tile, |mean| mean)
+            fill_mean(inputs, &self.0, tile, |mean| mean)
         } else {
-            fill_mean(inputs, tile, |mean| mean as f32)
+            fill_mean(inputs, &self.0, tile, |mean| mean as f32)
         }
     }
 }
 
 fn fill_mean<T: Element + Into<f64>>(
     inputs: &[Tensor],
+    weights: &[f64],
     tile: Tile<'_>,
     round: impl Fn(f64) -> T,
 ) -> Result<()> {
     let mut sums = Buffer::<f64>::new(tile.bytes.len() / size_of::<T>());
     // Unlike 0.0, this leaves the sign of a zero alone.
     sums.fill(-0.0);
-    for input in inputs {
+    for (input, weight) in inputs.iter().zip(weights) {
         for (sum, &value) in sums.iter_mut().zip(&*input.read_region::<T>(tile.region)?) {
-            *sum += value.into();
+            *sum += weight * value.into();
         }
     }
+    let total: f64 = weights.iter().sum();
     tile.fill_as(|means: &mut [T]| {
         for (mean, sum) in means.iter_mut().zip(&*sums) {
-            *mean = round(sum / inputs.len() as f64);
+            *mean = round(sum / total);
         }
         Ok(())
     })

@@ -26,11 +26,11 @@ mod quantised;
 mod shapes;
 
 pub use adapter::{Adapter, adapter_alone, is_adapter, merge_adapter, merge_wrapped};
-pub use average::average;
+pub use average::{average, weighted_average};
 
 pub use quantised::{
-    Rounding, dequantize, dequantize_except_mxfp4, may_have_codes, quantisation,
-    quantisation_method, requantize, rounding, scheme_of_codes, unexplained_codes,
+    Rounding, dequantize, dequantize_except_mxfp4, keeping_scheme, may_have_codes, quantisation,
+    quantisation_method, rounding, scheme_of_codes, unexplained_codes,
 };
 pub use shapes::restore_shapes;
 

@@ -111,7 +111,8 @@ impl Workers {
         Ok(results.into_iter().flatten().collect())
     }
 
-    fn thread_count(&self) -> usize {
+    /// How many threads that is on this machine.
+    pub fn thread_count(&self) -> usize {
         match self.threads {
             0 => std::thread::available_parallelism().map_or(1, usize::from),
             chosen => chosen,

@@ -16,7 +16,11 @@ pub(crate) fn complete_metadata(
         let is_new = !model.recipes.is_empty()
             && target.format() == LlamaCpp.format()
             && model.metadata().get("general.file_type").is_none();
-        if is_new || request.dtype.is_some() || request.target_size.is_some() {
+        // A recipe has seen the name, and may have had to change it.
+        if let Some(name) = request.name.as_deref().filter(|_| model.recipes.is_empty()) {
+            model.tensors.metadata_mut().insert("general.name", name);
+        }
+        if is_new || request.dtype.is_some() || request.quantises() {
             file_type(model, request);
         }
         if is_new {
@@ -31,6 +35,12 @@ pub(crate) fn complete_metadata(
 pub(crate) fn name_file(model: &mut Model, request: &Request, usual: &str, extension: &str) {
     let prefix = if request.mmproj { "mmproj-" } else { "" };
     let name = match (&request.dtype, &model.hints.file) {
+        (dtype, None) if let Some(name) = &request.name => {
+            let stem = Vec::from_iter(name.split_whitespace()).join("-");
+            let dtype =
+                dtype.as_ref().map_or(String::new(), |it| format!("-{}", it.to_uppercase()));
+            format!("{prefix}{stem}{dtype}.{extension}")
+        }
         (Some(dtype), file) if request.has_several_dtypes => {
             let name = match file {
                 Some(file) => file.rsplit_once('.').map_or(file.as_str(), |(stem, _)| stem),
@@ -50,10 +60,15 @@ fn file_type(model: &mut Model, request: &Request) {
     let mix = request.dtype.as_ref().and_then(|name| name.parse::<Mix>().ok());
     let main_dtype = model.main_dtype();
     let metadata = model.tensors.metadata_mut();
-    if mix.is_some() || request.target_size.is_some() {
+    if request.quantises() {
         metadata.insert("general.quantization_version", 2u32);
     }
+    let copied = request
+        .types_from
+        .as_ref()
+        .and_then(|it| it.metadata().get("general.file_type")?.as_integer());
     let file_type = match (mix, main_dtype) {
+        _ if let Some(file_type) = copied => file_type,
         (Some(mix), _) => mix.file_type(),
         (None, Some(DType::F32)) => 0,
         (None, Some(DType::F16)) => 1,

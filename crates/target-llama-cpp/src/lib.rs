@@ -8,6 +8,7 @@
 //! | `builtins` | What those recipes call: tokenizers, rope factors, model cards, mel filters |
 //! | `quantise` | Each tensor's type: llama-quantize's mixes, importance matrices and target sizes |
 //! | `describe` | The metadata and the file name that depend on those types |
+//! | `programs` | Running llama.cpp, to calibrate and to measure |
 //! | `adapter` | LoRAs that llama.cpp applies as it runs |
 
 #![forbid(unsafe_code)]
@@ -16,6 +17,7 @@ mod adapter;
 mod builtins;
 mod describe;
 mod key_types;
+pub mod programs;
 mod quantise;
 mod recipes;
 
@@ -26,6 +28,7 @@ use tensorferry_store::{Model, Result, TensorStore, Value};
 use tensorferry_target::{KeyTypes, Remap, Request, SizeOf, Target};
 
 pub use self::builtins::builtins;
+pub use self::builtins::card::restate;
 pub use self::quantise::estimates;
 
 const ARCHITECTURE: &str = "general.architecture";
@@ -72,7 +75,10 @@ impl Target for LlamaCpp {
     }
 
     fn is_implied_by(&self, request: &Request) -> bool {
-        request.has_several_dtypes || request.mmproj || request.target_size.is_some()
+        request.has_several_dtypes
+            || request.mmproj
+            || request.target_size.is_some()
+            || request.types_from.is_some()
     }
 
     fn check(&self, request: &Request) -> Result<()> {

@@ -15,6 +15,7 @@
 #![forbid(unsafe_code)]
 
 mod allocate;
+pub mod card;
 mod encoding;
 pub mod fit;
 mod metadata;

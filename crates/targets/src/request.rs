@@ -17,6 +17,8 @@ pub struct Request {
     pub dtype: Option<String>,
     /// Whether the same model is written in other dtypes too, into the same folder.
     pub has_several_dtypes: bool,
+    /// What the user calls the model.
+    pub name: Option<String>,
     /// The name of the output's format.
     pub format: String,
     /// Whether the output is a folder, and so has room for a config and a tokenizer.
@@ -27,6 +29,8 @@ pub struct Request {
     pub imatrix: Option<Arc<ImatrixFile>>,
     /// Patterns of output tensors, each with the name of their type.
     pub tensor_types: Vec<(String, String)>,
+    /// A model whose tensors' types are to be copied.
+    pub types_from: Option<Arc<Model>>,
     /// The most bytes that the output may have.
     pub target_size: Option<u64>,
     /// Whether the vision or audio projector is wanted, and not the language model.
@@ -62,6 +66,7 @@ impl Request {
     /// `model` as a recipe's input, with what the request says to recipes but for its variables.
     pub fn inputs<'a>(&self, model: &'a Model) -> Inputs<'a> {
         let inputs = Inputs::new(model)
+            .model_name(self.name.as_deref())
             .allow_incomplete(self.allowed.incomplete)
             .allow_inexact(self.allowed.inexact);
         match &self.dtype {
@@ -87,6 +92,7 @@ impl Request {
             ("`options.group_size`", self.group_size.is_some()),
             ("`options.imatrix`", self.imatrix.is_some()),
             ("`options.tensor_types`", !self.tensor_types.is_empty()),
+            ("`options.types_from`", self.types_from.is_some()),
             ("`options.target_size`", self.target_size.is_some()),
         ];
         let (name, _) = options.into_iter().find(|(_, is_given)| *is_given)?;
@@ -97,7 +103,9 @@ impl Request {
     pub fn quantises(&self) -> bool {
         let is_float = |name: &str| name.parse().is_ok_and(DType::is_plain_float);
         let mut types = self.dtype.iter().chain(self.tensor_types.iter().map(|(_, it)| it));
-        self.target_size.is_some() || !types.all(|name| is_float(&name.to_ascii_lowercase()))
+        self.target_size.is_some()
+            || self.types_from.is_some()
+            || !types.all(|name| is_float(&name.to_ascii_lowercase()))
     }
 
     /// For a runtime whose models have one dtype each: fails if several are asked for.

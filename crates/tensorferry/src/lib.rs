@@ -33,8 +33,8 @@ mod open;
 pub mod targets;
 
 pub use convert::{
-    Conversion, ConvertOptions, Distance, PlannedFile, PlannedOutput, PlannedTensor, RecipeChoice,
-    Report, convert, save, transform, verify,
+    Conversion, ConvertOptions, Distance, Divergence, PlannedFile, PlannedOutput, PlannedTensor,
+    RecipeChoice, Report, convert, save, transform, verify,
 };
 pub use format::Format;
 pub use open::{Opener, open};

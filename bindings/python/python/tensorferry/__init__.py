@@ -5,7 +5,7 @@
 >>> tensorferry.convert("model/", "model.gguf", dtype="q4_k_m")
 """
 
-from ._commands import convert, diff, infer, inspect, save
+from ._commands import convert, diff, infer, inspect, save, verify
 from ._errors import Error, TensorferryWarning
 from ._model import Model, open
 from ._native import VERSION
@@ -23,4 +23,5 @@ __all__ = [
     "inspect",
     "open",
     "save",
+    "verify",
 ]

@@ -8,7 +8,7 @@ from typing import Any, Unpack
 from . import _native
 from ._errors import warn, warn_of
 from ._model import Model
-from ._options import ConvertOptions, DiffOptions, InspectOptions, PairOptions, Path, arguments
+from ._options import ConvertOptions, DiffOptions, InspectOptions, PairOptions, Path, VerifyOptions, arguments
 from ._tensor import to_native
 
 Report = dict[str, Any]
@@ -46,6 +46,11 @@ def save(tensors: Mapping[str, Any], path: Path, **options: Unpack[ConvertOption
 def inspect(input: Path, **options: Unpack[InspectOptions]) -> Report:
     """Describes a checkpoint from its headers, as `inspect --json` does."""
     return _call("inspect", [input], options, InspectOptions)
+
+
+def verify(source: Path, result: Path, **options: Unpack[VerifyOptions]) -> Report:
+    """Says whether `result` is `source`, converted, as `verify --json` does. See the report's `verified`."""
+    return _call("verify", [source, result], options, VerifyOptions)
 
 
 def diff(a: Path, b: Path, **options: Unpack[DiffOptions]) -> Report:

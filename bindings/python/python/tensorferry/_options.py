@@ -22,14 +22,13 @@ class ReadOptions(Options, total=False):
     root: str | None
 
 
-class TransformOptions(TypedDict, total=False):
-    to: str | None
-    dtype: str | Sequence[str] | None
+class StepOptions(TypedDict, total=False):
     lora: Path | Sequence[Path] | None
-    lora_scale: float | None
+    lora_scale: float | Sequence[float] | None
     base: Path | None
     dequantize: bool
     average: Path | Sequence[Path] | None
+    average_weight: Sequence[float] | None
     include: Patterns | None
     exclude: Patterns | None
     rename: Pairs | None
@@ -41,7 +40,18 @@ class TransformOptions(TypedDict, total=False):
     allow_inexact: bool
 
 
+class TransformOptions(StepOptions, total=False):
+    to: str | None
+    dtype: str | Sequence[str] | None
+
+
+class VerifyOptions(StepOptions, ReadOptions, total=False):
+    meta: Pairs | None
+    drop_meta: Patterns | None
+
+
 class ConvertOptions(TransformOptions, ReadOptions, total=False):
+    name: str | None
     allow_overflow: bool
     wrap: str | None
     keep_values: bool
@@ -52,6 +62,9 @@ class ConvertOptions(TransformOptions, ReadOptions, total=False):
     mmproj: bool
     group_size: int | None
     imatrix: Path | None
+    calibrate: Path | None
+    measure: Path | None
+    types_from: Path | None
     tensor_type: Pairs | None
     target_size: Size | None
     dry_run: bool

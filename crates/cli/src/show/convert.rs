@@ -4,7 +4,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use tensorferry::store::text::{count, fold, printable, size};
-use tensorferry::{PlannedOutput, Report};
+use tensorferry::{Format, PlannedOutput, Report};
 
 use super::table::Table;
 use super::{figure, fold_names, folded, unnumbered};
@@ -73,10 +73,42 @@ pub(crate) fn summary(report: &Report, output: &Path, took: Duration) -> String 
         )
     });
     format!(
-        "{} in {:.2} s{distance}\n",
+        "{} in {:.2} s{distance}\n{}",
         printable(&describe(report, &format!("Wrote {path}"))),
-        took.as_secs_f64()
+        took.as_secs_f64(),
+        versions(report),
     )
+}
+
+/// Whether the outputs are one model in several dtypes.
+fn is_set(report: &Report) -> bool {
+    let outputs = &report.outputs;
+    outputs.len() > 1
+        && outputs.iter().all(|it| it.values == outputs[0].values && it.format == Format::Gguf)
+}
+
+/// A row for each of those, or for the one that was measured.
+fn versions(report: &Report) -> Table {
+    let mut table = Table::new("Files", "lrrrr");
+    let is_measured = report.outputs.iter().any(|output| output.divergence.is_some());
+    if !is_set(report) && !is_measured {
+        return table;
+    }
+    let headings = ["", "size", "bits per weight", "KL divergence", "same top token"];
+    table
+        .row(headings[..if is_measured { 5 } else { 3 }].iter().map(|&heading| heading.to_owned()));
+    for output in &report.outputs {
+        let bits = format!("{:.2}", output.bits_per_weight().unwrap_or(0.0));
+        let mut row = vec![output.path.clone(), size(output.bytes), bits];
+        if let Some(it) = &output.divergence {
+            row.extend([
+                format!("{:.5}", it.mean_kld),
+                format!("{:.1}%", 100.0 * it.same_top_token),
+            ]);
+        }
+        table.row(row);
+    }
+    table
 }
 
 fn describe(report: &Report, subject: &str) -> String {
@@ -89,6 +121,7 @@ fn describe(report: &Report, subject: &str) -> String {
     let format = report.outputs.first().map_or("", |output| output.format.name());
     let mut precisions: Vec<String> = report.outputs.iter().filter_map(precision).collect();
     precisions.dedup();
+    precisions.retain(|_| !(report.written && is_set(report)));
     format!(
         "{subject} ({format}{recipe}, {}{files}, {}{})",
         count(report.tensor_count(), "tensor"),

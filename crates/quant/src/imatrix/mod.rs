@@ -20,6 +20,18 @@ pub struct Imatrix {
 }
 
 impl Imatrix {
+    /// A matrix for tensors of these names and shapes, in which all columns count alike.
+    pub fn alike<'a>(tensors: impl Iterator<Item = (&'a str, &'a [usize])>) -> Self {
+        let (mut matrix, mut by_len) = (Self::default(), BTreeMap::<usize, Arc<[f32]>>::new());
+        for (name, shape) in tensors {
+            if let [stack @ .., _, columns] = shape {
+                let len = stack.iter().product::<usize>() * columns;
+                let ones = by_len.entry(len).or_insert_with(|| vec![1.0; len].into());
+                matrix.energies.insert(name.to_owned(), ones.clone());
+            }
+        }
+        matrix
+    }
     /// Reads the GGUF form, which has a `NAME.in_sum2` and a `NAME.counts` for each tensor.
     pub fn from_store(store: &dyn TensorStore, limits: &Limits) -> Result<Self> {
         let entries = store.entries()?;

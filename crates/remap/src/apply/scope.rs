@@ -259,6 +259,7 @@ impl<'a> Scope<'a> {
                 None => Ok(Val::Missing(name.into())),
             },
             "options" => Ok(Val::map([
+                ("name".to_owned(), inputs.model_name.as_deref().map_or(Val::Null, Val::text)),
                 ("dtype".to_owned(), inputs.dtype.as_deref().map_or(Val::Null, Val::text)),
                 ("reverse".to_owned(), Val::Bool(self.recipe.inverted.is_some())),
             ])),

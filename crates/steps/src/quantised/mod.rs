@@ -28,7 +28,7 @@ use tensorferry_store::text::{count, folded_list, list};
 use tensorferry_store::{DType, Error, Folder, Notice, Result, Tensor, TensorMap, TensorStore};
 
 use self::parts::Parts;
-pub use self::requantise::requantize;
+pub use self::requantise::keeping_scheme;
 use self::settings::Settings;
 use tensorferry_store::Model;
 

@@ -4,12 +4,14 @@
 //! moves it straight back. So the result is measured: the change that the new codes make, projected
 //! on the change that was wanted, is the share that *survives*.
 
+use std::collections::{HashMap, HashSet};
+
 use tensorferry_quant::scaled::{Format, Quantised, quantise};
 use tensorferry_store::text::count;
 use tensorferry_store::{DType, Error, Model, Notice, Result, Tensor, TensorMap, TensorStore};
 
-use super::settings::Settings;
-use super::{Decoded, Named, Parts, decode, scheme_of};
+use super::settings::{self, Settings};
+use super::{Decoded, Named, Parts, Weight, decode, dequantize, may_have_codes, scheme_of};
 use crate::arithmetic::gather_columns;
 
 /// Below this share of the change, the result is nearer to the base than to the fine-tune.
@@ -18,61 +20,74 @@ const LEAST_SURVIVAL: f64 = 0.5;
 const SAMPLED_WEIGHTS: usize = 32;
 const SAMPLED_VALUES: usize = 1 << 16;
 
-/// `base` with the `changed` weights, each stored as it was: in the same scheme, under the same
-/// names and in the same dtypes. All its other tensors keep their bytes, and its config stays.
-///
-/// `changed` has the names and shapes that [`dequantize`](super::dequantize) gives `base`.
-pub fn requantize(mut base: Model, changed: &Model) -> Result<Model> {
-    let settings = Settings::of(&base)?;
+/// `base` after `change`, which is given it dequantised. Each weight that changes is stored as it
+/// was: in the same scheme, under the same names and in the same dtypes. All other tensors keep their
+/// bytes, and the config its settings.
+pub fn keeping_scheme(base: &Model, change: impl FnOnce(Model) -> Result<Model>) -> Result<Model> {
+    let settings = Settings::of(base)?.filter(|_| may_have_codes(base));
     let decoded = |tensors: &TensorMap| match &settings {
         Some(settings) => decode(tensors, settings).map(Decoded::by_weight),
-        None => Ok(Default::default()),
+        None => Ok(HashMap::new()),
     };
-    let (old, mut rounded) = (base.tensors.clone(), Vec::new());
-    let before = decoded(&old).map_err(|error| error.in_file(base.path()))?;
+    let mut plain = if settings.is_some() { dequantize(base.clone())? } else { base.clone() };
+    plain.notices.clone_from(&base.notices);
+    let mut model = change(plain.clone())?;
+    if settings.is_some() {
+        settings::restore(base, &mut model)?;
+    }
+
+    // What is gone from the plain model goes with all its parts.
+    let (changed, before) = (model.take_tensors(), decoded(&base.tensors)?);
+    let mut gone = HashSet::new();
+    for name in plain.names().filter(|name| changed.get(name).is_none()) {
+        gone.extend(before.get(name).map_or(vec![name.to_owned()], |it| it.sources.clone()));
+    }
+    for (name, tensor) in base.tensors.iter().filter(|(name, _)| !gone.contains(*name)) {
+        model.insert_from(name, tensor, base, name)?;
+    }
+
+    let mut rounded = Vec::new();
     for (name, values) in &changed.tensors {
+        if plain.get(name).is_some_and(|old| old.identity() == values.identity()) {
+            continue;
+        }
+        let dtype = base.dtype_of(name).or(changed.dtype_of(name)).unwrap_or(values.dtype());
         let stored = match (&settings, before.get(name)) {
-            (Some(settings), Some(weight)) => {
-                rounded.push(name);
-                encode(&old, &weight.sources[0], settings, values, weight.values.shape())
-            }
-            _ => {
-                let dtype = base.dtype_of(name).or(changed.dtype_of(name)).unwrap_or(DType::F32);
-                if dtype.block_bytes() == 1 || dtype.is_quantised() {
-                    rounded.push(name);
-                }
-                values.cast(dtype).map(|cast| vec![(name.to_owned(), cast)])
-            }
+            (Some(settings), Some(weight)) => encode(&base.tensors, weight, settings, values),
+            _ => values.cast(dtype).map(|cast| vec![(name.to_owned(), cast)]),
         };
+        let is_coarse = before.contains_key(name) || (dtype.is_real() && !dtype.is_plain_float());
+        if is_coarse && plain.get(name).is_some_and(|old| old.shape() == values.shape()) {
+            rounded.push(name);
+        }
         let mut origin = changed.trace(&[name]);
         origin.steps.push("store as the base does".to_owned());
         for (part, tensor) in stored.map_err(|error| error.in_tensor(name).in_file(base.path()))? {
-            base.set(&part, tensor.clone(), tensor.dtype());
-            base.set_origin(&part, origin.clone());
+            model.set(&part, tensor.clone(), tensor.dtype());
+            model.set_origin(&part, origin.clone());
         }
     }
 
-    let after = decoded(&base.tensors)?;
+    let after = decoded(&model.tensors)?;
     let mut survival = Survival::default();
     for &name in rounded.iter().step_by(rounded.len().div_ceil(SAMPLED_WEIGHTS).max(1)) {
-        let (from, to) = match (before.get(name), after.get(name)) {
-            (Some(from), Some(to)) => (from.values.clone(), to.values.clone()),
-            _ => (old.tensor(name)?, base.tensor(name)?),
-        };
-        survival.add(&from, &changed.tensor(name)?, &to).map_err(|error| error.in_tensor(name))?;
+        let new = after.get(name).map_or_else(|| model.tensor(name), |it| Ok(it.values.clone()))?;
+        survival
+            .add(&plain.tensor(name)?, &changed.tensor(name)?, &new)
+            .map_err(|error| error.in_tensor(name))?;
     }
-    base.notices.extend(survival.notice(rounded.len()));
-    Ok(base)
+    model.notices.extend(survival.notice(rounded.len()));
+    Ok(model)
 }
 
-/// The tensors that store `values` in the place of the weight whose codes are called `codes`.
+/// The tensors that store `values` in the place of `weight`.
 fn encode(
     tensors: &TensorMap,
-    codes: &str,
+    weight: &Weight,
     settings: &Settings,
     values: &Tensor,
-    shape: &[usize],
 ) -> Result<Vec<Named>> {
+    let (codes, shape) = (&weight.sources[0], weight.values.shape());
     if values.shape() != shape {
         return Err(cannot(&format!("its shape has changed from {shape:?}")));
     }

@@ -1,7 +1,7 @@
 //! Finding a model's scheme and its settings, and taking them out again.
 
 use serde_json::Value as Json;
-use tensorferry_store::{Result, TensorMap, TensorStore};
+use tensorferry_store::{Folder, Result, TensorMap, TensorStore};
 
 use super::{bitsandbytes, comfyui, compressed, fp8};
 use tensorferry_store::Model;
@@ -121,6 +121,39 @@ fn method_by_names(tensors: &TensorMap) -> Option<&'static str> {
         }
     }
     None
+}
+
+/// Undoes [`remove`] in `model`, which was made from `base`.
+pub(super) fn restore(base: &Model, model: &mut Model) -> Result<()> {
+    for file in FILES.map(|(file, _)| file).into_iter().chain(["config.json"]) {
+        let is_changed =
+            file == "config.json" && model.config()? != without_settings(base)?.config()?;
+        if let Some(source) = base.files.open(file)?.filter(|_| !is_changed) {
+            model.files.replace(file, source);
+        }
+    }
+    if let Some(header) = base.metadata().get(comfyui::HEADER) {
+        model.tensors.metadata_mut().insert(comfyui::HEADER, header.clone());
+    }
+    let Some(old) = base.config()? else { return Ok(()) };
+    model.edit_config(|config| {
+        for section in ["", "/text_config"] {
+            for key in KEYS.into_iter().chain([MLX_KEY]) {
+                let settings = old.pointer(section).and_then(|old| old.get(key));
+                if let (Some(settings), Some(Json::Object(new))) =
+                    (settings, config.pointer_mut(section))
+                {
+                    new.insert(key.to_owned(), settings.clone());
+                }
+            }
+        }
+    })
+}
+
+fn without_settings(model: &Model) -> Result<Model> {
+    let mut plain = model.clone();
+    remove(&mut plain)?;
+    Ok(plain)
 }
 
 /// Takes every mention of quantisation out of the model's config and files.

@@ -1,6 +1,6 @@
 //! The standard built-ins: what the built-in recipes need and cannot say as data.
 
-mod card;
+pub(crate) mod card;
 
 mod layers;
 mod mxfp4;

@@ -1,8 +1,8 @@
 //! Which tensors get which type, for the dtype or mix that was asked for.
 
-use tensorferry_quant::{DTypeChoice, Mix};
+use tensorferry_quant::{DTypeChoice, ENCODABLE, Mix};
 use tensorferry_store::text::{count, folded_list};
-use tensorferry_store::{DType, Model, Notice, Result, TensorStore};
+use tensorferry_store::{DType, Error, Model, Notice, Result, TensorStore};
 use tensorferry_target::Request;
 
 use crate::is_for_llama_cpp;
@@ -17,6 +17,9 @@ pub(super) fn choose(
     request: &Request,
     notices: &mut Vec<Notice>,
 ) -> Result<Vec<Option<DType>>> {
+    if let Some(other) = &request.types_from {
+        return copied(model, other).map_err(|error| error.in_file(other.path()));
+    }
     let Some(name) = &request.dtype else { return Ok(vec![None; model.tensors.len()]) };
     let choice = match requested(request) {
         Some(mix) if is_for_llama_cpp(model) => mix.choose(model, request.imatrix.is_some())?,
@@ -34,6 +37,31 @@ pub(super) fn choose(
     };
     notices.extend(choice.notices);
     Ok(choice.dtypes)
+}
+
+/// The type that each tensor has in `other`, which must be a GGUF of the same architecture and size.
+fn copied(model: &Model, other: &Model) -> Result<Vec<Option<DType>>> {
+    let mut dtypes = Vec::new();
+    for (name, tensor) in &model.tensors {
+        // A head that one of the two has tied is like the embedding.
+        let tied = || other.get("token_embd.weight").filter(|_| name == "output.weight");
+        let theirs = other.get(name).or_else(tied);
+        if model.fixed_dtype(name).is_some() || !tensor.dtype().is_real() {
+            dtypes.push(None);
+            continue;
+        }
+        let Some(theirs) = theirs.filter(|it| it.shape().last() == tensor.shape().last()) else {
+            let error = Error::invalid(format!("it has no `{name}` with rows like this model's"));
+            return Err(error.with_help("`options.types_from` takes a GGUF of this model, or of its base or another fine-tune"));
+        };
+        let dtype = theirs.dtype();
+        if dtype.is_quantised() && dtype != tensor.dtype() && !ENCODABLE.contains(&dtype) {
+            let error = Error::unsupported(format!("its `{name}` is {dtype}, which is only read"));
+            return Err(error.with_help("copy the types of another of the model's files"));
+        }
+        dtypes.push(Some(dtype));
+    }
+    Ok(dtypes)
 }
 
 /// Gives `f16` or `bf16` only to what llama-quantize would convert.

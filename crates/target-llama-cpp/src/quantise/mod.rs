@@ -4,7 +4,7 @@
 //!
 //! 1. the user's patterns;
 //! 2. the recipe, where it fixes a dtype;
-//! 3. the [fit] to a size, or else the [mix].
+//! 3. the [fit] to a size, another file's types, or else the [mix].
 //!
 //! It is then encoded once, from full precision, and with the importance [matrix] if there is one.
 

@@ -138,6 +138,11 @@ pub fn finish(
     size_of: SizeOf<'_>,
     packer: &dyn Packer,
 ) -> Result<Model> {
+    if request.types_from.is_some() {
+        let error =
+            Error::unsupported("`options.types_from` copies ggml's types, which only a GGUF has");
+        return Err(error.with_help("use `options.tensor_types`"));
+    }
     let mut notices = Vec::new();
     let wanted = request.dtype.as_deref().map(|name| parse(packer, name)).transpose()?;
     let weights = marked(&model);

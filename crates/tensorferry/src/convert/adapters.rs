@@ -11,6 +11,7 @@ use tensorferry_target::{Request, Target, Transformers};
 
 use super::chain::{Chain, runtime_of};
 use super::destination::Destination;
+use super::identity;
 use crate::{Error, Model, Opener, Recipe, Result};
 
 const CONFIG: &str = "adapter_config.json";
@@ -38,13 +39,18 @@ pub(super) fn merge(mut model: Model, chain: &mut Chain<'_>) -> Result<Model> {
         return Ok(model);
     }
 
+    let sources: Vec<Model> = adapters.iter().map(|adapter| adapter.source.clone()).collect();
+    let scales = options.lora_scales.iter().copied().chain(std::iter::repeat(1.0));
+    let mut adapters: Vec<_> =
+        adapters.into_iter().zip(scales.map(|own| own * options.lora_scale)).collect();
     if is_about_to_be_reversed(&model, chain)? {
-        let last_native = adapters.iter().rposition(|adapter| adapter.runtime.is_some());
+        let last_native = adapters.iter().rposition(|(adapter, _)| adapter.runtime.is_some());
         chain.unmerged = adapters.split_off(last_native.map_or(0, |last| last + 1));
     }
-    for adapter in &adapters {
-        model = merge_one(model, adapter, chain)?;
+    for (adapter, scale) in &adapters {
+        model = merge_one(model, adapter, *scale, chain)?;
     }
+    identity::of_fine_tune(&mut model, &sources, options.name.as_deref())?;
     Ok(model)
 }
 
@@ -105,8 +111,7 @@ fn is_about_to_be_reversed(model: &Model, chain: &Chain<'_>) -> Result<bool> {
     Ok(runtime_of(model).is_some() && chain.job.options.reverse && !chain.job.recipes.is_empty())
 }
 
-fn merge_one(model: Model, adapter: &Adapter, chain: &Chain<'_>) -> Result<Model> {
-    let scale = chain.request.lora_scale;
+fn merge_one(model: Model, adapter: &Adapter, scale: f64, chain: &Chain<'_>) -> Result<Model> {
     let runtime = match (runtime_of(&model), adapter.runtime) {
         (None, None) => return adapter.merge_into(model, scale),
         (Some(runtime), Some(own)) if runtime.name() == own => {

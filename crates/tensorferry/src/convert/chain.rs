@@ -26,8 +26,8 @@ pub(super) struct Chain<'a> {
     pub(super) adapter: Option<&'a Model>,
     /// Whether the output can hold a whole model: its config and tokenizer too.
     pub(super) wants_whole_model: bool,
-    /// The adapters that fit only after the next recipe, which is a reverse one.
-    pub(super) unmerged: Vec<Adapter>,
+    /// The adapters that fit only after the next recipe, which is a reverse one, and their scales.
+    pub(super) unmerged: Vec<(Adapter, f64)>,
     done: Vec<Recipe>,
 }
 
@@ -118,9 +118,8 @@ impl<'a> Chain<'a> {
             }
         }
         let mut plan = recipe.run(&inputs, &self.job.options.builtins)?;
-        for adapter in std::mem::take(&mut self.unmerged) {
-            plan.outputs[0] =
-                adapter.merge_into(plan.outputs[0].clone(), self.request.lora_scale)?;
+        for (adapter, scale) in std::mem::take(&mut self.unmerged) {
+            plan.outputs[0] = adapter.merge_into(plan.outputs[0].clone(), scale)?;
         }
         self.done.push(recipe.clone());
         Ok(plan)

@@ -117,7 +117,9 @@ impl Destination {
     ) -> Result<(Format, &'static dyn Target)> {
         let format = self.format(job, of_recipe)?;
         let of_recipe = of_recipe.and_then(targets::named).filter(|it| it.reads(format.name()));
-        let target = job.options.target.or(of_recipe).unwrap_or(format.row().target);
+        // A copy needs nothing of the runtime that it is for.
+        let named = job.options.target.filter(|_| !job.keeps_scheme);
+        let target = named.or(of_recipe).unwrap_or(format.row().target);
         target.check(job.request())?;
         Ok((format, target))
     }
@@ -202,14 +204,14 @@ impl Destination {
         Ok(parts.iter().chain(&index).map(Layout::size).fold(0, u64::saturating_add))
     }
 
-    /// Adds the checkpoint's files to `draft`, and returns the one to open it by. In a folder it is
-    /// called `name`.
+    /// Adds the checkpoint's files to `draft`, and returns the one to open it by and the size of
+    /// them all. In a folder it is called `name`.
     pub(super) fn add(
         &self,
         weights: &Weights<'_>,
         name: &str,
         draft: &mut Draft,
-    ) -> Result<PathBuf> {
+    ) -> Result<(PathBuf, u64)> {
         let (set, notices) = (&mut draft.files, &mut draft.report.notices);
         let whole = if self.is_folder { self.path.join(name) } else { self.path.clone() };
         let file_name = whole.file_name().unwrap_or_default();
@@ -218,7 +220,8 @@ impl Destination {
         let Shards { parts, index } = laid_out.map_err(|error| error.in_file(whole.display()))?;
         notices.extend(parts.iter().flat_map(Layout::notices).cloned());
 
-        let count = parts.len();
+        let (count, bytes) =
+            (parts.len(), parts.iter().map(Layout::size).fold(0, u64::saturating_add));
         if count > 1 && file_name.to_str().is_none() {
             let error = Error::invalid("the name is not UTF-8, so no reader would find its parts");
             return Err(error.in_file(whole.display()).with_help("choose another name"));
@@ -247,11 +250,11 @@ impl Destination {
                 set.push(part_path(place), part);
             }
         }
-        let Some(index) = index else { return Ok(part_path(0)) };
+        let Some(index) = index else { return Ok((part_path(0), bytes)) };
         if self.is_first_share() {
             set.push_index(&index_path, index);
         }
-        Ok(index_path)
+        Ok((index_path, bytes))
     }
 
     /// Supersedes the checkpoint that is at `whole` in any form.

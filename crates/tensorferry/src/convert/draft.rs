@@ -3,6 +3,9 @@
 use std::collections::HashSet;
 use std::path::Path;
 
+use indexmap::IndexMap;
+use tensorferry_target::card::last_part;
+
 use tensorferry_store::text::{count, list};
 use tensorferry_store::{FileSet, Folder, Layout};
 use tensorferry_target::Request;
@@ -10,10 +13,11 @@ use tensorferry_target::Request;
 use super::destination::{Destination, Weights};
 use super::job::Job;
 use super::parts::OtherShards;
+use super::set_card::SetCard;
 use super::{ConvertOptions, PlannedFile, PlannedOutput, PlannedTensor, Report, audit};
 use super::{carried, companions};
 use crate::open::folder::{is_weights, library_stem, without_variant};
-use crate::{Error, Format, Model, Notice, Result, TensorMap, targets};
+use crate::{Error, Format, Model, Notice, Result, TensorMap, TensorStore, targets};
 
 /// What a conversion will write, and what it will say.
 #[derive(Debug)]
@@ -22,6 +26,10 @@ pub(super) struct Draft {
     pub(super) other_shards: OtherShards,
     pub(super) report: Report,
     pub(super) comparison: Option<Comparison>,
+    /// The card for a set of GGUFs, until it is among the files.
+    pub(super) card: Option<SetCard>,
+    /// What is said of one model in several dtypes, with the files that each notice is about.
+    of_files: IndexMap<Notice, Vec<String>>,
 }
 
 /// An output whose distance from a reference is to be reported.
@@ -50,6 +58,8 @@ impl Draft {
             other_shards: OtherShards::default(),
             report,
             comparison: None,
+            card: None,
+            of_files: IndexMap::new(),
         }
     }
 
@@ -79,8 +89,27 @@ impl Draft {
             let (format, model) = finish(model, request, job, destination)?;
             self.report.recipe = model.recipes.last().cloned();
             self.report.dropped.clone_from(&model.dropped);
-            self.report.notices.extend_from_slice(&model.notices);
+            let is_in_set = request.has_several_dtypes;
+            if !is_in_set {
+                self.report.notices.extend_from_slice(&model.notices);
+            }
             self.add_weights(&model, weights, format, destination)?;
+            if let Some(output) = self.report.outputs.last() {
+                for notice in model.notices.iter().filter(|_| is_in_set) {
+                    self.of_files
+                        .entry(notice.clone())
+                        .or_default()
+                        .push(last_part(&output.path).to_owned());
+                }
+                let is_listed =
+                    (is_in_set || job.options.measure.is_some()) && output.is_language_model;
+                if is_listed && destination.is_folder && destination.is_first_share() {
+                    match SetCard::new(&model, &destination.path, job.options) {
+                        Ok(card) => self.card = Some(card),
+                        Err(notice) => self.report.notices.push(notice),
+                    }
+                }
+            }
             self.add_companions(model, job, destination)?;
         }
         Ok(())
@@ -98,8 +127,19 @@ impl Draft {
     }
 
     /// Lists the files in the report, and says each notice once.
-    pub(super) fn conclude(&mut self, options: &ConvertOptions) {
+    pub(super) fn conclude(&mut self, options: &ConvertOptions) -> Result<()> {
+        if let Some(card) = self.card.take_if(|_| options.measure.is_none()) {
+            let (path, layout) = card.file(&self.report)?;
+            self.files.push(path, layout);
+        }
         let report = &mut self.report;
+        for (mut notice, mut files) in self.of_files.drain(..) {
+            files.dedup();
+            if files.len() < report.outputs.len() {
+                notice.message = format!("in {}: {}", list(files), notice.message);
+            }
+            report.notices.push(notice);
+        }
         for (path, layout) in self.files.iter() {
             let (bytes, replaces) = (layout.size(), path.exists());
             report.files.push(PlannedFile { path: path.display().to_string(), bytes, replaces });
@@ -112,6 +152,7 @@ impl Draft {
 
         let mut said = HashSet::new();
         report.notices.retain(|notice| said.insert(notice.clone()));
+        Ok(())
     }
 
     fn add_weights(
@@ -131,8 +172,8 @@ impl Draft {
         let name = name_in_folder(model, format, destination, &mut self.report.notices)?;
         destination.refuse_rival(model, &name)?;
         let weights = Weights::of(model, format);
-        let path = destination.add(&weights, &name, self)?;
-        self.report.outputs.push(planned(model, values, &path, format));
+        let (path, bytes) = destination.add(&weights, &name, self)?;
+        self.report.outputs.push(PlannedOutput { values, bytes, ..planned(model, &path, format) });
 
         if let Some((name, reference)) = model.hints.reference.clone()
             && destination.is_first_share()
@@ -186,7 +227,11 @@ fn finish(
     let mut request = request.clone();
     (request.format, request.is_folder) = (format.name().to_owned(), destination.is_folder);
     // Where the size decides, the recipe's default would only mislead.
-    let default = model.hints.dtype.take().filter(|_| request.target_size.is_none());
+    let default = model
+        .hints
+        .dtype
+        .take()
+        .filter(|_| request.target_size.is_none() && request.types_from.is_none());
     if let Some(name) = request.dtype.take().or(default) {
         request.dtype = Some(targets::dtype(target, &name)?.to_owned());
     }
@@ -260,7 +305,7 @@ fn name_in_folder(
     Ok(name)
 }
 
-fn planned(model: &Model, values: u64, path: &Path, format: Format) -> PlannedOutput {
+fn planned(model: &Model, path: &Path, format: Format) -> PlannedOutput {
     let mut tensors = Vec::with_capacity(model.tensors.len());
     for (name, tensor) in &model.tensors {
         let origin = model.trace(&[name]);
@@ -275,5 +320,16 @@ fn planned(model: &Model, values: u64, path: &Path, format: Format) -> PlannedOu
     }
     let main_dtype = || Some(model.main_dtype()?.name().to_owned());
     let dtype = model.hints.dtype.clone().or_else(main_dtype);
-    PlannedOutput { path: path.display().to_string(), format, dtype, values, tensors }
+    let is_language_model = format == Format::Gguf && model.get("token_embd.weight").is_some();
+    let path = path.display().to_string();
+    PlannedOutput {
+        path,
+        format,
+        dtype,
+        values: 0,
+        bytes: 0,
+        divergence: None,
+        tensors,
+        is_language_model,
+    }
 }

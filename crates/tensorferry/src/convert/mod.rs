@@ -8,7 +8,7 @@
 //! 4. The [`Target`] gives each output its types, and the metadata that goes with them.
 //! 5. [`draft`] gathers the files: the weights, and their [`companions`].
 //!
-//! Then the [`Writer`] carries the plan out.
+//! Then the [`Writer`] carries the plan out, with an [`evaluation`] around it if one is asked for.
 
 mod adapters;
 mod audit;
@@ -17,26 +17,31 @@ mod chain;
 mod companions;
 mod destination;
 mod draft;
+mod evaluation;
+mod identity;
 mod job;
 mod options;
 mod parts;
 mod pipeline;
 mod report;
+mod same;
+mod set_card;
 mod steps;
 mod verify;
 
 use std::path::Path;
 
 pub use options::{ConvertOptions, RecipeChoice};
-pub use report::{Distance, PlannedFile, PlannedOutput, PlannedTensor, Report};
+pub use report::{Distance, Divergence, PlannedFile, PlannedOutput, PlannedTensor, Report};
 use tensorferry_target::{Target, Transformers};
 pub use verify::verify;
 
 use self::chain::Chain;
 use self::destination::Destination;
 use self::draft::{Comparison, Draft};
+use self::evaluation::Evaluation;
 use self::job::Job;
-use crate::{Error, ErrorKind, Model, Recipe, Result, TensorStore, Writer, targets};
+use crate::{Error, ErrorKind, Format, Model, Recipe, Result, TensorStore, Writer, targets};
 
 /// Converts a file, a folder or an address. An `output` that ends in `/` is a folder. Like the command, and
 /// unlike [`save`], it replaces nothing unless the options' [`Writer`] may overwrite.
@@ -87,23 +92,36 @@ pub fn transform(model: &Model, options: &ConvertOptions) -> Result<Model> {
 pub struct Conversion {
     draft: Draft,
     writer: Writer,
+    evaluation: Option<Evaluation>,
 }
 
 impl Conversion {
     /// Works out every output tensor and file. Nothing is written.
     pub fn plan(model: &Model, output: impl AsRef<Path>, options: &ConvertOptions) -> Result<Self> {
-        let job = Job::resolve(options, &model.limits)?;
+        let mut job = Job::resolve(options, &model.limits)?;
+        if same::is_implied(model, options) {
+            job.keep_scheme();
+        }
         let destination = Destination::new(output.as_ref(), &job)?;
+        let evaluation = Evaluation::plan(model, &job, &destination)?;
+        if let Some(evaluation) = &evaluation
+            && let Some(matrix) = evaluation.stand_in()?
+        {
+            job.use_matrix(matrix);
+        }
         let mut draft = Draft::new(model);
         if model.components.is_empty() {
             plan_model(model, &job, &destination, &mut draft)?;
         } else {
             pipeline::plan(model, &job, &destination, &mut draft)?;
         }
-        draft.conclude(options);
+        draft.conclude(options)?;
+        if let Some(evaluation) = &evaluation {
+            evaluation.check(&mut draft.report)?;
+        }
         let allowed = job.request().allowed.check(&draft.report.notices);
         allowed.map_err(|error| error.in_file(model.path()))?;
-        Ok(Self { draft, writer: options.writer.clone() })
+        Ok(Self { draft, writer: options.writer.clone(), evaluation })
     }
 
     /// The plan.
@@ -116,9 +134,17 @@ impl Conversion {
         self.draft.report
     }
 
-    /// Writes the files, all of them or none.
-    pub fn write(self) -> Result<Report> {
-        let Draft { files, mut other_shards, mut report, comparison } = self.draft;
+    /// Writes the files, all of them or none. An importance matrix that it makes comes before them,
+    /// and a card with their divergences after.
+    pub fn write(mut self) -> Result<Report> {
+        match self.evaluation.take() {
+            Some(evaluation) => evaluation.carry_out(self),
+            None => self.write_weights(),
+        }
+    }
+
+    fn write_weights(self) -> Result<Report> {
+        let Draft { files, mut other_shards, mut report, comparison, .. } = self.draft;
         other_shards.check()?;
         let workers = self.writer.workers();
         if let Some(Comparison { name, output, reference }) = comparison {
@@ -144,6 +170,9 @@ fn plan_model(
 ) -> Result<()> {
     // A recipe's outputs may each have a format of their own, so none need be known yet.
     let of_recipe = job.recipes.last().and_then(Recipe::format).or(model.hints.format.as_deref());
+    let of_copy = Format::of(model)
+        .filter(|it| job.keeps_scheme && destination.is_folder && *it == Format::Gguf);
+    let of_recipe = of_recipe.or(of_copy.map(Format::name));
     let target: &dyn Target = match destination.target(job, of_recipe) {
         Ok((format, usual)) if job.request().chooses_recipe && job.options.target.is_none() => {
             let mut all = targets::ALL.iter().copied();
@@ -157,16 +186,22 @@ fn plan_model(
     if let [request] = &mut requests[..]
         && request.dtype.is_none()
         && request.target_size.is_none()
+        && request.types_from.is_none()
+        && !job.keeps_scheme
     {
         request.dtype = destination.promised_dtype(model, target).map(str::to_owned);
     }
     let mut chain = Chain::new(job, target, requests[0].clone());
+    if let Ok((format, _)) = destination.target(job, of_recipe) {
+        chain.request.format = format.name().to_owned();
+    }
     chain.wants_whole_model = destination.is_folder;
     if let Some(adapter) = as_adapter(model, &chain)? {
         return draft.add(vec![adapter], &chain.request, job, destination);
     }
 
-    let prepared = prepare(model, &mut chain)?;
+    let mut prepared = prepare(model, &mut chain)?;
+    prepared.hints.format = prepared.hints.format.or(of_copy.map(|it| it.name().to_owned()));
     adapters::check_destination(&prepared, &chain, destination)?;
     for request in requests {
         let mut chain = chain.clone();
@@ -186,7 +221,9 @@ fn prepare<'a>(input: &'a Model, chain: &mut Chain<'a>) -> Result<Model> {
 /// The input as an adapter of the target's own, if it is an adapter with a base and there are such.
 fn as_adapter(input: &Model, chain: &Chain<'_>) -> Result<Option<Model>> {
     let options = chain.job.options;
-    let Some(path) = options.base.as_ref().filter(|_| chain.target.has_adapters()) else {
+    let Some(path) =
+        options.base.as_ref().filter(|_| chain.target.has_adapters() && !chain.job.keeps_scheme)
+    else {
         return Ok(None);
     };
     if !options.average.is_empty() || options.max_shard_size.is_some() {

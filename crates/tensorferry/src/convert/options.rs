@@ -19,7 +19,7 @@ pub struct ConvertOptions {
     pub target: Option<&'static dyn Target>,
     /// `f32`, `f16`, `bf16`, `f64`, or a quantisation such as `q8_0` or `q4_k_m`. It applies to floating and
     /// quantised tensors, within the recipe's policy. Several, with commas between, give a GGUF
-    /// each in the output folder, from one read of the input.
+    /// each in the output folder, from one read of the input. `same` keeps the input's quantisation.
     pub dtype: Option<String>,
     /// How many neighbours share a scale, in the integer types of MLX and vLLM.
     pub group_size: Option<usize>,
@@ -27,18 +27,28 @@ pub struct ConvertOptions {
     pub allow_overflow: bool,
     /// llama-imatrix's file, by which quantising weighs each column.
     pub imatrix: Option<PathBuf>,
+    /// A text from which llama-imatrix makes that file, which is kept beside the output.
+    pub calibrate: Option<PathBuf>,
+    /// A text on which llama-perplexity measures each GGUF's divergence from the unquantised model.
+    pub measure: Option<PathBuf>,
+    /// A GGUF whose tensors' types are copied. Only its header is read.
+    pub types_from: Option<PathBuf>,
     /// Patterns of output tensors, each with the type that they get in spite of the mix.
     pub tensor_types: Vec<(String, String)>,
     /// Chooses each tensor's type, for the least loss in weights of at most this many bytes.
     pub target_size: Option<u64>,
     /// Further checkpoints, of which and the input the mean is taken.
     pub average: Vec<PathBuf>,
+    /// A weight for the input, and then one for each of those. By default they are equal.
+    pub average_weights: Vec<f64>,
     /// Dequantises FP8, GPTQ, AWQ and the like. A `dtype`, an adapter and GGUF output all imply it.
     pub dequantize: bool,
     /// Adapters to merge into the input, in order.
     pub lora: Vec<PathBuf>,
     /// How much the adapters weigh. By default 1.
     pub lora_scale: f64,
+    /// A further factor for each of `lora`, or none.
+    pub lora_scales: Vec<f64>,
     /// The base model, where the input is an adapter. A GGUF is then an adapter for llama.cpp, and
     /// any other output is the merged model.
     pub base: Option<PathBuf>,
@@ -61,6 +71,10 @@ pub struct ConvertOptions {
     /// Writes a file that its runtime is known to compute wrongly on ordinary input, or that ruins
     /// the weights.
     pub allow_inexact: bool,
+    /// The model's name, in its metadata, its card and the names of its GGUFs.
+    pub name: Option<String>,
+    /// The command that a model card says the files were made with.
+    pub command: Option<String>,
     /// Changes to the output's metadata, in order.
     pub metadata: Vec<MetadataEdit>,
     /// Puts torch or Paddle output under this key.
@@ -88,12 +102,17 @@ impl Default for ConvertOptions {
             group_size: None,
             allow_overflow: false,
             imatrix: None,
+            calibrate: None,
+            measure: None,
+            types_from: None,
             tensor_types: Vec::new(),
             target_size: None,
             average: Vec::new(),
+            average_weights: Vec::new(),
             dequantize: false,
             lora: Vec::new(),
             lora_scale: 1.0,
+            lora_scales: Vec::new(),
             base: None,
             mmproj: false,
             filter: NameFilter::new(),
@@ -104,6 +123,8 @@ impl Default for ConvertOptions {
             builtins: crate::builtins(),
             allow_incomplete: false,
             allow_inexact: false,
+            name: None,
+            command: None,
             metadata: Vec::new(),
             wrap: None,
             keep_values: false,

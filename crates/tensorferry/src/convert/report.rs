@@ -50,8 +50,27 @@ pub struct PlannedOutput {
     pub dtype: Option<String>,
     /// How many values it has, counted before they are packed.
     pub values: u64,
+    /// The size of its files.
+    pub bytes: u64,
+    /// How far it is from the unquantised model, once it has been measured.
+    pub divergence: Option<Divergence>,
     /// Its tensors.
     pub tensors: Vec<PlannedTensor>,
+    /// Whether llama.cpp can run it on a text.
+    #[serde(skip)]
+    pub(super) is_language_model: bool,
+}
+
+/// How far a file's predictions are from those of the unquantised model.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Divergence {
+    /// The name of the text that both read.
+    pub text: String,
+    /// The mean Kullback-Leibler divergence for a token, in nats.
+    pub mean_kld: f64,
+    /// The share of tokens for which both have the same likeliest next one.
+    pub same_top_token: f64,
 }
 
 impl PlannedOutput {

@@ -6,24 +6,30 @@ use tensorferry_remap::InputKind;
 use tensorferry_steps as steps;
 use tensorferry_store::Folder;
 
-use super::adapters;
 use super::chain::Chain;
+use super::{adapters, same};
 use crate::{Model, Recipe, Result};
 
 /// Takes a model and gives one. It does nothing unless the options or the model call for it.
 type Step = fn(Model, &mut Chain<'_>) -> Result<Model>;
 
-const STEPS: [Step; 9] = [
+const STEPS: [Step; 6] = [
     keep_values,
     use_given_config,
+    same::check_output,
+    change_weights,
+    dequantize_for_target,
+    filter,
+];
+
+/// The steps that make other weights.
+const CHANGES: [Step; 6] = [
     average,
     adapters::merge_wrapped,
     leave_metas_layout,
     leave_torchtitans_layout,
     dequantize,
     adapters::merge,
-    dequantize_for_target,
-    filter,
 ];
 
 /// The recipe that brings Meta's and Mistral's own layout to that of transformers.
@@ -35,8 +41,19 @@ const FROM_TORCHTITAN: &str = "torchtitan";
 const VALUES_LEFT_OUT: [&str; 3] = ["outside-root", "plain-values-left-out", "inside-objects"];
 
 /// Runs every step on `model`.
-pub(super) fn run(mut model: Model, chain: &mut Chain<'_>) -> Result<Model> {
-    for step in STEPS {
+pub(super) fn run(model: Model, chain: &mut Chain<'_>) -> Result<Model> {
+    run_all(&STEPS, model, chain)
+}
+
+fn change_weights(model: Model, chain: &mut Chain<'_>) -> Result<Model> {
+    if chain.job.keeps_scheme && same::changes_weights(chain.job.options) {
+        return steps::keeping_scheme(&model, |plain| run_all(&CHANGES, plain, chain));
+    }
+    run_all(&CHANGES, model, chain)
+}
+
+fn run_all(steps: &[Step], mut model: Model, chain: &mut Chain<'_>) -> Result<Model> {
+    for step in steps {
         // A flaw is refused as soon as it is known, before it causes some error further on.
         model = step(model, chain)?;
         model = chain.request.accept(model)?;
@@ -80,7 +97,10 @@ fn average(model: Model, chain: &mut Chain<'_>) -> Result<Model> {
         models.push(chain.job.opener.open_like(path, &model)?);
     }
     models.insert(0, model);
-    steps::average(models)
+    match &chain.job.options.average_weights[..] {
+        [] => steps::average(models),
+        weights => steps::weighted_average(models, weights),
+    }
 }
 
 fn leave_metas_layout(model: Model, chain: &mut Chain<'_>) -> Result<Model> {

@@ -155,11 +155,11 @@ def paligemma(folder: Path) -> None:
     (folder / "tokenizer.model").write_bytes(model.SerializeToString())
 
 
-def main() -> None:
+def make_once(work: Path, *makers: Callable[[Path], None]) -> None:
+    """Has each maker fill the folder that has its name, unless that is there."""
     torch.manual_seed(0)
-    makers: list[Callable[[Path], None]] = [llama, blip2, paligemma]
     for make in makers:
-        folder = Path(sys.argv[1]) / make.__name__
+        folder = work / make.__name__
         if not folder.exists():
             unfinished = folder.with_suffix(".part")
             unfinished.mkdir(parents=True, exist_ok=True)
@@ -168,4 +168,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    make_once(Path(sys.argv[1]), llama, blip2, paligemma)

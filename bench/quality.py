@@ -30,15 +30,19 @@ class Point:
     seconds: float
 
 
-def prepare(model: str) -> None:
-    """The full model, its matrix, and its predictions on text that the matrix has not seen."""
+def download(model: str) -> None:
     for name in list_repo_files(model):
         if name.endswith((".json", "model.safetensors")):
             hf_hub_download(model, name, local_dir="model")
-    # Python's reference manual is prose and code that comes with every Python.
+    def write_texts() -> None:
+    """Two halves of Python's reference manual, which is prose and code that comes with every Python."""
     words = " ".join(topics.topics.values()).split()
     Path("calibration.txt").write_text(" ".join(words[: len(words) // 2]))
     Path("test.txt").write_text(" ".join(words[len(words) // 2 :]))
+    def prepare(model: str) -> None:
+    """The full model, its matrix, and its predictions on text that the matrix has not seen."""
+    download(model)
+    write_texts()
     run("tensorferry convert model full.gguf --dtype f32")
     run(f"llama-imatrix --model full.gguf --file calibration.txt --output imatrix.gguf {WINDOWS}")
     run(f"llama-perplexity --model full.gguf --file test.txt --kl-divergence-base logits {WINDOWS}")

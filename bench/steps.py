@@ -8,7 +8,7 @@ import shutil
 from pathlib import Path
 
 import torch
-from inputs import llama, weights
+from inputs import llama, make_once, weights
 from measure import Job, compare
 from safetensors.torch import load_file, save_file
 
@@ -79,14 +79,7 @@ def main() -> None:
     args = parser.parse_args()
     selected = jobs(args.converter.resolve())
     os.chdir(args.work)
-    torch.manual_seed(0)
-    for make in (llama, lora, fp8):
-        folder = Path(make.__name__)
-        if not folder.exists():
-            unfinished = folder.with_suffix(".part")
-            unfinished.mkdir(exist_ok=True)
-            make(unfinished)
-            unfinished.rename(folder)
+    make_once(Path(), llama, lora, fp8)
     compare(selected, args.runs, args.peer_runs)
     shutil.rmtree("out")
 

@@ -21,6 +21,7 @@ mod tests {
     use tensorferry_store::{DType, Tensor};
 
     use super::Level;
+    use crate::scaled::{Block, Codes, Format, Offset, Scale, quantise};
     use crate::{ENCODABLE, Importance, encode_weighted};
 
     thread_local!(static LEVEL: Cell<Level> = Cell::new(Level::new()));
@@ -39,12 +40,12 @@ mod tests {
     }
 
     /// Holds every instruction set to the baseline's result.
-    fn assert_alike<T: PartialEq>(dtype: DType, run: impl Fn() -> T) {
+    fn assert_alike<T: PartialEq>(what: impl std::fmt::Display, run: impl Fn() -> T) {
         LEVEL.set(Level::baseline());
         let expected = run();
         for level in supported() {
             LEVEL.set(level);
-            assert!(run() == expected, "{dtype} differs on {level:?}");
+            assert!(run() == expected, "{what} differs on {level:?}");
         }
     }
 
@@ -92,6 +93,22 @@ mod tests {
             for &dtype in ENCODABLE.iter().filter(|dtype| !dtype.name().starts_with("iq")) {
                 let bytes = tensor.cast(dtype).unwrap().bitcast(DType::U8).unwrap();
                 assert_alike(dtype, || bytes.to_vec::<u8>().ok());
+            }
+        }
+
+        #[test]
+        fn every_instruction_set_scales_alike(values in weights(), powers in vec(-20i8..0, 256)) {
+            let tensor = Tensor::from_vec(values, &[3, 256]).unwrap();
+            let energies: Vec<_> = powers.iter().map(|&power| f32::from(power).exp2()).collect();
+            let importance = Importance::new(energies, 256);
+            let integers = |offset| Format { codes: Codes::Integer(4), block: Block::Group(64), scale: Scale::Float(DType::BF16), offset };
+            let floats = [Format::NVFP4, Format::MXFP4, Format::MXFP8, Format::fp8(Block::Row, DType::F32)];
+            for format in [Offset::None, Offset::Bias, Offset::ZeroPoint].map(integers).into_iter().chain(floats) {
+                assert_alike(format_args!("{format:?}"), || {
+                    let all = quantise(&tensor, format, Some(&importance), None).unwrap();
+                    let parts = [all.codes, all.scales].into_iter().chain(all.offsets);
+                    parts.map(|part| part.to_bytes().ok()).collect::<Vec<_>>()
+                });
             }
         }
 

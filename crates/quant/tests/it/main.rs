@@ -3,6 +3,7 @@
 mod codecs;
 mod imatrix;
 mod mixes;
+mod scaled;
 mod types;
 mod weighted;
 

@@ -7,6 +7,7 @@ mod average;
 mod damage;
 mod follow;
 mod quantised;
+mod requantise;
 
 use serde_json::Value as Json;
 use tensorferry_store::{

@@ -66,6 +66,8 @@ pub(crate) fn finish(
     }
 
     notices.extend(weights.notices(&model.tensors, &dtypes));
+    // One matrix is given for a whole set of files, of which the largest may not need it.
+    notices.retain(|notice| !(request.has_several_dtypes && notice.code() == "imatrix-unused"));
     notices.extend(not_ternary(&model.tensors, &dtypes)?);
     if let Some(mix) = mix::requested(request)
         && !dtypes.iter().any(|dtype| dtype.is_quantised())

@@ -14,7 +14,8 @@ pub(super) fn untied(model: &Model, format: Format) -> Option<Notice> {
     }
     let (mut seen, mut copies) = (HashSet::with_capacity(model.tensors.len()), Vec::new());
     for (name, tensor) in &model.tensors {
-        if !seen.insert(tensor.identity()) {
+        // Layers may share a scale, which nobody thinks of as a tie.
+        if tensor.element_count() > 1 && !seen.insert(tensor.identity()) {
             copies.push(name);
         }
     }

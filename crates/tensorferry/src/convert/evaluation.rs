@@ -94,9 +94,7 @@ impl Evaluation {
             return Err(error.with_help("end the output in .gguf, or leave the option out"));
         }
         if self.calibration.is_some() {
-            if report.notices.iter().any(|notice| notice.code() == "imatrix-unused")
-                && report.outputs.len() == 1
-            {
+            if report.notices.iter().any(|notice| notice.code() == "imatrix-unused") {
                 let error =
                     Error::invalid("`options.calibrate` would change nothing in this dtype");
                 return Err(error.with_help("leave it out, or choose a dtype of under 8 bits"));

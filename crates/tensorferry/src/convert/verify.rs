@@ -70,12 +70,7 @@ fn verify_model(source: &Model, result: &Model, options: &ConvertOptions) -> Res
     let unmerged = if options.lora.is_empty() { None } else { convert(attempt, &bare).ok() };
 
     let are_in_metadata = matches!(Format::of(result), Some(Format::Gguf | Format::Ggml));
-    let other_form = |model: &Model| {
-        let mut model = model.clone();
-        (model.recipes, model.notices) = (Vec::new(), Vec::new());
-        let other: &dyn Target = if are_in_metadata { &Transformers } else { &LlamaCpp };
-        other_form(model, other, are_in_metadata)
-    };
+    let other_form = |model: &Model| other_form(model.clone(), are_in_metadata);
     let sides =
         Sides { expected: &expected, unmerged: unmerged.as_ref(), found: &found, stored: &stored };
     tensorferry_compare::verify(
@@ -128,11 +123,11 @@ fn expect(
 }
 
 /// A model's settings as a GGUF's metadata, or if it has them so, as a config.
-fn other_form(model: Model, other: &dyn Target, is_reverse: bool) -> Result<Model> {
+fn other_form(model: Model, is_reverse: bool) -> Result<Model> {
     let options =
         ConvertOptions { allow_incomplete: true, allow_inexact: true, ..ConvertOptions::default() };
     let job = Job::resolve(&options, &model.limits)?;
-    let mut chain = Chain::new(&job, other, job.request().clone());
+    let mut chain = Chain::new(&job, &LlamaCpp, job.request().clone());
     if !is_reverse {
         return Ok(chain.run(model)?.remove(0));
     }

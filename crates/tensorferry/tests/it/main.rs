@@ -6,6 +6,7 @@ mod chains;
 mod companions;
 mod compare;
 mod damage;
+mod fine_tunes;
 mod flaws;
 mod folders;
 mod gguf_bases;
@@ -20,6 +21,7 @@ mod shards;
 mod torchtitan;
 mod training;
 mod values;
+mod verify;
 mod whisper;
 
 use std::path::{Path, PathBuf};

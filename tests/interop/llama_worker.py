@@ -3,16 +3,18 @@
 It is a process of its own because llama.cpp aborts on a model that it dislikes. The request has one of
 
   texts                      the token ids of each
-  logits [, encoder_tokens]  the logits at each of these tokens; `lora` may name an adapter
+  logits [, encoder_tokens]  the logits at each of these tokens
   embed [, pooled]           the embedding of each of these tokens, or of them all as the file says to pool
   classify                   the scores that the model's head gives these tokens
   prompt, count              that many greedy tokens
+                             For any of these, the variable LORA may name an adapter.
 
 The structures follow llama.h of the build in requirements/conda.txt.
 """
 
 import ctypes
 import json
+import os
 import sys
 from ctypes import POINTER, Structure, c_bool, c_char_p, c_float, c_int32, c_size_t, c_void_p
 from pathlib import Path
@@ -97,7 +99,11 @@ def new_context(model: c_void_p, length: int, embeddings: bool = False, pooled: 
     params.embeddings = embeddings
     if not pooled:
         params.pooling_type = POOLING_NONE
-    return handle("init_from_model", model, params)
+    context = handle("init_from_model", model, params)
+    if path := os.environ.get("LORA"):
+        adapters = (c_void_p * 1)(handle("adapter_lora_init", model, c_char_p(path.encode())))
+        assert call("set_adapters_lora", c_int32, context, adapters, c_size_t(1), (c_float * 1)(1)) == 0
+    return context
 
 
 def feed(context: c_void_p, tokens: list[int], step: str = "decode") -> None:
@@ -136,11 +142,6 @@ def answer(path: str, request: dict[str, Any]) -> dict[str, Any]:
     width = call("vocab_n_tokens", c_int32, vocab)
     if tokens := request.get("logits"):
         context = new_context(model, len(tokens))
-        if "lora" in request:
-            adapter = handle("adapter_lora_init", model, c_char_p(request["lora"].encode()))
-            call(
-                "set_adapters_lora", c_int32, context, (c_void_p * 1)(adapter), c_size_t(1), (c_float * 1)(1)
-            )
         if request.get("encoder_tokens"):
             feed(context, request["encoder_tokens"], "encode")
         feed(context, tokens)

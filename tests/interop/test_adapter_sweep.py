@@ -29,8 +29,19 @@ ALL = {
     for name, entry in table.items()
     if isinstance(entry, Architecture)
 }
-QUICK = {"deepseek-v3", "gemma4", "glm4", "glm4-moe", "gpt-oss", "granitemoe", "jais2", "nomic-bert", "smolvlm"}
-assert QUICK <= ALL.keys()
+QUICK = {
+    "deepseek-v3",
+    "gemma4",
+    "glm4",
+    "glm4-moe",
+    "gpt-oss",
+    "qwen3-classifier",
+    "granitemoe",
+    "jais2",
+    "nomic-bert",
+    "smolvlm",
+}
+assert ALL.keys() >= QUICK
 
 # A GGUF base that does not show how the adapter's base had a tensor, and words of the refusal.
 UNLIKE_THE_ORIGINAL = {
@@ -47,14 +58,16 @@ def cases(*left_out: str) -> list[Any]:
 
 
 def every_matrix(model: Any) -> peft.LoraConfig:
-    """What `all-linear` means, and the experts, routers, embeddings and head too. Those that are tied stay."""
+    """What `all-linear` means, and the experts, routers, embeddings and head too, unless they are tied."""
     weights = [id(weight) for _, weight in model.named_parameters(remove_duplicate=False)]
     modules, parameters = [], []
     for name, module in model.named_modules():
         is_layer = isinstance(module, (torch.nn.Linear, Conv1D, torch.nn.Embedding))
         # A subclass may compute something else, and peft will not wrap a Mamba block's output.
         is_plain = type(module).__name__.endswith(("Linear", "Conv1D", "Embedding"))
-        ends_mamba = name.endswith("out_proj") and hasattr(model.get_submodule(name.rpartition(".")[0]), "A_log")
+        ends_mamba = name.endswith("out_proj") and hasattr(
+            model.get_submodule(name.rpartition(".")[0]), "A_log"
+        )
         if is_layer and is_plain and not ends_mamba and weights.count(id(module.weight)) == 1:
             modules.append(name)
         for own, weight in module.named_parameters(recurse=False):
@@ -114,7 +127,9 @@ def test_the_merge_is_pefts_from_a_folder_and_from_a_gguf(name: str, tmp_path: P
     assert any((wanted != expected[tensor]).any() for tensor, wanted in values(as_gguf).items())
 
 
-@pytest.mark.parametrize("name", cases())
+# llama.cpp computes Phi-3.5-MoE only with centred weights, and this embedder's table entry has no dense layers
+# to compare. RoBERTa's position embeddings are refused outright; the rest of it is BERT.
+@pytest.mark.parametrize("name", cases("phimoe", "phimoe-fused", "embeddinggemma-dense", "roberta"))
 def test_llama_cpp_applies_all_that_is_not_refused(
     name: str, tmp_path: Path, monkeypatch: pytest.MonkeyPatch
 ) -> None:
@@ -130,8 +145,9 @@ def test_llama_cpp_applies_all_that_is_not_refused(
         if own.replace(".default", "") in report["dropped"]:
             parameter.zero_()
     expected = entry.outputs.of_transformers(model, tokens)
-    assert relative_error(before.numpy(), expected) > 2 * entry.tolerance
+    tolerance = tiny.GELU if entry.model_type in ("bert", "distilbert") else entry.tolerance
+    assert relative_error(before.numpy(), expected) > 2 * tolerance
 
     monkeypatch.setenv("LORA", str(file))
     actual = entry.outputs.of_llama_cpp(convert(base, tmp_path / "base.gguf"), tokens)
-    assert relative_error(actual, expected) < entry.tolerance
+    assert relative_error(actual, expected) < tolerance

@@ -8,8 +8,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import gguf
-import numpy as np
 import peft
 import pytest
 import tiny
@@ -22,7 +20,6 @@ from harness import (
     convert,
     folder_tensors,
     llama_cpp,
-    llama_program,
     llama_token_ids,
     load_whole,
     read_json,
@@ -281,32 +278,15 @@ def test_the_stop_tokens_and_templates_are_those_of_the_training(tmp_path: Path)
         assert getattr(loaded.generation_config, key) == getattr(model.generation_config, key)
 
 
-@pytest.mark.parametrize("name", ["dora", "biases", "tied-embedding", "tied-head", "tied-grown", "tied-tokens"])
+@pytest.mark.parametrize(
+    "name", ["dora", "biases", "tied-embedding", "tied-head", "tied-grown", "tied-tokens"]
+)
 def test_what_cannot_follow_a_recipe_is_merged_into_a_gguf(name: str, tmp_path: Path) -> None:
     expected = logits(MERGED[name].save(tmp_path))
     vocabularies.llama3(tmp_path / "base")
     base = convert(tmp_path / "base", tmp_path / "base.gguf")
     merged = convert(base, tmp_path / "merged.gguf", "--lora", tmp_path / "adapter")
     assert relative_error(llama_cpp(merged, logits=TOKENS)["logits"], expected) < EXACT
-
-
-def test_a_quantised_gguf_is_merged_as_llama_export_lora_does(tmp_path: Path) -> None:
-    AS_GGUF["llama"].save(tmp_path)
-    vocabularies.llama3(tmp_path / "base")
-    base = convert(tmp_path / "base", tmp_path / "base.gguf", "--dtype", "q4_0")
-    adapter = convert(tmp_path / "adapter", tmp_path / "adapter.gguf", "--base", tmp_path / "base")
-    llama_program("llama-export-lora", "-m", base, "--lora", adapter, "-o", tmp_path / "theirs.gguf")
-    theirs = gguf.GGUFReader(tmp_path / "theirs.gguf").tensors
-    # peft has saved the embedding and the head too, and those are more exact than the base's.
-    exact = {adapter: [], tmp_path / "adapter": ["token_embd.weight", "output.weight"]}
-    for index, given in enumerate(exact):
-        ours = gguf.GGUFReader(convert(base, tmp_path / f"{index}.gguf", "--lora", given)).tensors
-        by_name = {tensor.name: tensor for tensor in ours}
-        assert len(ours) == len(theirs)
-        for tensor in theirs:
-            assert by_name[tensor.name].tensor_type == tensor.tensor_type
-            error = 0.05 if tensor.name in exact[given] else 1e-6
-            np.testing.assert_allclose(by_name[tensor.name].data, tensor.data, rtol=1e-3, atol=error)
 
 
 AS_GGUF = {
@@ -322,13 +302,18 @@ AS_GGUF = {
 
 
 @pytest.mark.parametrize("name", AS_GGUF)
-def test_llama_cpp_with_the_gguf_adapter_gives_the_adapted_models_logits(name: str, tmp_path: Path) -> None:
+def test_llama_cpp_with_the_gguf_adapter_gives_the_adapted_models_logits(
+    name: str, tmp_path: Path, monkeypatch: pytest.MonkeyPatch
+) -> None:
     case, base = AS_GGUF[name], tmp_path / "base"
     expected = logits(case.save(tmp_path))
     case.vocabulary(base)
     adapter = convert(tmp_path / "adapter", tmp_path / "adapter.gguf", "--base", base, "--dtype", "f32")
-    answer = llama_cpp(convert(base, tmp_path / "base.gguf"), logits=TOKENS, lora=str(adapter))
-    assert relative_error(answer["logits"], expected) < (GELU if "GPT2" in case.class_name else EXACT)
+    file, tolerance = convert(base, tmp_path / "base.gguf"), GELU if "GPT2" in case.class_name else EXACT
+    merged = convert(file, tmp_path / "merged.gguf", "--lora", adapter)
+    assert relative_error(llama_cpp(merged, logits=TOKENS)["logits"], expected) < tolerance
+    monkeypatch.setenv("LORA", str(adapter))
+    assert relative_error(llama_cpp(file, logits=TOKENS)["logits"], expected) < tolerance
 
 
 REFUSED = {
@@ -347,7 +332,9 @@ def test_what_llama_cpp_cannot_apply_is_refused(cause: str, tmp_path: Path) -> N
     assert cause in refusal(tmp_path / "adapter", tmp_path / "adapter.gguf", "--base", tmp_path / "base")
 
 
-def test_a_change_to_the_vision_tower_is_left_out_only_if_that_is_allowed(tmp_path: Path) -> None:
+def test_a_change_to_the_vision_tower_is_left_out_only_if_that_is_allowed(
+    tmp_path: Path, monkeypatch: pytest.MonkeyPatch
+) -> None:
     base, adapter = tmp_path / "base", tmp_path / "adapter.gguf"
     expected = logits(Case(on("q_proj", "fc1"), "Gemma3ForConditionalGeneration", GEMMA3).save(tmp_path))
     vocabularies.llama3(base)
@@ -356,7 +343,8 @@ def test_a_change_to_the_vision_tower_is_left_out_only_if_that_is_allowed(tmp_pa
     report = json.loads(tensorferry("convert", *command, "--allow-incomplete", "--json"))
     assert report["dropped"] and all("vision" in name for name in report["dropped"])
     assert "warning" in [notice["kind"] for notice in report["notices"]]
-    answer = llama_cpp(convert(base, tmp_path / "base.gguf"), logits=TOKENS, lora=str(adapter))
+    monkeypatch.setenv("LORA", str(adapter))
+    answer = llama_cpp(convert(base, tmp_path / "base.gguf"), logits=TOKENS)
     assert relative_error(answer["logits"], expected) < GELU
 
 

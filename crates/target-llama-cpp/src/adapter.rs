@@ -51,6 +51,7 @@ pub(crate) fn convert(
     };
     let architecture = architecture.to_string();
 
+    let adapter = &adapter.within(base)?;
     // What the base's conversion says is about a file that is not being written.
     let mut output = adapter.source.successor();
     let refuse = |error: Error| match error.kind() {
@@ -77,7 +78,7 @@ pub(crate) fn convert(
     let alpha = adapter.alpha.unwrap_or(0.0);
     let scale_of_rank = |rank: usize| if alpha == 0.0 { 1.0 } else { alpha / rank as f64 };
     let mut factors = follow(&base.tensors, &changes, convert, scale_of_rank).map_err(refuse)?;
-    leave_out_unadapted(&mut factors, &architecture, &mut output);
+    leave_out(&mut factors, &unadapted(&architecture, &converted), &mut output);
     if factors.is_empty() {
         // With nothing to write, no option allows the flaw that tells why.
         let why = output.notices.iter().rfind(|notice| notice.flaw().is_some());
@@ -157,14 +158,25 @@ fn leave_out_dropped(
     Ok(())
 }
 
-/// Removes the pairs that llama.cpp would load, and then ignore in silence.
-fn leave_out_unadapted(all: &mut Vec<Factors>, architecture: &str, output: &mut Model) {
+/// The parts of names by which [`UNADAPTED`] knows such tensors of `base`.
+fn unadapted(architecture: &str, base: &Model) -> HashSet<&'static str> {
+    let is_among = |listed: &str| listed.split(' ').any(|it| it == "*" || it == architecture);
     let mut kinds = HashSet::new();
-    for (architectures, listed) in UNADAPTED.lines().filter_map(|line| line.split_once(" = ")) {
-        if architectures.split(' ').any(|it| it == "*" || it == architecture) {
+    for line in UNADAPTED.lines().filter(|line| !line.starts_with('#')) {
+        if let Some((_, listed)) = line.split_once(" = ").filter(|(names, _)| is_among(names)) {
             kinds.extend(listed.split(' '));
+        } else if let Some(encoders) = line.strip_prefix("encoders: ")
+            && !is_among(encoders)
+            && base.get("output.weight").is_none()
+        {
+            kinds.insert("token_embd");
         }
     }
+    kinds
+}
+
+/// Removes the pairs that llama.cpp would load, and then not apply as it should.
+fn leave_out(all: &mut Vec<Factors>, kinds: &HashSet<&str>, output: &mut Model) {
     let is_unadapted = |it: &mut Factors| it.tensor.split('.').any(|part| kinds.contains(part));
     let mut names = Vec::new();
     for Factors { tensor, sources, .. } in all.extract_if(.., is_unadapted) {
@@ -173,7 +185,7 @@ fn leave_out_unadapted(all: &mut Vec<Factors>, architecture: &str, output: &mut 
     }
     if !names.is_empty() {
         let names = folded_list(names);
-        let message = format!("llama.cpp applies no adapter to {names}; {MERGE_INSTEAD}");
+        let message = format!("llama.cpp cannot apply an adapter to {names}; {MERGE_INSTEAD}");
         output.notify(Notice::incomplete(message).with_code("adapter-ignored"));
     }
 }

@@ -78,8 +78,7 @@ impl Change {
     }
 }
 
-/// `adapter` without what it has for whole sections that the base lacks, as the GGUF of a vision
-/// model lacks the tower. If any of that was trained, the result has a flaw that says so.
+/// See [`Adapter::within`]. A part is a [section](Names::section).
 pub(super) fn within(adapter: &Adapter, names: &Names) -> Result<Adapter> {
     let mut kept = adapter.clone();
     let sections = OnceCell::new();

@@ -17,8 +17,7 @@ use tensorferry_store::{Error, ErrorKind, Folder, Model, Result, TensorMap, Tens
 
 use super::compare::are_near;
 use super::merge::dtype_after;
-use super::names::Names;
-use super::{Adapter, Factors, Layer, Order, Pair, fit, follow};
+use super::{Adapter, Factors, Layer, Order, Pair, follow};
 
 /// How far a tensor may be from the base's after both recipes, as a share of its length.
 const ROUNDING: f64 = 1e-2;
@@ -74,7 +73,7 @@ impl Adapter {
             probe.tensors = tensors.clone();
             Ok(recipes.forward(&probe, Scope::Tensors)?.tensors)
         };
-        let products = fit::within(self, &Names::of(plain)?)?.products(plain);
+        let products = self.within(plain)?.products(plain);
         let all = match products.and_then(|all| follow(&plain.tensors, &all, convert, |_| 1.0)) {
             Ok(all) => all,
             Err(error) if error.kind() == ErrorKind::Unsupported => return Ok(None),

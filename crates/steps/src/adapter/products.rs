@@ -15,6 +15,12 @@ impl Adapter {
         products(self, base.clone()).map_err(|error| error.in_file(self.source.path()))
     }
 
+    /// The adapter without what it has for whole parts that `base` lacks, such as a vision tower. If
+    /// any of that was trained, its source has a flaw that says so.
+    pub fn within(&self, base: &Model) -> Result<Self> {
+        fit::within(self, &Names::of(base)?)
+    }
+
     /// Whether a tokenizer, a chat template or a processor was saved with it.
     pub fn has_tokenizer(&self) -> Result<bool> {
         Ok(self.runtime.is_none() && !tokenizer::files_of(&self.source)?.is_empty())

@@ -120,6 +120,22 @@ fn a_gguf_adapter_without_its_tower_is_incomplete_if_that_was_trained() {
 }
 
 #[test]
+fn a_pair_that_llama_cpp_would_abort_on_is_left_out_only_if_that_is_allowed() {
+    let scratch = base_and_adapter();
+    // Without a class that has a head, the embedding is not tied to one.
+    edit_json(&scratch, "base/config.json", |config| {
+        config["architectures"] = json!(["LlamaModel"])
+    });
+    let rows = &scratch.json("base/config.json")["vocab_size"];
+    let embedding = "model.embed_tokens.lora_embedding";
+    add_to_adapter(&scratch, &format!("{embedding}_A 2 {rows}, {embedding}_B 32 2"));
+    let error = write_adapter(&scratch, |_| ()).unwrap_err();
+    assert!(error.message().contains("cannot apply an adapter to token_embd.weight"), "{error}");
+    let report = write_adapter(&scratch, |options| options.allow_incomplete = true).unwrap();
+    assert_eq!((report.tensor_count(), report.dropped.len()), (8, 2));
+}
+
+#[test]
 fn a_gguf_adapter_is_incomplete_without_a_template_of_its_own() {
     let scratch = base_and_adapter();
     for name in ["tokenizer.json", "tokenizer_config.json"] {

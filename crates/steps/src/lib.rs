@@ -29,8 +29,8 @@ pub use adapter::{Adapter, adapter_alone, is_adapter, merge_adapter, merge_wrapp
 pub use average::average;
 
 pub use quantised::{
-    dequantize, dequantize_except_mxfp4, may_have_codes, quantisation, quantisation_method,
-    requantize, scheme_of_codes, unexplained_codes,
+    Rounding, dequantize, dequantize_except_mxfp4, may_have_codes, quantisation,
+    quantisation_method, requantize, rounding, scheme_of_codes, unexplained_codes,
 };
 pub use shapes::restore_shapes;
 

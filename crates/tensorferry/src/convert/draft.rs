@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::path::Path;
 
 use tensorferry_store::text::{count, list};
-use tensorferry_store::{Checksum, FileSet, Folder, Layout};
+use tensorferry_store::{FileSet, Folder, Layout};
 use tensorferry_target::Request;
 
 use super::destination::{Destination, Weights};
@@ -22,8 +22,6 @@ pub(super) struct Draft {
     pub(super) other_shards: OtherShards,
     pub(super) report: Report,
     pub(super) comparison: Option<Comparison>,
-    /// The input's, where new ones in the output would hide its damage.
-    pub(super) checksums: Vec<Checksum>,
 }
 
 /// An output whose distance from a reference is to be reported.
@@ -52,7 +50,6 @@ impl Draft {
             other_shards: OtherShards::default(),
             report,
             comparison: None,
-            checksums: Vec::new(),
         }
     }
 
@@ -137,9 +134,6 @@ impl Draft {
         let path = destination.add(&weights, &name, self)?;
         self.report.outputs.push(planned(model, values, &path, format));
 
-        if format.row().has_checksums {
-            self.checksums.extend_from_slice(&model.checkpoint().checksums);
-        }
         if let Some((name, reference)) = model.hints.reference.clone()
             && destination.is_first_share()
         {

@@ -23,13 +23,14 @@ mod parts;
 mod pipeline;
 mod report;
 mod steps;
+mod verify;
 
 use std::path::Path;
 
 pub use options::{ConvertOptions, RecipeChoice};
 pub use report::{Distance, PlannedFile, PlannedOutput, PlannedTensor, Report};
-use tensorferry_store::Checksum;
 use tensorferry_target::{Target, Transformers};
+pub use verify::verify;
 
 use self::chain::Chain;
 use self::destination::Destination;
@@ -117,10 +118,9 @@ impl Conversion {
 
     /// Writes the files, all of them or none.
     pub fn write(self) -> Result<Report> {
-        let Draft { files, mut other_shards, mut report, comparison, checksums } = self.draft;
+        let Draft { files, mut other_shards, mut report, comparison } = self.draft;
         other_shards.check()?;
         let workers = self.writer.workers();
-        workers.map(&checksums, Checksum::verify)?;
         if let Some(Comparison { name, output, reference }) = comparison {
             let (total_l2, average_l2) =
                 tensorferry_compare::distance(&output, &reference, workers)?;

@@ -3,8 +3,10 @@
 //! peft saves only what it manages. A trainer that also unfreezes a projector or the norms puts those
 //! in a file of its own, and loads that over the base before the adapter.
 
+use tensorferry_store::text::list;
 use tensorferry_store::{Folder, ReadOptions};
 
+use super::folder::is_training_state;
 use super::read_file;
 use crate::{Checkpoint, Notice, Result, TensorStore};
 
@@ -18,17 +20,20 @@ const TRAINED_WHOLE: [&str; 4] = [
     "vit.safetensors",
 ];
 
-/// The tensors of both files, if the folder is such an adapter's.
+/// The tensors of both files, if the folder is such an adapter's. Further weights under an unknown
+/// name are a flaw, since they may be that second file.
 pub(super) fn read(folder: &dyn Folder, options: &ReadOptions) -> Result<Option<Checkpoint>> {
     let names = folder.list("")?;
     let has = |wanted: &&str| names.iter().any(|name| name == wanted);
-    let has_model =
-        names.iter().any(|it| it.starts_with("model.") || it.starts_with("pytorch_model."));
-    let (Some(main), true, false) =
-        (ADAPTERS.into_iter().find(has), TRAINED_WHOLE.iter().any(has), has_model)
-    else {
+    let is_model = |name: &String| name.starts_with("model.") || name.starts_with("pytorch_model.");
+    let Some(main) = ADAPTERS.into_iter().find(has).filter(|_| !names.iter().any(is_model)) else {
         return Ok(None);
     };
+    let unknown: Vec<_> =
+        names.iter().filter(|name| may_be_trained(folder, name, options)).collect();
+    if unknown.is_empty() && !TRAINED_WHOLE.iter().any(has) {
+        return Ok(None);
+    }
 
     let (mut adapter, _) = read_file(folder.require(main)?, folder, main, options)?;
     for name in TRAINED_WHOLE.into_iter().filter(has) {
@@ -43,7 +48,31 @@ pub(super) fn read(folder: &dyn Folder, options: &ReadOptions) -> Result<Option<
         adapter.checksums.extend(further.checksums);
         adapter.callables.extend(further.callables);
     }
+    if !unknown.is_empty() {
+        let message = format!(
+            "beside the adapter are weights that may have been trained with it: {}; if they replace \
+             the base's, call their file {}, and to do without them, name {main} itself",
+            list(unknown),
+            TRAINED_WHOLE[0]
+        );
+        adapter.notices.push(Notice::incomplete(message).with_code("adapter-part-left-out"));
+    }
     Ok(Some(adapter))
+}
+
+/// Whether the file `name` has whole weights, and is neither a trainer's state nor an adapter again.
+fn may_be_trained(folder: &dyn Folder, name: &str, options: &ReadOptions) -> bool {
+    let is_known = name.starts_with("adapter_model") || TRAINED_WHOLE.contains(&name);
+    let is_state = is_training_state(name) || name.contains("_states") || name.contains("_rank_");
+    let is_saved = [".bin", ".pt", ".pth", ".safetensors"].iter().any(|it| name.ends_with(it));
+    if is_known || is_state || !is_saved || name.starts_with('.') {
+        return false;
+    }
+    let read = folder.require(name).and_then(|file| read_file(file, folder, name, options));
+    read.is_ok_and(|(Checkpoint { tensors, .. }, _)| {
+        tensors.iter().any(|(_, tensor)| tensor.dtype().is_float() && tensor.element_count() > 1)
+            && !tensors.names().any(|name| name.contains("lora"))
+    })
 }
 
 /// The flaw of such an adapter's main file, if that is `name` and is opened alone.

@@ -202,6 +202,13 @@ fn weights_that_were_trained_whole_beside_an_adapter_are_part_of_it() {
     assert_eq!(values(&scratch.open("out"), "model.norm.weight"), trained);
     let error = merge("adapter/adapter_model.safetensors").unwrap_err();
     assert!(error.message().contains("non_lora_trainables.bin"), "{error}");
+
+    let rename = |from, to| std::fs::rename(scratch.path(from), scratch.path(to)).unwrap();
+    rename("adapter/non_lora_trainables.bin", "adapter/norms.pt");
+    assert!(merge("adapter").unwrap_err().message().contains("norms.pt"));
+    merge("adapter/adapter_model.safetensors").unwrap();
+    rename("adapter/norms.pt", "adapter/optimizer.pt");
+    merge("adapter").unwrap();
 }
 
 #[test]

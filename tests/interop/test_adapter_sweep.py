@@ -50,6 +50,9 @@ UNLIKE_THE_ORIGINAL = {
     "gemma4-moe-separate": "ffn_gate_up_exps",
     "roberta": "position_embeddings",
 }
+# ggml's GELU is as far off for the merged model. Each of a deep one's layers adds its rounding.
+TOLERANCES = dict.fromkeys(["bert", "distilbert"], tiny.GELU)
+TOLERANCES |= dict.fromkeys(["gemma3n-shared", "gemma3n-published"], 5 * tiny.GELU)
 
 
 def cases(*left_out: str) -> list[Any]:
@@ -127,8 +130,8 @@ def test_the_merge_is_pefts_from_a_folder_and_from_a_gguf(name: str, tmp_path: P
     assert any((wanted != expected[tensor]).any() for tensor, wanted in values(as_gguf).items())
 
 
-# llama.cpp computes Phi-3.5-MoE only with centred weights, and this embedder's table entry has no dense layers
-# to compare. RoBERTa's position embeddings are refused outright; the rest of it is BERT.
+# llama.cpp computes Phi-3.5-MoE only with centred weights, and transformers does not apply this embedder's
+# dense layers. RoBERTa's position embeddings are refused outright; the rest of it is BERT.
 @pytest.mark.parametrize("name", cases("phimoe", "phimoe-fused", "embeddinggemma-dense", "roberta"))
 def test_llama_cpp_applies_all_that_is_not_refused(
     name: str, tmp_path: Path, monkeypatch: pytest.MonkeyPatch
@@ -145,7 +148,7 @@ def test_llama_cpp_applies_all_that_is_not_refused(
         if own.replace(".default", "") in report["dropped"]:
             parameter.zero_()
     expected = entry.outputs.of_transformers(model, tokens)
-    tolerance = tiny.GELU if entry.model_type in ("bert", "distilbert") else entry.tolerance
+    tolerance = TOLERANCES.get(name, entry.tolerance)
     assert relative_error(before.numpy(), expected) > 2 * tolerance
 
     monkeypatch.setenv("LORA", str(file))

@@ -376,9 +376,12 @@ fn the_numbers_of_params_json_may_be_floats_or_quoted() -> Result<()> {
     let quoted = "'dim':'8','n_layers':'2','n_heads':'4','n_kv_heads':'2','norm_eps':'1e-5','max_seq_len':'64'";
     assert_eq!(config(floats)?, config(clean)?);
     assert_eq!(config(quoted)?, config(clean)?);
-    for (key, value) in
-        [("max_seq_len", "64.5"), ("n_layers", "'two'"), ("use_scaled_rope", "'false'")]
-    {
+    for (key, value) in [
+        ("max_seq_len", "64.5"),
+        ("n_layers", "'two'"),
+        ("rope_theta", "NaN"),
+        ("use_scaled_rope", "'false'"),
+    ] {
         let error = config(&format!("{clean},'{key}':{value}")).unwrap_err();
         assert!(
             error.message().contains("params.json") && error.message().contains(key),

@@ -11,9 +11,10 @@ Examples:
   tensorferry inspect model.pt
   tensorferry convert model.pt model.safetensors
   tensorferry convert my-llama/ my-llama.gguf --dtype q4_k_m
+  tensorferry verify my-llama/ my-llama.gguf
   tensorferry diff model.pt model.safetensors
 
-Exit status: 0 done or the same, 1 `diff` found a difference, 2 an error.";
+Exit status: 0 done, the same or verified, 1 `diff` or `verify` found a difference, 2 an error.";
 
 const CONVERT_EXAMPLES: &str = "\
 Examples:
@@ -46,6 +47,11 @@ pub(crate) enum Command {
     /// Convert a checkpoint or a model's folder to another format, layout or precision
     #[command(after_help = CONVERT_EXAMPLES)]
     Convert(Box<Convert>),
+    /// Say whether a result is its source, converted, and if not, what is wrong
+    #[command(
+        after_help = "Examples:\n  tensorferry verify my-llama/ my-llama.gguf\n  tensorferry verify base/ tuned.gguf --lora adapter/"
+    )]
+    Verify(Box<Verify>),
     /// Show what is in a checkpoint, from its headers alone
     #[command(
         after_help = "Examples:\n  tensorferry inspect last.ckpt\n  tensorferry inspect download.pt --verify"
@@ -95,6 +101,9 @@ pub(crate) struct Convert {
     /// nvfp4; same keeps the input's; several, with commas, give a GGUF each in a folder
     #[arg(long, value_name = "TYPE", help_heading = "Output")]
     pub(crate) dtype: Option<String>,
+    /// The model's name, in its metadata, its card and the names of its GGUFs
+    #[arg(long, help_heading = "Output")]
+    pub(crate) name: Option<String>,
     /// Let a cast turn finite values infinite
     #[arg(long, help_heading = "Output")]
     pub(crate) allow_overflow: bool,
@@ -104,12 +113,6 @@ pub(crate) struct Convert {
     /// From torch to torch, keep what is not weights too, such as `hyper_parameters`
     #[arg(long, help_heading = "Output")]
     pub(crate) keep_values: bool,
-    /// Set a metadata key; @FILE as the value reads a file
-    #[arg(long, value_name = "KEY[:TYPE]=VALUE", help_heading = "Output")]
-    pub(crate) meta: Vec<MetadataEdit>,
-    /// Remove a metadata key, or with a * at the end, all that begin so
-    #[arg(long, value_name = "KEY", help_heading = "Output")]
-    pub(crate) drop_meta: Vec<String>,
     /// Write shards and an index, or a split GGUF: 5GB, 500MiB
     #[arg(long, value_name = "SIZE", value_parser = size, help_heading = "Output")]
     pub(crate) max_shard_size: Option<u64>,
@@ -126,6 +129,15 @@ pub(crate) struct Convert {
     /// Weigh each column by llama-imatrix's file
     #[arg(long, value_name = "FILE", help_heading = "Quantising")]
     pub(crate) imatrix: Option<PathBuf>,
+    /// Make that file from this text, with llama-imatrix, and keep it beside the output
+    #[arg(long, value_name = "TEXT", help_heading = "Quantising")]
+    pub(crate) calibrate: Option<PathBuf>,
+    /// Measure each GGUF's divergence on this text, with llama-perplexity
+    #[arg(long, value_name = "TEXT", help_heading = "Quantising")]
+    pub(crate) measure: Option<PathBuf>,
+    /// Give each tensor the type that it has in this GGUF, of which only the header is read
+    #[arg(long, value_name = "FILE", help_heading = "Quantising")]
+    pub(crate) types_from: Option<PathBuf>,
     /// Give the output tensors that match this type, in spite of the mix
     #[arg(long, value_name = "PATTERN=TYPE", value_parser = pair, help_heading = "Quantising")]
     pub(crate) tensor_type: Vec<(String, String)>,
@@ -133,13 +145,46 @@ pub(crate) struct Convert {
     #[arg(long, value_name = "SIZE", value_parser = size, help_heading = "Quantising")]
     pub(crate) target_size: Option<u64>,
 
+    #[command(flatten)]
+    pub(crate) steps: Steps,
+
+    /// Print the plan and write nothing
+    #[arg(long)]
+    pub(crate) dry_run: bool,
+    /// Print the report as JSON
+    #[arg(long)]
+    pub(crate) json: bool,
+    /// Replace files that exist
+    #[arg(long, short)]
+    pub(crate) force: bool,
+    /// Sync new files to disk before finishing
+    #[arg(long)]
+    pub(crate) sync: bool,
+    #[command(flatten)]
+    pub(crate) threads: Threads,
+    /// Print only warnings and errors
+    #[arg(long, short)]
+    pub(crate) quiet: bool,
+    #[command(flatten)]
+    pub(crate) limits: Limits,
+}
+
+/// How a model is made from the input, whatever becomes of it then.
+#[derive(Debug, Args)]
+pub(crate) struct Steps {
+    /// Set a metadata key; @FILE as the value reads a file
+    #[arg(long, value_name = "KEY[:TYPE]=VALUE", help_heading = "Output")]
+    pub(crate) meta: Vec<MetadataEdit>,
+    /// Remove a metadata key, or with a * at the end, all that begin so
+    #[arg(long, value_name = "KEY", help_heading = "Output")]
+    pub(crate) drop_meta: Vec<String>,
+
     /// Merge an adapter into the input; several apply in turn
     #[arg(long, value_name = "PATH", help_heading = "Input")]
     pub(crate) lora: Vec<PathBuf>,
-    /// How much the adapters weigh
-    #[arg(long, value_name = "X", default_value_t = 1.0, help_heading = "Input")]
-    #[arg(allow_negative_numbers = true)]
-    pub(crate) lora_scale: f64,
+    /// How much the adapters weigh: once for all, or once for each, in order [default: 1]
+    #[arg(long, value_name = "X", allow_negative_numbers = true, help_heading = "Input")]
+    pub(crate) lora_scale: Vec<f64>,
     /// The base of the adapter that is the input; a GGUF is then an adapter for llama.cpp
     #[arg(long, value_name = "PATH", help_heading = "Input")]
     pub(crate) base: Option<PathBuf>,
@@ -149,6 +194,9 @@ pub(crate) struct Convert {
     /// Take the mean of the input and this checkpoint; repeat it for more
     #[arg(long, value_name = "PATH", help_heading = "Input")]
     pub(crate) average: Vec<PathBuf>,
+    /// A checkpoint's weight in the mean: once for the input, and then once for each other
+    #[arg(long, value_name = "X", allow_negative_numbers = true, help_heading = "Input")]
+    pub(crate) average_weight: Vec<f64>,
 
     /// The sub-tree of a nested checkpoint; . is all of it
     #[arg(long, value_name = "PATH", help_heading = "Tensors")]
@@ -182,24 +230,23 @@ pub(crate) struct Convert {
     /// Write a file that its runtime is known to compute wrongly, or that ruins the weights
     #[arg(long, help_heading = "Refusals")]
     pub(crate) allow_inexact: bool,
+}
 
-    /// Print the plan and write nothing
-    #[arg(long)]
-    pub(crate) dry_run: bool,
-    /// Print the report as JSON
+#[derive(Debug, Args)]
+pub(crate) struct Verify {
+    /// What was converted: a file, a folder, an index, or an hf:// address
+    #[arg(value_hint = ValueHint::AnyPath)]
+    pub(crate) source: PathBuf,
+    /// What was made of it, by any tool
+    #[arg(value_hint = ValueHint::AnyPath)]
+    pub(crate) result: PathBuf,
+    /// Print the verdict as JSON
     #[arg(long)]
     pub(crate) json: bool,
-    /// Replace files that exist
-    #[arg(long, short)]
-    pub(crate) force: bool,
-    /// Sync new files to disk before finishing
-    #[arg(long)]
-    pub(crate) sync: bool,
     #[command(flatten)]
     pub(crate) threads: Threads,
-    /// Print only warnings and errors
-    #[arg(long, short)]
-    pub(crate) quiet: bool,
+    #[command(flatten)]
+    pub(crate) steps: Steps,
     #[command(flatten)]
     pub(crate) limits: Limits,
 }

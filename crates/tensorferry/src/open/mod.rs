@@ -1,5 +1,6 @@
 //! Opening whatever a path or an address holds.
 
+mod adapter;
 mod alone;
 mod diagnose;
 pub(crate) mod folder;
@@ -120,6 +121,9 @@ impl Opener {
     fn read(&self, location: &Location) -> Result<Option<(Checkpoint, bool)>> {
         let folder = &*location.folder;
         let Some((name, source)) = &location.file else {
+            if let Some(adapter) = adapter::read(folder, &self.options)? {
+                return Ok(Some((adapter, true)));
+            }
             return Ok(training::read(folder, &self.options)?.map(|checkpoint| (checkpoint, true)));
         };
         if let Some(joined) = training::read_named(folder, name, &self.options)? {
@@ -129,6 +133,7 @@ impl Opener {
         if !is_index {
             alone::mark(&mut checkpoint, folder, name, &self.options);
         }
+        checkpoint.notices.extend(adapter::alone(folder, name)?);
         Ok(Some((checkpoint, is_index)))
     }
 

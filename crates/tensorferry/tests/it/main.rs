@@ -8,6 +8,7 @@ mod compare;
 mod damage;
 mod flaws;
 mod folders;
+mod gguf_bases;
 mod inspect;
 mod llama;
 mod pairs;

@@ -19,6 +19,8 @@ from numpy.typing import NDArray
 from safetensors.torch import load_file
 
 HERE = Path(__file__).parent
+# It has `bin`, with llama.cpp's programs and libraries, and `source`, with its converter.
+LLAMA_CPP = Path(sys.prefix).with_name("llama.cpp-1.0.0")
 TIMEOUT_SECONDS = 600
 Tensors = dict[str, torch.Tensor]
 
@@ -75,7 +77,13 @@ def convert(source: Path, target: Path, *options: object) -> Path:
 
 
 def llama_program(name: str, *args: object) -> str:
-    return run(Path(sys.prefix) / "bin" / name, *args)
+    return run(LLAMA_CPP / "bin" / name, *args)
+
+
+def llama_converter(folder: Path, target: Path, *options: object) -> Path:
+    """What llama.cpp's own converter makes of a folder."""
+    run(sys.executable, LLAMA_CPP / "source/convert_hf_to_gguf.py", folder, "--outfile", target, *options)
+    return target
 
 
 def llama_cpp(model: Path, **request: object) -> Any:

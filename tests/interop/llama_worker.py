@@ -8,7 +8,7 @@ It is a process of its own because llama.cpp aborts on a model that it dislikes.
   classify                   the scores that the model's head gives these tokens
   prompt, count              that many greedy tokens
 
-The structures follow llama.h of the build in requirements/conda.txt.
+The structures follow llama.h of the version that llama-cpp/build builds.
 """
 
 import ctypes
@@ -21,6 +21,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+# It has `bin`, with the programs and the libraries, and `source`.
+LLAMA_CPP = Path(sys.prefix).with_name("llama.cpp-1.0.0")
 F32 = 0
 POOLING_NONE = 0
 FLASH_ATTENTION_OFF = 0
@@ -33,16 +35,16 @@ def fields(kind: Any, names: str) -> list[tuple[str, Any]]:
 class ModelParams(Structure):
     _fields_ = (
         *fields(c_void_p, "devices tensor_buft_overrides"),
-        *fields(c_int32, "n_gpu_layers split_mode main_gpu"),
+        *fields(c_int32, "n_gpu_layers split_mode load_mode lazy_mode main_gpu"),
         *fields(c_void_p, "tensor_split progress_callback progress_callback_user_data kv_overrides"),
-        *fields(c_bool, "vocab_only use_mmap use_direct_io use_mlock check_tensors use_extra_bufts"),
-        *fields(c_bool, "no_host no_alloc"),
+        *fields(c_bool, "vocab_only check_tensors use_extra_bufts no_host no_alloc load_mtp"),
     )
 
 
 class ContextParams(Structure):
     _fields_ = (
-        *fields(c_int32, "n_ctx n_batch n_ubatch n_seq_max n_rs_seq n_threads n_threads_batch ctx_type"),
+        *fields(c_int32, "n_ctx n_batch n_ubatch n_seq_max n_rs_seq n_outputs_max n_outputs_max_per_seq"),
+        *fields(c_int32, "n_threads n_threads_batch ctx_type"),
         *fields(c_int32, "rope_scaling_type pooling_type attention_type flash_attn_type"),
         *fields(c_float, "rope_freq_base rope_freq_scale yarn_ext_factor yarn_attn_factor"),
         *fields(c_float, "yarn_beta_fast yarn_beta_slow"),
@@ -50,10 +52,13 @@ class ContextParams(Structure):
         ("defrag_thold", c_float),
         *fields(c_void_p, "cb_eval cb_eval_user_data"),
         *fields(c_int32, "type_k type_v"),
+        ("moe_cache_size", c_size_t),
+        ("moe_cache_cpu_share", c_float),
         *fields(c_void_p, "abort_callback abort_callback_data"),
         *fields(c_bool, "embeddings offload_kqv no_perf op_offload swa_full kv_unified"),
         ("samplers", c_void_p),
         ("n_samplers", c_size_t),
+        ("ctx_other", c_void_p),
     )
 
 
@@ -64,7 +69,11 @@ class Batch(Structure):
     )
 
 
-library = ctypes.CDLL(str(next(Path(sys.prefix, "lib").glob("libllama.[sd]*"))))
+def load_library(name: str) -> ctypes.CDLL:
+    return ctypes.CDLL(str(next((LLAMA_CPP / "bin").glob(f"lib{name}.[sd]*"))))
+
+
+library = load_library("llama")
 
 
 def call(name: str, result: Any, *args: object) -> Any:

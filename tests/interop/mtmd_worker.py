@@ -3,13 +3,11 @@
 The medium is a picture's bytes as [height, width, 3], or a sound's f32 samples. The answer has, for each
 projector, a row for each token that it makes. The language model is not run, but libmtmd wants one as wide.
 
-The structures follow mtmd.h of the build in requirements/conda.txt.
+The structures follow mtmd.h of the version that llama-cpp/build builds.
 """
 
-import ctypes
 import sys
 from ctypes import POINTER, Structure, byref, c_bool, c_char_p, c_float, c_int32, c_size_t, c_void_p
-from pathlib import Path
 from typing import Any
 
 import llama_worker as llama
@@ -21,21 +19,29 @@ TEXT_CHUNK = 0
 
 class ContextParams(Structure):
     _fields_ = (
-        *llama.fields(c_bool, "use_gpu print_timings"),
+        ("use_gpu", c_bool),
+        ("device", c_void_p),
+        ("print_timings", c_bool),
         ("n_threads", c_int32),
         *llama.fields(c_char_p, "image_marker media_marker"),
         ("flash_attn_type", c_int32),
         ("warmup", c_bool),
         *llama.fields(c_int32, "image_min_tokens image_max_tokens"),
         *llama.fields(c_void_p, "cb_eval cb_eval_user_data"),
+        ("batch_max_tokens", c_int32),
+        *llama.fields(c_void_p, "progress_callback progress_callback_user_data"),
     )
 
 
 class Prompt(Structure):
-    _fields_ = (("text", c_char_p), *llama.fields(c_bool, "add_special parse_special"))
+    _fields_ = (
+        ("text", c_char_p),
+        ("text_len", c_size_t),
+        *llama.fields(c_bool, "add_special parse_special"),
+    )
 
 
-library = ctypes.CDLL(str(next(Path(sys.prefix, "lib").glob("libmtmd.[sd]*"))))
+library = llama.load_library("mtmd")
 
 
 def call(name: str, result: Any, *args: object) -> Any:
@@ -62,10 +68,12 @@ def embed(model: c_void_p, projector: str, bitmap: c_void_p) -> NDArray[np.float
     params.use_gpu = params.warmup = False
     params.n_threads = 1
     params.flash_attn_type = llama.FLASH_ATTENTION_OFF
-    params.image_min_tokens = 1  # A small picture is not enlarged.
+    # A small picture is not enlarged. Some families take neither bound without the other.
+    params.image_min_tokens, params.image_max_tokens = 1, 4096
     context = handle("init_from_file", c_char_p(projector.encode()), model, params)
 
-    chunks, prompt = handle("input_chunks_init"), Prompt(params.media_marker, False, True)
+    chunks = handle("input_chunks_init")
+    prompt = Prompt(params.media_marker, len(params.media_marker), False, True)
     assert call("tokenize", c_int32, context, chunks, byref(prompt), byref(bitmap), c_size_t(1)) == 0
     width, rows = llama.call("model_n_embd_inp", c_int32, model), []
     for index in range(call("input_chunks_size", c_size_t, chunks)):

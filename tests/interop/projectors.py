@@ -74,8 +74,8 @@ class Projector:
     preprocessing: Settings
     medium: Medium
     features: Features = image_features
-    # Makes transformers compute what llama.cpp build 9222 does, where that is wrong.
-    like_build_9222: Callable[[Any], None] | None = None
+    # Makes transformers compute what llama.cpp does, where that is wrong.
+    like_llama_cpp: Callable[[Any], None] | None = None
     # How many rows llama.cpp adds at the end: a resized overview, or padding.
     extra_rows: int = 0
     call_options: Settings = field(default_factory=dict)

@@ -1,7 +1,6 @@
 """Quantising with llama-imatrix's files, beside llama-quantize."""
 
 import ctypes
-import sys
 from pathlib import Path
 
 import gguf
@@ -9,7 +8,7 @@ import numpy as np
 import pytest
 import tiny
 import vocabularies
-from harness import TEXTS, convert, llama_cpp, llama_program
+from harness import LLAMA_CPP, TEXTS, convert, llama_cpp, llama_program
 from safetensors.numpy import load_file
 
 MIXES = "q4_0 q5_1 q2_k_s q2_k q3_k_m q4_k_m q5_k_s q6_k iq4_nl iq4_xs iq3_m iq3_s iq3_xs iq3_xxs "
@@ -49,7 +48,7 @@ def models(tmp_path_factory: pytest.TempPathFactory) -> Path:
 
 
 def decoded_by_ggml(tensor: gguf.ReaderTensor) -> np.ndarray:
-    ggml = ctypes.CDLL(str(Path(sys.prefix) / "lib/libggml-base.so"))
+    ggml = ctypes.CDLL(str(LLAMA_CPP / "bin/libggml-base.so"))
     kind = tensor.tensor_type.name.lower().replace("_k", "_K")
     values, blocks = np.empty(tensor.n_elements, np.float32), np.array(tensor.data)
     pointers = [ctypes.c_void_p(array.ctypes.data) for array in (blocks, values)]

@@ -1,4 +1,4 @@
-"""Runs the `sh` blocks of the manual, and of the last release's, on tiny models under the names that it gives them.
+"""Runs the `sh` blocks of the manual and of the last release's, on tiny models under the names they use.
 
 A block whose first line speaks of a download only has its flags checked.
 `cargo test` runs the `console` blocks.
@@ -9,7 +9,6 @@ import re
 import shlex
 import shutil
 import subprocess
-import sys
 from pathlib import Path
 
 import peft
@@ -18,7 +17,17 @@ import tiny
 import torch
 import torch.distributed.checkpoint as dcp
 import vocabularies
-from harness import HERE, TEXTS, convert, folder_tensors, llama_program, read_json, tensorferry, write_json
+from harness import (
+    HERE,
+    LLAMA_CPP,
+    TEXTS,
+    convert,
+    folder_tensors,
+    llama_program,
+    read_json,
+    tensorferry,
+    write_json,
+)
 from safetensors.torch import save_file
 
 REPOSITORY = HERE.parents[1]
@@ -30,7 +39,9 @@ def git(*args: str) -> str:
     return subprocess.check_output(["git", *args], cwd=REPOSITORY, text=True)
 
 
-PAGES = {page.name: page.read_text() for page in [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))]} | {
+PAGES = {
+    page.name: page.read_text() for page in [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))]
+} | {
     f"released-{Path(path).name}": git("show", f"{RELEASE}:{path}")
     for path in git("ls-tree", "-r", "--name-only", RELEASE, "README.md", "docs").split()
 }
@@ -38,10 +49,6 @@ BLOCKS = {
     f"{name}-{number}": block.splitlines()
     for name, page in PAGES.items()
     for number, block in enumerate(re.findall(r"```sh\n(.*?)```", page, re.DOTALL))
-    if re.search(r"^(tensorferry|llama-)", block, re.MULTILINE)
-}-{number}": block.splitlines()
-    for page in [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))]
-    for number, block in enumerate(re.findall(r"```sh\n(.*?)```", page.read_text(), re.DOTALL))
     if re.search(r"^(tensorferry|llama-)", block, re.MULTILINE)
 }
 
@@ -84,7 +91,7 @@ def test_block(name: str, inputs: Path, tmp_path: Path) -> None:
         return
 
     for program, *words in commands:
-        path = os.environ["TENSORFERRY"] if program == "tensorferry" else Path(sys.prefix) / "bin" / program
+        path = os.environ["TENSORFERRY"] if program == "tensorferry" else LLAMA_CPP / "bin" / program
         # The lines of a block may be choices, with one output.
         again = ["--force"] if words[0] == "convert" and "--part" not in words else []
         done = subprocess.run([path, *words, *again], cwd=folder, capture_output=True, text=True, check=False)

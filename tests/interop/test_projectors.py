@@ -100,24 +100,12 @@ def prepare_gemma4(model):
         layer.self_attn.q_norm.weight.mul_(8**-0.5)
 
 
-def put_class_token_last(model):
-    """The positions stay, so each patch gets that of the one before it."""
-    embeddings = model.model.vision_tower.embeddings
-    embeddings.position_embeddings.copy_(embeddings.position_embeddings.roll(1, dims=1))
-
-
 def give_tokens_by_columns(model):
     def transpose(_module, _inputs, output):
         side = int(output.shape[1] ** 0.5)
         return output.unflatten(1, (side, side)).transpose(1, 2).flatten(1, 2)
 
     model.vision_model.vision_adapter.register_forward_hook(transpose)
-
-
-def normalise_after_projecting(model):
-    embedder = model.model.embed_vision
-    project, normalise = embedder.embedding_projection, embedder.embedding_pre_projection_norm
-    embedder.forward = lambda inputs_embeds: normalise(project(inputs_embeds))
 
 
 INTERNVL_NAMES = {
@@ -218,14 +206,12 @@ FAMILIES = {
         "GotOcr2ImageProcessorPil",
         square(48),
         picture(48, 48),
-        like_build_9222=put_class_token_last,
     ),
     "internvl-chat": Projector(
         model("internvl", "InternVL", INTERN_VIT, edit=to_internvl_layout),
         "GotOcr2ImageProcessorPil",
         square(48),
         picture(48, 48),
-        like_build_9222=put_class_token_last,
     ),
     "llama4": Projector(
         model(
@@ -240,7 +226,7 @@ FAMILIES = {
         "Gemma3ImageProcessorPil",
         square(48),
         picture(48, 48),
-        like_build_9222=give_tokens_by_columns,
+        like_llama_cpp=give_tokens_by_columns,
     ),
     "mistral3": Projector(
         model(
@@ -336,7 +322,6 @@ FAMILIES = {
         "Gemma4ImageProcessorPil",
         {"patch_size": 8, "pooling_kernel_size": 2, "max_soft_tokens": 70, "do_resize": False},
         picture(48, 80),
-        like_build_9222=normalise_after_projecting,
     ),
     "gemma4-audio": Projector(
         model(
@@ -354,7 +339,6 @@ FAMILIES = {
         {"feature_size": 80},
         sound(2),
         qwen2_audio_features,
-        extra_rows=750,
         call_options={"sampling_rate": 16000},
     ),
 }
@@ -410,11 +394,11 @@ def test_embeddings(name, tmp_path):
 
     expected = family.expected(model)
     exact, half, *rounded = family.actual(files, expected.shape[1])
-    if family.like_build_9222:
+    if family.like_llama_cpp:
         assert relative_error(exact, expected) > 10 * TOLERANCE, "llama.cpp is right, so the warning can go"
         assert "warning: llama.cpp build 9222" in attempt(narrow).stderr
         model = deepcopy(model)
-        family.like_build_9222(model)
+        family.like_llama_cpp(model)
         expected = family.expected(model)
     assert relative_error(exact, expected) < TOLERANCE
     assert relative_error(half, expected) < 2 * TOLERANCE

@@ -29,7 +29,7 @@ pub use adapter::{Adapter, adapter_alone, is_adapter, merge_adapter, merge_wrapp
 pub use average::average;
 
 pub use quantised::{
-    Rounding, dequantize, dequantize_except_mxfp4, may_have_codes, quantisation,
+    Codes, Rounding, dequantize, dequantize_keeping_codes, may_have_codes, quantisation,
     quantisation_method, requantize, rounding, scheme_of_codes, unexplained_codes,
 };
 pub use shapes::restore_shapes;

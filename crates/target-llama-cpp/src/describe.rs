@@ -1,6 +1,6 @@
 //! The keys and the name by which a file says what it is, where they depend on its finished tensors.
 
-use tensorferry_quant::Mix;
+use tensorferry_quant::{Mix, NVFP4};
 use tensorferry_store::{DType, Model, Result, TensorMap, TensorStore};
 use tensorferry_target::{Request, Target};
 
@@ -50,7 +50,7 @@ fn file_type(model: &mut Model, request: &Request) {
     let mix = request.dtype.as_ref().and_then(|name| name.parse::<Mix>().ok());
     let main_dtype = model.main_dtype();
     let metadata = model.tensors.metadata_mut();
-    if mix.is_some() || request.target_size.is_some() {
+    if mix.is_some() || request.target_size.is_some() || main_dtype == Some(NVFP4) {
         metadata.insert("general.quantization_version", 2u32);
     }
     let file_type = match (mix, main_dtype) {
@@ -58,6 +58,8 @@ fn file_type(model: &mut Model, request: &Request) {
         (None, Some(DType::F32)) => 0,
         (None, Some(DType::F16)) => 1,
         (None, Some(DType::BF16)) => 32,
+        (None, Some(dtype)) if dtype == NVFP4 => 39,
+        (None, Some(DType::F8E4M3)) => 42,
         (None, Some(dtype)) if let Some(mix) = nearest_mix(dtype) => mix.file_type(),
         _ => return,
     };

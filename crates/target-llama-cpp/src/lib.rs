@@ -7,6 +7,7 @@
 //! | `recipes` | Which built-in recipe a model needs, in either direction |
 //! | `builtins` | What those recipes call: tokenizers, rope factors, model cards, mel filters |
 //! | `quantise` | Each tensor's type: llama-quantize's mixes, importance matrices and target sizes |
+//! | `codes` | Keeping the codes of a model that was published in NVFP4, MXFP4 or FP8 |
 //! | `describe` | The metadata and the file name that depend on those types |
 //! | `adapter` | LoRAs that llama.cpp applies as it runs |
 
@@ -14,6 +15,7 @@
 
 mod adapter;
 mod builtins;
+mod codes;
 mod describe;
 mod key_types;
 mod quantise;
@@ -22,7 +24,7 @@ mod recipes;
 use tensorferry_quant::Mix;
 use tensorferry_remap::Recipe;
 use tensorferry_steps as steps;
-use tensorferry_store::{Model, Result, TensorStore, Value};
+use tensorferry_store::{Error, Model, Result, TensorStore, Value};
 use tensorferry_target::{KeyTypes, Remap, Request, SizeOf, Target};
 
 pub use self::builtins::builtins;
@@ -92,10 +94,12 @@ impl Target for LlamaCpp {
     }
 
     fn dequantize(&self, model: Model, request: &Request) -> Result<Model> {
-        // The built-in recipes repack MXFP4, which loses nothing.
-        let dequantize =
-            if request.keeps_names { steps::dequantize } else { steps::dequantize_except_mxfp4 };
-        tensorferry_target::dequantize_with(model, dequantize)
+        tensorferry_target::dequantize_with(model, |model| {
+            if request.keeps_names {
+                return steps::dequantize(model);
+            }
+            steps::dequantize_keeping_codes(model, codes::are_wanted(request))
+        })
     }
 
     fn recipe(&self, model: &mut Model, request: &Request) -> Result<Option<Recipe>> {
@@ -110,6 +114,10 @@ impl Target for LlamaCpp {
 
     fn reverse_recipe(&self, model: &Model, request: &Request) -> Result<Option<Recipe>> {
         recipes::reverse(model, request)
+    }
+
+    fn with_plain_weights(&self, model: Model) -> Result<Model> {
+        codes::scales::multiply_in(model)
     }
 
     fn has_adapters(&self) -> bool {
@@ -127,7 +135,7 @@ impl Target for LlamaCpp {
     }
 
     fn finish(&self, model: Model, request: &Request, size_of: SizeOf<'_>) -> Result<Model> {
-        let mut model = quantise::finish(model, request, size_of, self)?;
+        let mut model = quantise::finish(codes::keep(model, request)?, request, size_of, self)?;
         model.notices.extend(adapter::rounded_away(&model));
         describe::name_file(&mut model, request, "model", "gguf");
         Ok(model)
@@ -179,9 +187,27 @@ impl Target for WhisperCpp {
 
     fn finish(&self, model: Model, request: &Request, size_of: SizeOf<'_>) -> Result<Model> {
         let mut model = quantise::finish(model, request, size_of, self)?;
+        check_fixed_types(&model, request)?;
         describe::name_file(&mut model, request, "ggml-model", "bin");
         Ok(model)
     }
+}
+
+/// The readers of GGML files do not look at a tensor's type. Their recipes fix the ones they expect.
+fn check_fixed_types(model: &Model, request: &Request) -> Result<()> {
+    for (name, tensor) in &model.tensors {
+        let Some(expected) = model.fixed_dtype(name) else { continue };
+        let cause = if tensor.dtype() != expected {
+            format!("expects `{name}` in {expected}, whatever `options.tensor_types` says")
+        } else if request.target_size.is_some() {
+            "expects one type for all matrices, which leaves `options.target_size` no choice".into()
+        } else {
+            continue;
+        };
+        let error = Error::unsupported(format!("the program that reads this file {cause}"));
+        return Err(error.with_help("choose the type with `options.dtype` alone"));
+    }
+    Ok(())
 }
 
 /// Whether the store is a model for llama.cpp, whose rules then apply.

@@ -35,16 +35,26 @@ pub(crate) fn for_model(model: &mut Model, request: &Request) -> Result<Option<R
     let kinds = model_types(config);
     let Some(recipe) = search(&kinds, model, request, |recipe| if_it_writes("gguf", recipe))?
     else {
-        let error = unknown(model, &kinds, "to GGUF");
+        let error = unknown(model, &language_model(config), "to GGUF");
         if for_ggml(model, request)?.is_some() {
             return Err(error.with_help("its runtime reads GGML, so pass `options.format = ggml`"));
         }
         return Err(error);
     };
-    if has_tower(config) && search(&kinds, model, request, if_projector)?.is_some() {
-        let message =
-            "this is the language model; for the projector, convert it again with `options.mmproj`";
-        model.notify(Notice::note(message).with_code("has-projector"));
+    if has_tower(config) {
+        let notice = if search(&kinds, model, request, if_projector)?.is_some() {
+            let message = "this is the language model; for the projector, convert it again with \
+                           `options.mmproj`";
+            Notice::note(message).with_code("has-projector")
+        } else {
+            let message = format!(
+                "this is the language model, which takes only text: no recipe makes a projector of \
+                 the vision or audio tower of {}",
+                describe(&kinds)
+            );
+            Notice::warning(message).with_code("no-projector")
+        };
+        model.notify(notice);
     }
     Ok(Some(recipe))
 }
@@ -53,7 +63,7 @@ pub(crate) fn for_model(model: &mut Model, request: &Request) -> Result<Option<R
 pub(crate) fn for_config(model: &Model, request: &Request) -> Result<Recipe> {
     let kinds = model.config()?.map(model_types).unwrap_or_default();
     let recipe = search(&kinds, model, request, |recipe| if_it_writes("gguf", recipe))?;
-    recipe.ok_or_else(|| unknown(model, &kinds, "to GGUF"))
+    recipe.ok_or_else(|| unknown(model, &describe(&kinds), "to GGUF"))
 }
 
 pub(crate) fn for_projector(model: &Model, request: &Request) -> Result<Recipe> {
@@ -97,7 +107,7 @@ pub(crate) fn reverse(model: &Model, request: &Request) -> Result<Option<Recipe>
     let reversed = |recipe| if_it_writes("gguf", recipe)?.reverse().ok();
     match search(&kinds, model, request, reversed)? {
         Some(recipe) => Ok(Some(recipe)),
-        None => Err(unknown(model, &kinds[..1], "back from GGUF")),
+        None => Err(unknown(model, &describe(&kinds), "back from GGUF")),
     }
 }
 
@@ -120,8 +130,20 @@ fn describe(kinds: &[String]) -> String {
     }
 }
 
-fn unknown(model: &Model, kinds: &[String], way: &str) -> Error {
-    let message = format!("no recipe takes the architecture {} {way}", describe(kinds));
+/// The architecture that needs a recipe. In a multimodal model, that is not the outer one.
+fn language_model(config: &Json) -> String {
+    let outer = describe(&model_types(config));
+    let section = ["text_config", "llm_config", "language_config"].map(|key| &config[key]);
+    match section.iter().find_map(|section| section["model_type"].as_str()) {
+        Some(inner) if config["model_type"] != inner => {
+            format!("`{inner}`, the language model of {outer},")
+        }
+        _ => outer,
+    }
+}
+
+fn unknown(model: &Model, kind: &str, way: &str) -> Error {
+    let message = format!("no recipe takes the architecture {kind} {way}");
     Error::unsupported(message).in_file(model.path()).with_help(
         "write one, starting from the built-in `llama`, and pass it with `options.recipe = FILE`; or pass \
          `options.recipe = none` to keep the tensors' names",

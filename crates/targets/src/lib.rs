@@ -133,6 +133,12 @@ pub trait Target: Debug + Send + Sync {
         Ok(None)
     }
 
+    /// A model that has its layout, with whatever else scales its weights multiplied into them, as
+    /// its [reverse recipe](Self::reverse_recipe) expects.
+    fn with_plain_weights(&self, model: Model) -> Result<Model> {
+        Ok(model)
+    }
+
     /// Whether it applies adapters as it runs, so that one need not be merged.
     fn has_adapters(&self) -> bool {
         false
@@ -155,7 +161,10 @@ pub trait Target: Debug + Send + Sync {
 }
 
 /// Applies `dequantize` if a quantiser has packed the model's weights.
-pub fn dequantize_with(mut model: Model, dequantize: fn(Model) -> Result<Model>) -> Result<Model> {
+pub fn dequantize_with(
+    mut model: Model,
+    dequantize: impl FnOnce(Model) -> Result<Model>,
+) -> Result<Model> {
     // The config beside a lone file may be another model's, and one that is damaged matters only
     // if there are codes to explain.
     let is_in_doubt = !model.files.is_own_folder() || model.config().is_err();

@@ -3,13 +3,20 @@
 use crate::tokens::Type;
 
 /// Those that end a turn of a chat.
-pub(crate) const END_OF_TURN: [&str; 5] =
-    ["<|eot_id|>", "<|im_end|>", "<|end|>", "<end_of_turn>", "<turn|>"];
+pub(crate) const END_OF_TURN: [&str; 7] = [
+    "<|eot_id|>",
+    "<|eot|>",
+    "<|ifm|im_end|>",
+    "<|im_end|>",
+    "<|end|>",
+    "<end_of_turn>",
+    "<turn|>",
+];
 
 /// Those that end a document.
 pub(crate) const END_OF_TEXT: [&str; 2] = ["<|endoftext|>", "<|end_of_text|>"];
 
-const OTHERS: [&str; 13] = [
+const OTHERS: [&str; 14] = [
     "</s>",
     "<eos>",
     "<|eom_id|>",
@@ -21,6 +28,7 @@ const OTHERS: [&str; 13] = [
     "<EOT>",
     "[EOT]",
     "[EOS]",
+    "[e~[",
     "<end_of_utterance>",
     "<｜end▁of▁sentence｜>",
 ];

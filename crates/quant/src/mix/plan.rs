@@ -1,9 +1,9 @@
 //! Applies a mix's rules to a store, in llama-quantize's order.
 
-use tensorferry_store::{DType, Metadata, Notice, Result, Tensor, TensorStore, Value, text};
+use tensorferry_store::{DType, Metadata, Notice, Result, Tensor, TensorStore, text};
 
 use super::names::{self, Role};
-use super::rules::{self, Place, Traits};
+use super::rules::{self, Place, Traits, architecture};
 use super::{DTypeChoice, Mix};
 use crate::types::*;
 
@@ -39,7 +39,11 @@ pub(super) fn choose(mix: Mix, store: &dyn TensorStore, has_imatrix: bool) -> Re
             place.index = layer.into();
         }
 
-        let wanted = rules::wanted(mix, &model, role, place, tensor.shape());
+        let wanted = if names::is_sensitive(architecture(store.metadata()), name) {
+            Q8_0
+        } else {
+            rules::wanted(mix, &model, name, role, place, tensor.shape())
+        };
         let chosen = fitting_type(wanted, tensor.shape());
         if stays_mxfp4(tensor, chosen) {
             report.still_mxfp4.push(name);
@@ -58,9 +62,8 @@ pub fn is_quantisable(metadata: &Metadata, name: &str, tensor: &Tensor) -> bool 
     let is_real = tensor.dtype().is_float() || tensor.dtype().is_quantised();
     let has_rows = outer.iter().any(|&extent| extent > 1);
     // What has more axes in a vision or audio projector is a convolution's kernel.
-    let is_projector = metadata.get("general.architecture").and_then(Value::as_str) == Some("clip");
-    let is_kernel = is_projector && outer.len() > 1;
-    is_real && has_rows && !is_kernel && names::is_quantisable(name)
+    let is_kernel = architecture(metadata) == "clip" && outer.len() > 1;
+    is_real && has_rows && !is_kernel && names::is_quantisable(architecture(metadata), name)
 }
 
 /// `wanted` if the rows of `shape` are whole blocks of it, else a type with smaller blocks and no

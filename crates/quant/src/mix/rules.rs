@@ -4,7 +4,7 @@ use tensorferry_store::{DType, Metadata, Value};
 
 use super::Kind::*;
 use super::Mix;
-use super::names::Role;
+use super::names::{Role, is_experts};
 use crate::types::*;
 
 /// The hyperparameters that the rules ask about. One that is missing counts as zero.
@@ -21,8 +21,7 @@ pub(super) struct Traits {
 
 impl Traits {
     pub(super) fn new(metadata: &Metadata, has_imatrix: bool) -> Self {
-        let architecture =
-            metadata.get("general.architecture").and_then(Value::as_str).unwrap_or_default();
+        let architecture = architecture(metadata);
         // Of a number that differs by layer, the first layer's counts.
         let number = |key: &str| {
             let number: Option<u32> = match metadata.get(&format!("{architecture}.{key}"))? {
@@ -47,6 +46,10 @@ impl Traits {
             has_imatrix,
         }
     }
+}
+
+pub(super) fn architecture(metadata: &Metadata) -> &str {
+    metadata.get("general.architecture").and_then(Value::as_str).unwrap_or_default()
 }
 
 /// A tensor's place among those of its role.
@@ -77,10 +80,16 @@ pub(super) fn is_lowest(mix: Mix) -> bool {
 }
 
 /// The type for a tensor, before any fallback.
-pub(super) fn wanted(mix: Mix, model: &Traits, role: Role, place: Place, shape: &[usize]) -> DType {
+pub(super) fn wanted(
+    mix: Mix,
+    model: &Traits,
+    name: &str,
+    role: Role,
+    place: Place,
+    shape: &[usize],
+) -> DType {
     if mix.0 == Mxfp4Moe {
-        let is_stack = matches!(shape, [.., matrices, _, _] if *matrices > 1);
-        return if is_stack { MXFP4 } else { Q8_0 };
+        return if is_experts(name) { MXFP4 } else { Q8_0 };
     }
     match role {
         Role::Output => output(mix, model, shape),

@@ -12,6 +12,7 @@ use tensorferry_store::{Limit, Result, Tensor};
 
 use super::captures::{Numbers, only};
 use super::naming::{Naming, patterns};
+use super::queries::is_zero;
 use super::renames::Renames;
 use super::scope::Scope;
 use crate::inputs::MAIN;
@@ -159,6 +160,9 @@ fn offer(
             continue;
         }
         let Some(found) = rules[index].naming.matches(name, scope)? else { continue };
+        if rule.wants_zeros && !is_zero(&source.tensor)? {
+            continue;
+        }
         // Two drops of one tensor agree, so they may overlap.
         if rule.claim != Claim::Copy
             && let Some(first) = owner.replace(index)

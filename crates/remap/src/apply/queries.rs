@@ -10,14 +10,15 @@ use crate::inputs::MAIN;
 use crate::pattern::Pattern;
 
 const FUNCTIONS: &str = "the functions are int, float, round, abs, log, exp, min, max, str, lower, \
-    replace, split, join, len, range, sum, any, all, cycle, find, numbered, is_list, required and \
-    tied(a, b), and has(pattern), count(pattern), shape(name), dtype(name), values(name), \
-    json(path) and read(path), which take an input's name too";
+    replace, split, join, len, range, sum, any, all, cycle, find, numbered, is_list, required, \
+    tied(a, b) and equal(a, b), and has(pattern), count(pattern), shape(name), dtype(name), \
+    values(name), json(path) and read(path), which take an input's name too";
 
 impl Scope<'_> {
     pub(super) fn query(&self, function: &str, args: &[Val]) -> Result<Val> {
         let (subject, input) = match (function, args) {
             ("tied", [a, b]) => return Ok(Val::Bool(self.are_tied(a.as_text()?, b.as_text()?))),
+            ("equal", [a, b]) => return self.are_equal(a.as_text()?, b.as_text()?).map(Val::Bool),
             (_, [subject]) => (subject, None),
             (_, [subject, input]) => (subject, Some(input)),
             _ => return Err(unknown(function)),
@@ -100,6 +101,33 @@ impl Scope<'_> {
             _ => false,
         }
     }
+
+    fn are_equal(&self, a: &str, b: &str) -> Result<bool> {
+        match (self.tensor(a, MAIN), self.tensor(b, MAIN)) {
+            (Some(a), Some(b)) => Ok(a.identity() == b.identity() || have_same_values(&a, &b)?),
+            _ => Ok(false),
+        }
+    }
+}
+
+pub(super) fn is_zero(tensor: &Tensor) -> Result<bool> {
+    have_same_values(tensor, &Tensor::zeros(DType::F32, tensor.shape())?)
+}
+
+/// Reads them a piece at a time, as far as the first difference.
+fn have_same_values(a: &Tensor, b: &Tensor) -> Result<bool> {
+    const ELEMENTS: usize = 1 << 20;
+    if a.shape() != b.shape() {
+        return Ok(false);
+    }
+    let (a, b) = (a.cast(DType::F32)?, b.cast(DType::F32)?);
+    for region in a.regions(ELEMENTS) {
+        let (a, b) = (a.read_region::<f32>(&region)?, b.read_region::<f32>(&region)?);
+        if a.iter().zip(b.iter()).any(|(a, b)| a != b && a.to_bits() != b.to_bits()) {
+            return Ok(false);
+        }
+    }
+    Ok(true)
 }
 
 /// `read` gives the start of a file, so that a long one does not use up an expression's steps.

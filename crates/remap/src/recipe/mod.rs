@@ -181,9 +181,14 @@ impl Recipe {
         self.base.detect.is_some()
     }
 
+    /// Whether it is the [reverse](Self::reverse) of what its file says.
+    pub fn is_reversed(&self) -> bool {
+        self.inverted.is_some()
+    }
+
     /// The reverse conversion. A rule without an inverse is an error when that is applied.
     pub fn reverse(&self) -> Result<Self> {
-        if !self.outputs.is_empty() || self.inverted.is_some() {
+        if !self.outputs.is_empty() || self.is_reversed() {
             let why = if self.outputs.is_empty() {
                 "it is reversed already"
             } else {

@@ -11,7 +11,7 @@ use crate::pattern::Pattern;
 
 const KEYS: &[&str] = &[
     "from", "to", "drop", "values", "when", "optional", "fallback", "copy", "amend", "rank",
-    "shape", "concat", "stack", "split", "unstack", "sizes", "parts", "cast",
+    "zero", "shape", "concat", "stack", "split", "unstack", "sizes", "parts", "cast",
 ];
 const EXCLUSIVE: [[&str; 2]; 6] = [
     ["drop", "to"],
@@ -38,6 +38,8 @@ pub(crate) struct Rule {
     pub(crate) optional: Option<Expr>,
     pub(crate) claim: Claim,
     pub(crate) rank: Option<usize>,
+    /// Whether it matches only tensors of nothing but zeros.
+    pub(crate) wants_zeros: bool,
     pub(crate) values: Option<Expr>,
     pub(crate) transforms: Vec<Transform>,
     pub(crate) cast: Option<DTypeName>,
@@ -166,6 +168,7 @@ fn read_rule(entry: &Entry, node: &Node, group: &Group) -> Result<Rule> {
         optional: group.optional.clone(),
         claim: Claim::Sole,
         rank: None,
+        wants_zeros: false,
         values: None,
         transforms: Vec::new(),
         cast: None,
@@ -201,6 +204,7 @@ fn read_rule(entry: &Entry, node: &Node, group: &Group) -> Result<Rule> {
         rule.claim = Claim::Copy;
     }
     rule.rank = table.get("rank", Node::number)?;
+    rule.wants_zeros = table.flag("zero")?;
     rule.transforms = transform::read_transforms(&table)?;
     rule.cast = table.get("cast", DTypeName::read_target)?;
     Ok(rule)

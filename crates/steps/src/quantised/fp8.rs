@@ -21,7 +21,7 @@ pub(super) const SCHEME: Scheme = Scheme {
 };
 
 /// GPTQModel's setting for what its scales mean.
-const SEMANTICS: &str = "weight_scale_semantics";
+pub(super) const SEMANTICS: &str = "weight_scale_semantics";
 
 /// The blocks that a config may leave unsaid: DeepSeek's, and the microscaling formats'.
 const USUAL_BLOCKS: [[usize; 2]; 2] = [[128, 128], [1, 32]];

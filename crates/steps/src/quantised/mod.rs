@@ -10,6 +10,7 @@
 
 mod awq;
 mod bitsandbytes;
+mod codes;
 pub mod comfyui;
 pub mod compressed;
 mod fp8;
@@ -27,6 +28,7 @@ use serde_json::Value as Json;
 use tensorferry_store::text::{count, folded_list, list};
 use tensorferry_store::{DType, Error, Folder, Notice, Result, Tensor, TensorMap, TensorStore};
 
+pub use self::codes::Codes;
 use self::parts::Parts;
 pub use self::requantise::requantize;
 use self::settings::Settings;
@@ -163,17 +165,22 @@ pub fn dequantize(mut model: Model) -> Result<Model> {
     Ok(model)
 }
 
-/// Like [`dequantize`], but gpt-oss's MXFP4 experts stay packed, as GGUF has the same type.
-pub fn dequantize_except_mxfp4(mut model: Model) -> Result<Model> {
-    match Settings::of(&model)? {
-        Some(settings) if mxfp4::SCHEME.methods.contains(&&*settings.method) => {
-            // This reads nothing, and finds a scale that is lost or does not fit.
-            decode(&model.tensors, &settings).map_err(|error| error.in_file(model.path()))?;
-            settings::remove(&mut model)?;
-            Ok(model)
+/// Like [`dequantize`], for a runtime that has some of the same formats. gpt-oss's MXFP4 experts
+/// stay as they are, for its recipe. With `carries`, the other weights carry their [`Codes`].
+pub fn dequantize_keeping_codes(mut model: Model, carries: bool) -> Result<Model> {
+    let Some(settings) = Settings::of(&model)? else { return dequantize(model) };
+    // This reads nothing, and finds a scale that is lost or does not fit.
+    let mut decoded = decode(&model.tensors, &settings).map_err(|e| e.in_file(model.path()))?;
+    if carries {
+        for weight in decoded.weights.values_mut() {
+            codes::attach(weight, &model.tensors, &settings)?;
         }
-        _ => dequantize(model),
     }
+    if !mxfp4::SCHEME.methods.contains(&&*settings.method) {
+        decoded.put_in(&mut model, &settings.describe())?;
+    }
+    settings::remove(&mut model)?;
+    Ok(model)
 }
 
 /// What a scheme made of a model's tensors.

@@ -1,5 +1,5 @@
 use serde_json::json;
-use tensorferry_steps::{dequantize, dequantize_except_mxfp4, quantisation};
+use tensorferry_steps::{dequantize, dequantize_keeping_codes, quantisation};
 use tensorferry_store::DType::*;
 use tensorferry_store::{DType, Folder, Model, Tensor, TensorStore};
 
@@ -153,7 +153,7 @@ fn any_lost_tensor_is_an_error() {
                 let mut damaged = sample.clone();
                 damaged.tensors.remove(lost);
                 assert!(dequantize(damaged.clone()).is_err(), "{lost}");
-                assert!(dequantize_except_mxfp4(damaged).is_err(), "{lost}");
+                assert!(dequantize_keeping_codes(damaged, true).is_err(), "{lost}");
             }
         }
     }
@@ -178,7 +178,7 @@ fn unknown_schemes_and_settings_are_refused_by_name() {
 #[test]
 fn mxfp4_can_stay_packed() {
     let packed = samples().pop().unwrap();
-    let kept = dequantize_except_mxfp4(packed.clone()).unwrap();
+    let kept = dequantize_keeping_codes(packed.clone(), true).unwrap();
     assert_eq!(names(&kept), names(&packed));
     assert_eq!(quantisation(&kept).unwrap(), None);
     assert_eq!(dequantize(packed).unwrap().tensors.tensor("a").unwrap().shape(), [2, 64, 3]);

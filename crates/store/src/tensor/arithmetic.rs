@@ -1,10 +1,9 @@
 //! The operations that the core has itself: casts, `x * scale + offset`, byte edits and a mean.
 
-use std::any::Any;
 use std::sync::{Mutex, PoisonError};
 
 use super::computed::{Operation, Tile};
-use super::{Node, Tensor, volume};
+use super::{Tensor, volume};
 use crate::cast::Cast;
 use crate::{DType, Error, Result};
 
@@ -44,9 +43,8 @@ impl Tensor {
 
     /// The tensor that this one is a cast of, if it is one.
     fn cast_input(&self) -> Option<&Self> {
-        let Node::Computed(computed) = &self.0.node else { return None };
-        let operation: &dyn Any = &*computed.operation;
-        computed.inputs.first().filter(|_| operation.is::<Casting>())
+        self.operation::<Casting>()?;
+        self.inputs().first()
     }
 
     /// `x * scale + offset` for each element. It is computed in `f32` and stays so, unless the

@@ -105,6 +105,13 @@ impl Tensor {
         Self::new(dtype, shape, Node::Computed(computed))
     }
 
+    /// The operation that computes this tensor, if it is a `T`.
+    pub fn operation<T: Operation>(&self) -> Option<&T> {
+        let Node::Computed(computed) = &self.0.node else { return None };
+        let operation: &dyn Any = &*computed.operation;
+        operation.downcast_ref()
+    }
+
     /// The first input of a computed tensor, if that has as many axes.
     pub(super) fn main_input(&self) -> Option<&Self> {
         self.inputs().first().filter(|input| input.shape().len() == self.shape().len())

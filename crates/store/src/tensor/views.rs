@@ -151,6 +151,24 @@ impl Tensor {
         Self::new(dtype, &shape, Node::Bitcast { input: self.clone() })
     }
 
+    /// The same slices, permutations, reshapes and concatenations, of other tensors. `replace` is
+    /// given each tensor that this is a view of, in order, and gives one of the same shape.
+    pub fn same_view_of(&self, replace: &mut dyn FnMut(&Self) -> Result<Self>) -> Result<Self> {
+        match &self.0.node {
+            &Node::Slice { ref input, axis, start } => {
+                let start = start * self.unit_len(axis);
+                input.same_view_of(replace)?.slice(axis, start..start + self.shape()[axis])
+            }
+            Node::Permute { input, axes } => input.same_view_of(replace)?.permute(axes),
+            Node::Reshape { input } => input.same_view_of(replace)?.reshape(self.shape()),
+            Node::Concat { parts, axis, .. } => {
+                let parts = parts.iter().map(|part| part.same_view_of(replace));
+                Self::concat(&parts.collect::<Result<Vec<_>>>()?, *axis)
+            }
+            _ => replace(self),
+        }
+    }
+
     fn breaks_blocks(&self, operation: &str) -> Error {
         Error::unsupported(format!("this {operation} would break up its {} blocks", self.dtype()))
             .with_help("cast it to a floating dtype first")

@@ -13,7 +13,7 @@ fn count(call: &Call<'_>, name: &str) -> Result<usize> {
     Ok(count)
 }
 
-/// The built-in `sliding-layers`. llama.cpp has full attention in the last layer of each period. A
+/// The built-in `sliding-layers`. Most models have full attention in the last layer of each period. A
 /// config may instead list each layer's type, or spell one period in letters, such as `LLLG`.
 pub(super) fn sliding(call: &Call<'_>) -> Result<Built> {
     let (layers, usual) = (count(call, "layers")?, count(call, "usual_period")?);

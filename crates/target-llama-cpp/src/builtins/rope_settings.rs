@@ -5,7 +5,8 @@
 //! a table within that for each kind of layer. [`read`] gives all of these one form.
 //!
 //! The two sides disagree on YaRN's factor for the attention. A config's `attention_factor` replaces
-//! YaRN's own, `1 + 0.1 ln(factor)`, and llama.cpp multiplies its `attn_factor` by that.
+//! YaRN's own, `1 + 0.1 ln(factor)`, and llama.cpp multiplies its `attn_factor` by that. So does the
+//! ratio that `mscale` and `mscale_all_dim` give, where there is no `attention_factor`.
 
 use serde_json::{Map, Value as Json, json};
 use tensorferry_remap::{Built, Call};
@@ -40,6 +41,12 @@ pub(super) fn read(call: &Call<'_>) -> Result<Built> {
         attn_factor = json!(stated / yarn_factor(&rope["factor"])?);
     }
     values.insert("attn_factor".into(), attn_factor);
+    if kind == "yarn" && is_true(&rope["mscale"]) && is_true(&rope["mscale_all_dim"]) {
+        let own = yarn_factor(&rope["factor"])?;
+        let with = |key| Ok::<_, Error>(1.0 + (own - 1.0) * number(&rope[key], key)?);
+        let ratio = with("mscale")? / with("mscale_all_dim")?;
+        values.insert("mscale_factor".into(), json!(ratio / own));
+    }
 
     let mut built = Built::default();
     built.json = values;

@@ -61,6 +61,7 @@ pub(super) fn read(call: &Call<'_>) -> Result<Built> {
 
     let mut built = Built::default();
     built.json.insert("dense_folders".into(), json!(dense_folders));
+    built.json.insert("lowercases".into(), json!(is_true(&settings["do_lower_case"])));
     if is_true(&pooling) {
         let normalises = modules.iter().any(|module| module.class == "Normalize");
         built.json.insert("pooling_type".into(), json!(pooling_type(&pooling)));
@@ -73,7 +74,7 @@ pub(super) fn read(call: &Call<'_>) -> Result<Built> {
         }
     }
     let prompts = file(call, "config_sentence_transformers.json")?["prompts"].clone();
-    built.notices = losses(&modules, &pooling, &settings, &prompts);
+    built.notices = losses(&modules, &pooling, &prompts);
     Ok(built)
 }
 
@@ -91,11 +92,11 @@ fn pooling_type(pooling: &Json) -> Option<usize> {
 }
 
 /// What the model does and llama.cpp will not. The codes are those of a recipe's checks.
-fn losses(modules: &[Module<'_>], pooling: &Json, settings: &Json, prompts: &Json) -> Vec<Notice> {
+fn losses(modules: &[Module<'_>], pooling: &Json, prompts: &Json) -> Vec<Notice> {
     let mut notices = Vec::new();
     if is_true(pooling) && pooling_type(pooling).is_none() {
         let message = "llama.cpp does not have this model's kind of pooling";
-        notices.push(Notice::warning(message).with_code("check:pooling"));
+        notices.push(Notice::inexact(message).with_code("check:pooling"));
     }
     let mut others: Vec<&str> = modules.iter().map(|module| module.class).collect();
     others.retain(|class| !KNOWN_CLASSES.contains(class));
@@ -104,17 +105,12 @@ fn losses(modules: &[Module<'_>], pooling: &Json, settings: &Json, prompts: &Jso
             "llama.cpp has no place for {} of modules.json, so the embeddings will differ",
             others.join(" and ")
         );
-        notices.push(Notice::warning(message).with_code("check:other-modules"));
-    }
-    if is_true(&settings["do_lower_case"]) {
-        let message = "sentence_bert_config.json has do_lower_case, which GGUF cannot say, so put \
-                       your texts in lower case";
-        notices.push(Notice::warning(message).with_code("check:lower-case"));
+        notices.push(Notice::inexact(message).with_code("check:other-modules"));
     }
     if !pooling["include_prompt"].is_null() && !is_true(&pooling["include_prompt"]) {
         let message =
             "this model leaves a prompt's tokens out of the pooling, and llama.cpp pools them too";
-        notices.push(Notice::warning(message).with_code("check:pooled-prompt"));
+        notices.push(Notice::inexact(message).with_code("check:pooled-prompt"));
     }
     if ["query", "document", "passage"].iter().any(|kind| is_true(&prompts[kind])) {
         let message = "GGUF has no place for the prompts in config_sentence_transformers.json, so \

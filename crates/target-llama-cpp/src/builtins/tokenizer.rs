@@ -30,6 +30,8 @@ fn tokenizer(call: &Call<'_>) -> Result<Built> {
     let vocab = Vocab::read(folder(call)?, &options(call)?)?;
     let ids = numbers(vocab.found());
     let mut built = from_vocab(vocab);
+    let lowercases = built.metadata.get("tokenizer.ggml.normalizer.lowercase");
+    built.values.insert("lowercases", lowercases.and_then(Value::as_bool) == Some(true));
     built.values.insert("ids", ids);
     Ok(built)
 }
@@ -111,6 +113,10 @@ fn generation_config(metadata: &Metadata, ids: &ConfigIds, notices: &mut Vec<Not
         [] => {}
         [id] => config["eos_token_id"] = id.into(),
         _ => config["eos_token_id"] = json!(ids.eos),
+    }
+
+    if let Some(ids) = metadata.get("tokenizer.ggml.suppress_tokens").and_then(Value::as_array) {
+        config["suppress_tokens"] = ids.iter().filter_map(|id| id.as_integer::<u32>()).collect();
     }
 
     // llama.cpp is greedy at a temperature of zero, which transformers refuses.

@@ -111,8 +111,9 @@ fn pre_tokenizer(
     // Files from before May 2024 name none, and most of their models split as GPT-2 does.
     if name.is_none() && table.fits_gpt2() {
         name = Some("gpt-2");
-        let cause = "the file names no pre-tokenizer, so it gets GPT-2's, which fits its tokens";
-        notices.push(Notice::warning(cause).with_code("pre-tokenizer-assumed"));
+        let cause = "the file names no pre-tokenizer, so it gets GPT-2's, which fits its tokens but may \
+                     split text otherwise; name the model's own, or gpt-2, with `options.set = pre=NAME`";
+        notices.push(Notice::inexact(cause).with_code("pre-tokenizer-assumed"));
     }
     let name = name.unwrap_or("default");
     Pre::named(name).ok_or_else(|| {

@@ -157,8 +157,9 @@ impl Export<'_> {
                 return self.listed_merges(notices);
             }
             let cause = "every piece has the same score and the file has no merges, so text may \
-                         get other ids than from the original tokenizer";
-            notices.push(Notice::warning(cause).with_code("scores-flat"));
+                         get other ids than from the original tokenizer; `options.set = writes_tokenizer=false` \
+                         leaves the tokenizer out";
+            notices.push(Notice::inexact(cause).with_code("scores-flat"));
         }
         self.merges_from_scores(&scores)
     }

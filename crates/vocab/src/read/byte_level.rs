@@ -10,7 +10,7 @@ use serde_json::Value;
 
 use super::Reader;
 use crate::pre::Pre;
-use crate::store::text;
+use crate::store::{Notice, text};
 use crate::tokens::{Strings, Token, Type};
 use crate::{Error, Result, alphabet, keys};
 
@@ -73,7 +73,7 @@ impl Reader<'_> {
             let cause = format!(
                 "merges.txt has only {merges} merges for {needed} tokens, so it may be cut short"
             );
-            self.warn("merges-cut-short", cause);
+            self.base.notices.push(Notice::incomplete(cause).with_code("merges-cut-short"));
         }
         Ok(())
     }
@@ -134,7 +134,7 @@ impl Reader<'_> {
         }
         if pre.joins_digits && self.base.tokens.iter().any(has_digit_in_company) {
             let cause = "llama.cpp does not set each digit apart, so some numbers get other ids";
-            self.warn("tokenizer-step-lost", cause);
+            self.inexact("tokenizer-step-lost", cause);
         }
         Ok(pre)
     }
@@ -181,7 +181,7 @@ impl Reader<'_> {
         };
         if has_prefix {
             self.metadata.insert(keys::ORIGINAL_PREFIX_SPACE, true);
-            self.warn(
+            self.inexact(
                 "prefix-space-lost",
                 "llama.cpp does not follow `add_prefix_space`, so a text's first word gets other \
                  ids unless you put a space before it",

@@ -60,11 +60,14 @@ impl Reader<'_> {
     pub(super) fn describe_frame(&mut self) -> Result<()> {
         let frame = self.frame();
         if frame.before.len() > 1 || frame.after.len() > 1 {
-            self.warn(
-                "frame-too-long",
-                "the tokenizer puts several tokens at one end of a text, but llama.cpp puts \
-                 only one",
-            );
+            let cause = "the tokenizer puts several tokens at one end of a text, but llama.cpp puts \
+                         only one";
+            // GLM-4's template begins each chat with its two.
+            if frame.before.iter().chain(&frame.after).all(|&id| self.is_in_chats(id)) {
+                self.warn("frame-too-long", format!("{cause}; the chat template has them all"));
+            } else {
+                self.inexact("frame-too-long", cause);
+            }
         }
         let (first, last) = (frame.before.first().copied(), frame.after.last().copied());
         if let Some(id) = first.max(last)

@@ -97,7 +97,7 @@ pub(super) fn read_vocab_txt(
         && !configs.is_generic()
     {
         let cause = format!("vocab.txt is read as BERT's WordPiece, which `{class}` may not be");
-        base.notices.push(Notice::warning(cause).with_code("tokenizer-class-unknown"));
+        base.notices.push(Notice::inexact(cause).with_code("tokenizer-class-unknown"));
     }
     Ok(Some(base))
 }

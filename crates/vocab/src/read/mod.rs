@@ -46,16 +46,18 @@ struct Reader<'a> {
     own: usize,
     /// The added tokens that the files list, sorted by id.
     added: Vec<Added>,
+    /// The chat templates, under their keys.
+    templates: Metadata,
     metadata: Metadata,
 }
 
 pub(crate) fn read(folder: &dyn Folder, options: &Options) -> Result<Vocab> {
     let mut reader = Reader::new(folder, options)?;
-    let templates = chat::read(folder, &reader.configs, &options.limits)?;
+    reader.templates = chat::read(folder, &reader.configs, &options.limits)?;
     // This comes first, because describing respells some tokens.
     let found = reader.find()?;
     reader.describe().map_err(|error| error.in_file(&reader.base.file))?;
-    for (key, template) in &templates {
+    for (key, template) in &reader.templates {
         reader.metadata.insert(key, template.clone());
     }
     Ok(reader.finish(found))
@@ -72,7 +74,20 @@ impl<'a> Reader<'a> {
         let own = base.tokens.len();
         let added = added::apply(&mut base, &configs, options);
         let added = added.map_err(|error| error.in_file(&base.file))?;
-        Ok(Self { options, configs, base, own, added, metadata: Metadata::new() })
+        Ok(Self {
+            options,
+            configs,
+            base,
+            own,
+            added,
+            templates: Metadata::new(),
+            metadata: Metadata::new(),
+        })
+    }
+
+    /// Says that ordinary text will get other ids, which stops a conversion.
+    fn inexact(&mut self, code: &'static str, message: impl Into<String>) {
+        self.base.notices.push(Notice::inexact(message).with_code(code));
     }
 
     fn warn(&mut self, code: &'static str, message: impl Into<String>) {
@@ -152,12 +167,29 @@ impl<'a> Reader<'a> {
                  `resize_token_embeddings` and save the model again",
             ));
         }
+        let stops = self.configs.stop_ids();
+        let is_needed = |&id: &usize| {
+            let has_role = |role| self.configs.named(role) == Some(&tokens[id].text);
+            stops.contains(&id)
+                || has_role("bos_token")
+                || has_role("eos_token")
+                || self.is_in_chats(id)
+        };
+        let needed: Vec<usize> = beyond.iter().copied().filter(is_needed).collect();
+        if !needed.is_empty() {
+            let cause = format!(
+                "the model begins or ends its texts or chats with tokens beyond the embedding's \
+                 {size} rows: {}; call `resize_token_embeddings` before training it",
+                self.names(&needed)
+            );
+            self.inexact("tokens-without-rows", cause);
+        }
         self.base.tokens.truncate(size);
         tokens::pad(&mut self.base.tokens, size, &self.options.limits)?;
         if !beyond.is_empty() {
             let cause =
                 format!("added tokens beyond the embedding's {size} rows are left out: {names}");
-            self.warn("tokens-left-out", cause);
+            self.note("tokens-left-out", cause);
         } else if size > len {
             let cause = format!("the {len} tokens are padded to the embedding's {size} rows");
             self.note("tokens-padded", cause);
@@ -175,6 +207,13 @@ impl<'a> Reader<'a> {
         }
     }
 
+    /// Whether a chat template spells this token.
+    fn is_in_chats(&self, id: usize) -> bool {
+        let Some(token) = self.base.tokens.get(id) else { return false };
+        let mut templates = self.templates.iter().filter_map(|(_, template)| template.as_str());
+        templates.any(|template| template.contains(&token.text))
+    }
+
     /// Whether the files list this token as an added one.
     fn is_listed(&self, id: usize) -> bool {
         self.added.binary_search_by_key(&id, |token| token.id).is_ok()
@@ -185,7 +224,7 @@ impl<'a> Reader<'a> {
         text::list(ids.iter().map(|&id| &self.base.tokens[id].text))
     }
 
-    /// Warns of the normalizers and pre-tokenizers that llama.cpp will not apply.
+    /// Tells of the normalizers and pre-tokenizers that llama.cpp will not apply.
     fn check_steps(&mut self, is_followed: impl Fn(&str, &Value) -> bool) {
         let mut names = Vec::new();
         for step in self.base.steps() {
@@ -195,11 +234,14 @@ impl<'a> Reader<'a> {
             }
         }
         if !names.is_empty() {
+            // Nearly all text is composed already.
+            let is_rare = names.iter().all(|&name| name == "NFC");
             let names = text::list(names);
             let cause = format!(
                 "llama.cpp does not apply the tokenizer's {names}, so some text gets other ids"
             );
-            self.warn("tokenizer-step-lost", cause);
+            let notice = if is_rare { Notice::warning(cause) } else { Notice::inexact(cause) };
+            self.base.notices.push(notice.with_code("tokenizer-step-lost"));
         }
     }
 

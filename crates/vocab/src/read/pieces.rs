@@ -28,7 +28,7 @@ impl Reader<'_> {
         if let (Some(spec), None) = (&self.base.spec, &self.base.json)
             && (spec.remove_extra_whitespaces || !spec.charsmap.is_empty())
         {
-            self.warn(
+            self.inexact(
                 "tokenizer-step-lost",
                 "llama.cpp does not normalise text as this model does, so some text gets other ids",
             );
@@ -61,7 +61,7 @@ impl Reader<'_> {
         self.check_byte_fallback();
         if self.has_space_prefix() {
             let cause = "llama.cpp puts no space before a text, so its first word gets other ids";
-            self.warn("prefix-space-lost", cause);
+            self.inexact("prefix-space-lost", cause);
         }
         if self.metadata.get(keys::ADD_BOS) == Some(&false.into()) {
             let cause =

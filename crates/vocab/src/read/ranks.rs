@@ -110,7 +110,11 @@ pub(super) fn read_tiktoken(
     let Some(family) = family(configs, base.tokens.len()) else { return Ok(Some(base)) };
     base.habits = Habits { pre: Pre::named(family.pre), roles: family.roles, ..base.habits };
     if configs.decoder.is_empty() && configs.added_tokens.is_empty() {
-        add_special_tokens(&mut base, family, options.size);
+        // Meta ships Llama's file with no config, but another model's config rules Llama out.
+        let is_guess = configs.is_generic()
+            && !configs.model_type().is_empty()
+            && !configs.type_is(family.classes);
+        add_special_tokens(&mut base, family, options.size, is_guess);
     }
     Ok(Some(base))
 }
@@ -141,10 +145,10 @@ fn family(configs: &Configs, ranks: usize) -> Option<&'static Family> {
 }
 
 /// Appends the special tokens that the family's code would, as far as the embedding has rows.
-fn add_special_tokens(base: &mut Base, family: &Family, size: Option<usize>) {
+fn add_special_tokens(base: &mut Base, family: &Family, size: Option<usize>, is_guess: bool) {
     if family.special.is_empty() {
         let cause = "a tiktoken file holds no special tokens, and tokenizer_config.json lists none";
-        base.notices.push(Notice::warning(cause).with_code("special-tokens-missing"));
+        base.notices.push(Notice::incomplete(cause).with_code("special-tokens-missing"));
         return;
     }
     let (prefix, numbers) = family.spare.clone();
@@ -157,7 +161,8 @@ fn add_special_tokens(base: &mut Base, family: &Family, size: Option<usize>) {
         "a tiktoken file holds no special tokens, so it gets those of `{}` models",
         family.pre
     );
-    base.notices.push(Notice::note(cause).with_code("special-tokens-assumed"));
+    let notice = if is_guess { Notice::inexact(cause) } else { Notice::note(cause) };
+    base.notices.push(notice.with_code("special-tokens-assumed"));
 }
 
 #[derive(Deserialize)]

@@ -46,8 +46,10 @@ impl Reader<'_> {
         let lost: Vec<usize> = rest.filter(|id| !known.contains(id)).collect();
         if !lost.is_empty() {
             let names = self.names(&lost);
-            let cause = format!("llama.cpp has no key left for the stop tokens {names}");
-            self.warn("stop-tokens-lost", cause);
+            let cause = format!(
+                "llama.cpp has no key left for the stop tokens {names}, and would write on past them"
+            );
+            self.inexact("stop-tokens-lost", cause);
         }
 
         // Without the list, reverse conversion takes every token at which llama.cpp stops.

@@ -34,20 +34,9 @@ impl Reader<'_> {
         let normalizer = self.normalizer();
         self.metadata.insert(keys::LOWERCASE, normalizer.lowercase);
         self.metadata.insert(keys::STRIP_ACCENTS, normalizer.strips_accents());
-        if !normalizer.lowercase {
-            let key = keys::LOWERCASE;
-            let cause =
-                format!("the tokenizer is cased, which takes a llama.cpp that reads `{key}`");
-            self.note("wordpiece-cased", cause);
-        } else if !normalizer.strips_accents() {
-            let key = keys::STRIP_ACCENTS;
-            let cause =
-                format!("the tokenizer keeps accents, which takes a llama.cpp that reads `{key}`");
-            self.note("wordpiece-accents", cause);
-        }
         if !normalizer.split_chinese {
             self.metadata.insert(keys::ORIGINAL_SPLIT_CHINESE, false);
-            self.warn(
+            self.inexact(
                 "chinese-characters-split",
                 "llama.cpp makes a word of each Chinese character, though `tokenize_chinese_chars` \
                  is off, so Chinese and Japanese text gets other ids",

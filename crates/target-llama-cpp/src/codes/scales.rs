@@ -1,0 +1,110 @@
+//! The tensors `NAME.scale`, by which llama.cpp multiplies its product with `NAME.weight`: one number
+//! for a matrix, or one for each expert.
+
+use std::collections::HashSet;
+
+use tensorferry_store::{DType, Error, Model, Operation, Result, Tensor, TensorStore, Tile, Value};
+
+use crate::ARCHITECTURE;
+
+/// The modules for which llama.cpp 1.0.0 loads a scale, within a block.
+const SCALED: &str = "attn_q attn_k attn_v attn_qkv attn_gate attn_output ffn_gate ffn_up ffn_down \
+    ffn_gate_shexp ffn_up_shexp ffn_down_shexp ffn_gate_exps ffn_up_exps ffn_down_exps \
+    ffn_gate_up_exps ssm_in ssm_out ssm_alpha ssm_beta nextn.eh_proj nextn.shared_head_head";
+
+/// Architectures whose graphs ignore a scale that has been loaded, and the modules where they do.
+const IGNORED: [(&str, &str); 8] = [
+    ("deepseek2 deepseek2-ocr mistral4 mistral-large4 plm", "output attn_q"),
+    ("deepseek32 deepseek41 dots3note glm-dsa xing4_0", "output"),
+    ("deepseek4", "output nextn.shared_head_head"),
+    ("hy_v4", "output attn_gate"),
+    ("graniteswitch", "attn_qkv"),
+    ("kimi-linear glm5-next", "output attn_q attn_k attn_v attn_qkv attn_output ssm_beta"),
+    ("bailingmoe3", "output attn_q attn_k attn_v attn_gate attn_output ssm_beta nextn.eh_proj"),
+    (
+        "kimi-k3 kimi-k31",
+        "output attn_q attn_k attn_v attn_gate attn_output ssm_beta ffn_gate ffn_up ffn_down \
+         ffn_gate_shexp ffn_up_shexp ffn_down_shexp",
+    ),
+];
+
+/// Gemma 4 has a scale for each expert among its own weights.
+const TRAINED: (&str, &str) = ("gemma4", "ffn_down_exps");
+
+/// What only llama.cpp's quantised arithmetic could use.
+const FOR_ACTIVATIONS: [&str; 3] = ["input_scale", "k_scale", "v_scale"];
+
+fn architecture(model: &Model) -> &str {
+    model.metadata().get(ARCHITECTURE).and_then(Value::as_str).unwrap_or_default()
+}
+
+fn lists(words: &str, word: &str) -> bool {
+    words.split(' ').any(|listed| listed == word)
+}
+
+/// The kind of `module`, as `attn_q` of `blk.3.attn_q`, if it can have a scale.
+fn kind(module: &str) -> Option<&str> {
+    if module == "output" {
+        return Some(module);
+    }
+    let (_, kind) = module.strip_prefix("blk.")?.split_once('.')?;
+    Some(kind).filter(|kind| lists(SCALED, kind))
+}
+
+/// Whether llama.cpp would apply a scale of this module's.
+pub(super) fn is_applied(model: &Model, module: &str) -> bool {
+    let Some(kind) = kind(module) else { return false };
+    let own = architecture(model);
+    !IGNORED.iter().any(|(architectures, kinds)| lists(architectures, own) && lists(kinds, kind))
+}
+
+/// The model with its scales multiplied into their weights, as other runtimes have them.
+pub(crate) fn multiply_in(mut model: Model) -> Result<Model> {
+    let old = model.tensors.clone();
+    let plain = model.dtype_of("token_embd.weight").filter(|dtype| dtype.is_plain_float());
+    let mut gone = HashSet::new();
+    for (name, scale) in &old {
+        let Some((module, last)) = name.rsplit_once('.') else { continue };
+        let weight_name = format!("{module}.weight");
+        let (Some(kind), Some(weight)) = (kind(module), old.get(&weight_name)) else { continue };
+        if last == "scale" && (architecture(&model), kind) != TRAINED {
+            let values = times(&weight, scale).map_err(|error| error.in_tensor(name))?;
+            model.set(&weight_name, values, plain.unwrap_or(DType::F32));
+            model.record(&weight_name, &[&weight_name, name], "times its scale");
+            gone.insert(name);
+        } else if FOR_ACTIVATIONS.contains(&last) {
+            gone.insert(name);
+        }
+    }
+    model.tensors.retain(|name, _| !gone.contains(name));
+    Ok(model)
+}
+
+/// `values` in `f32`, times one factor, or one for each index of the first axis.
+pub(super) fn times(values: &Tensor, factors: &Tensor) -> Result<Tensor> {
+    let count = factors.element_count() as usize;
+    if values.shape().first().is_none_or(|&first| count != 1 && count != first) {
+        let shape = values.shape();
+        return Err(Error::malformed(format!("{count} scales do not fit the shape {shape:?}")));
+    }
+    let inputs = vec![values.cast(DType::F32)?, factors.cast(DType::F32)?.reshape(&[count])?];
+    Tensor::computed(DType::F32, values.shape(), inputs, Times)
+}
+
+struct Times;
+
+impl Operation for Times {
+    fn fill(&self, inputs: &[Tensor], tile: Tile<'_>) -> Result<()> {
+        let (region, factors) = (tile.region, &inputs[1]);
+        let wanted = if factors.element_count() == 1 { 0..1 } else { region[0].clone() };
+        let factors = factors.read_region::<f32>(&[wanted])?;
+        tile.fill_as(|values: &mut [f32]| {
+            inputs[0].region(region)?.read_into(values)?;
+            let each = values.len() / factors.len();
+            for (values, factor) in values.chunks_mut(each).zip(factors.iter()) {
+                values.iter_mut().for_each(|value| *value *= factor);
+            }
+            Ok(())
+        })
+    }
+}

@@ -81,8 +81,8 @@ def llama_program(name: str, *args: object) -> str:
 
 
 def llama_converter(folder: Path, target: Path, *options: object) -> Path:
-    """What llama.cpp's own converter makes of a folder."""
-    run(sys.executable, LLAMA_CPP / "source/convert_hf_to_gguf.py", folder, "--outfile", target, *options)
+    """What llama.cpp's own converter makes of a folder, but for the pre-tokenizer's name."""
+    run(sys.executable, HERE / "converter_worker.py", folder, "--outfile", target, *options)
     return target
 
 

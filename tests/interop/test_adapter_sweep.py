@@ -29,8 +29,18 @@ ALL = {
     for name, entry in table.items()
     if isinstance(entry, Architecture)
 }
-QUICK = {"deepseek-v3", "gemma4", "glm4", "glm4-moe", "gpt-oss", "granitemoe", "jais2", "nomic-bert", "smolvlm"}
-assert QUICK <= ALL.keys()
+QUICK = {
+    "deepseek-v3",
+    "gemma4",
+    "glm4",
+    "glm4-moe",
+    "gpt-oss",
+    "granitemoe",
+    "jais2",
+    "nomic-bert",
+    "smolvlm",
+}
+assert ALL.keys() >= QUICK
 
 # A GGUF base that does not show how the adapter's base had a tensor, and words of the refusal.
 UNLIKE_THE_ORIGINAL = {
@@ -54,7 +64,9 @@ def every_matrix(model: Any) -> peft.LoraConfig:
         is_layer = isinstance(module, (torch.nn.Linear, Conv1D, torch.nn.Embedding))
         # A subclass may compute something else, and peft will not wrap a Mamba block's output.
         is_plain = type(module).__name__.endswith(("Linear", "Conv1D", "Embedding"))
-        ends_mamba = name.endswith("out_proj") and hasattr(model.get_submodule(name.rpartition(".")[0]), "A_log")
+        ends_mamba = name.endswith("out_proj") and hasattr(
+            model.get_submodule(name.rpartition(".")[0]), "A_log"
+        )
         if is_layer and is_plain and not ends_mamba and weights.count(id(module.weight)) == 1:
             modules.append(name)
         for own, weight in module.named_parameters(recurse=False):

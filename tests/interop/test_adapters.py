@@ -281,7 +281,9 @@ def test_the_stop_tokens_and_templates_are_those_of_the_training(tmp_path: Path)
         assert getattr(loaded.generation_config, key) == getattr(model.generation_config, key)
 
 
-@pytest.mark.parametrize("name", ["dora", "biases", "tied-embedding", "tied-head", "tied-grown", "tied-tokens"])
+@pytest.mark.parametrize(
+    "name", ["dora", "biases", "tied-embedding", "tied-head", "tied-grown", "tied-tokens"]
+)
 def test_what_cannot_follow_a_recipe_is_merged_into_a_gguf(name: str, tmp_path: Path) -> None:
     expected = logits(MERGED[name].save(tmp_path))
     vocabularies.llama3(tmp_path / "base")

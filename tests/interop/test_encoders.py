@@ -7,7 +7,7 @@ import tiny
 import torch
 import transformers
 import vocabularies
-from architectures import EMBEDDINGS, WIDE, Architecture
+from architectures import EMBEDDINGS, WIDE, Architecture, flaw
 from harness import (
     TEXTS,
     convert,
@@ -82,7 +82,8 @@ def test_classifier_scores(family: str, labels: int, tmp_path: Path) -> None:
     case = Case(f"{family}ForSequenceClassification", vocabularies.wordpiece, BERT | {"num_labels": labels})
     folder, tokens = tmp_path / "model", tiny.token_ids(48)
     case.save(folder)
-    file, original = convert(folder, tmp_path / "model.gguf"), case.load(folder)
+    file = convert(folder, tmp_path / "model.gguf", "--set", "scores_pairs=false")
+    original = case.load(folder)
     expected = original(torch.tensor([tokens])).logits[0]
     assert llama_cpp(file, classify=tokens)["scores"] == pytest.approx(expected.numpy(), abs=5e-3)
 
@@ -90,6 +91,16 @@ def test_classifier_scores(family: str, labels: int, tmp_path: Path) -> None:
     restored = load_whole(transformers.AutoModelForSequenceClassification, back, attn_implementation="eager")
     assert restored.config.id2label == original.config.id2label
     assert torch.equal(restored(torch.tensor([tokens])).logits[0], expected)
+
+
+def test_only_a_bert_that_scores_pairs_is_inexact(tmp_path: Path) -> None:
+    heads = {"reranker": ["LABEL_0"], "inference": ["entailment", "neutral"], "mood": ["sad", "glad"]}
+    for name, labels in heads.items():
+        settings = BERT | {"id2label": dict(enumerate(labels))}
+        Case("BertForSequenceClassification", vocabularies.wordpiece, settings).save(tmp_path / name)
+    for name in "reranker", "inference":
+        assert "token type" in flaw(tmp_path / name, tmp_path / f"{name}.gguf")
+    convert(tmp_path / "mood", tmp_path / "mood.gguf")
 
 
 def test_a_reranker_comes_back_from_llama_quantize(tmp_path: Path) -> None:
@@ -119,11 +130,12 @@ def test_an_added_token_is_found_whatever_its_case(tmp_path: Path) -> None:
 
 
 def test_an_original_t5_from_another_tool_comes_back_scaled(tmp_path: Path) -> None:
-    """llama.cpp's converter keeps a tied head as a copy, and has no key for the scaling."""
+    """llama.cpp's converter keeps a tied head as a copy, and neither scales nor has a key for it."""
     case, folder = Case("T5ForConditionalGeneration", vocabularies.t5, T5), tmp_path / "model"
     case.save(folder)
     original, weights = case.load(folder), load_file(folder / "model.safetensors")
     save_file(weights | {"lm_head.weight": weights["shared.weight"].clone()}, folder / "model.safetensors")
+    write_json(folder / "config.json", read_json(folder / "config.json") | {"scale_decoder_outputs": False})
     file = convert(folder, tmp_path / "model.gguf", "--drop-meta", "transformers.*")
     tokens, restored = torch.tensor([tiny.token_ids(24)]), case.load(convert(file, tmp_path / "back"))
     assert torch.equal(*(model(tokens, decoder_input_ids=tokens).logits for model in (restored, original)))
@@ -168,8 +180,6 @@ def test_t5(version: str, spelling: str, tmp_path: Path) -> None:
 
     expected = case.load(folder)(torch.tensor([source]), decoder_input_ids=torch.tensor([target])).logits[0]
     actual = llama_cpp(file, encoder_tokens=source, logits=target)["logits"]
-    if version == "original":
-        actual *= T5["d_model"] ** -0.5  # llama.cpp leaves this factor out
     assert relative_error(actual, expected) < (EXACT if version == "original" else GELU)
     assert llama_token_ids(file, TEXTS) == list(map(encode, TEXTS))
 

@@ -1,7 +1,5 @@
 """Decoders with experts or latent attention."""
 
-import os
-import subprocess
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -12,7 +10,7 @@ import pytest
 import tiny
 import torch
 import vocabularies
-from architectures import IDS, LOGITS, WIDE, Architecture, Settings, quantised, refusal
+from architectures import IDS, LOGITS, WIDE, Architecture, Settings, flaw, quantised, refusal
 from harness import (
     assert_identical,
     convert,
@@ -190,6 +188,7 @@ PHIMOE = Architecture(
     {"num_local_experts": 5, "attention_bias": True, "lm_head_bias": True},
     vocabulary=vocabularies.phi3,
     prepare=centre,
+    inexact=True,
 )
 QWEN2 = mixture("qwen2_moe", NARROW | {"num_experts": 6, "shared_expert_intermediate_size": 72})
 SOLAR = mixture("solar_open", ROUTED | {"head_dim": 32})
@@ -227,6 +226,11 @@ EXPERTS = {
     ),
     "glm-moe-dsa": GLM5,
     "glm-moe-dsa-fused": fused(GLM5, TIED | GROUPS),
+    "glm-moe-dsa-sparse": variant(
+        GLM5,
+        {"index_topk": 16, "index_n_heads": 16, "indexer_types": ["full", "shared", "full"]},
+        offline=False,
+    ),
     "gpt-oss": GPT_OSS,
     "gpt-oss-tied": fused(
         GPT_OSS, TIED | rope() | {"layer_types": [SLIDING, SLIDING, FULL, SLIDING, SLIDING]}
@@ -269,6 +273,7 @@ EXPERTS = {
     "phimoe-fused": fused(PHIMOE, TIED | longrope(short_mscale=1.25, long_mscale=1.25)),
     "qwen2-moe": QWEN2,
     "qwen2-moe-fused": fused(QWEN2, TIED | {"qkv_bias": False}),
+    "qwen2-moe-all-used": variant(QWEN2, {"num_experts": 3, "norm_topk_prob": True}, offline=False),
     "solar-open": SOLAR,
     "solar-open-fused": fused(SOLAR, TIED | rope("yarn", factor=2.0, original_max_position_embeddings=64)),
 }
@@ -279,6 +284,7 @@ FIRST = {
 }
 NEXT_TOKEN = {
     "glm4-moe-next-token": variant(GLM4, {}, edit=with_next_token_layer(3)),
+    "glm4-moe-lite-next-token": variant(GLM4_LITE, {}, edit=with_next_token_layer(3)),
     "glm-moe-dsa-next-token": variant(GLM5, {}, edit=with_next_token_layer(3)),
 }
 
@@ -363,16 +369,14 @@ def test_what_llama_cpp_cannot_run_is_refused(
     [
         ("deepseek-v2", GROUPS | {"topk_method": "group_limited_greedy"}, "its best two"),
         ("deepseek-v3", rope("linear", factor=2.0), "mscale_all_dim"),
-        ("glm-moe-dsa", {"indexer_types": ["full", "shared", "full"]}, "share an indexer"),
         ("llama4", {"attention_chunk_size": 16}, "attention_chunk_size"),
         ("olmoe", {"norm_topk_prob": True}, "norm_topk_prob"),
+        ("olmoe", {"clip_qkv": 2.0}, "clip_qkv"),
         ("phimoe", {}, "sparse mixer"),
+        ("qwen2-moe", {"norm_topk_prob": True}, "norm_topk_prob"),
     ],
 )
-def test_what_llama_cpp_computes_otherwise_is_warned_of(
+def test_what_llama_cpp_computes_otherwise_is_inexact(
     name: str, changes: Settings, words: str, tmp_path: Path
 ) -> None:
-    folder = save_with_config(name, changes, tmp_path / "model")
-    command = [os.environ["TENSORFERRY"], "convert", str(folder), str(tmp_path / "model.gguf")]
-    printed = subprocess.run(command, capture_output=True, text=True, check=True).stderr
-    assert any(line.startswith("warning") and words in line for line in printed.splitlines()), printed
+    assert words in flaw(save_with_config(name, changes, tmp_path / "model"), tmp_path / "model.gguf")

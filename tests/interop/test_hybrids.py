@@ -9,7 +9,7 @@ import pytest
 import tiny
 import torch
 import vocabularies
-from architectures import IDS, WIDE, Architecture, Settings, quantised, refusal
+from architectures import IDS, WIDE, Architecture, Settings, flaw, quantised, refusal
 from harness import convert, folder_tensors, gguf_tensors, llama_program, read_json, tensorferry, write_json
 from safetensors.torch import load_file, save_file
 
@@ -132,6 +132,19 @@ def add_next_token_layer(tensors: dict[str, torch.Tensor]) -> None:
 
 
 @edit_tensors
+def add_nemotrons_next_token_layers(tensors: dict[str, torch.Tensor]) -> None:
+    """One with attention, and one with experts."""
+    for number, mark in enumerate(["mixer.q_proj.weight", "mixer.gate.weight"]):
+        layer = next(name.removesuffix(mark) for name in tensors if name.endswith(mark))
+        for name in [name for name in tensors if name.startswith(layer)]:
+            tensors[f"mtp.layers.{number}.{name.removeprefix(layer)}"] = -tensors[name]
+    width = tensors["lm_head.weight"].shape[1]
+    tensors["mtp.layers.0.eh_proj.weight"] = torch.arange(2.0 * width * width).reshape(width, -1).cos()
+    for number, name in enumerate(["0.enorm", "0.hnorm", "1.final_layernorm"]):
+        tensors[f"mtp.layers.{name}.weight"] = torch.full((width,), number + 1.0)
+
+
+@edit_tensors
 def name_as_mamba_ssm(tensors: dict[str, torch.Tensor]) -> None:
     tensors["backbone.embedding.weight"] = tensors.pop("backbone.embeddings.weight")
 
@@ -219,6 +232,7 @@ TABLE = {
     "mamba": Architecture("mamba", {"conv_kernel": 3}, **PURE),
     "mamba-original": variant("mamba", {"state_size": 8}, **ORIGINAL),
     "falcon-mamba": Architecture("falcon_mamba", FALCON_MAMBA, **PURE),
+    "falcon-mamba-epsilon": variant("falcon_mamba", UNTIED | {"mixer_rms_eps": 0.3}, sizes=NO_ATTENTION),
     "mamba2": Architecture(
         "mamba2", MAMBA2, sizes=NO_ATTENTION, wide={"hidden_size": 256, "num_heads": 32, "n_groups": 1}
     ),
@@ -251,7 +265,7 @@ TABLE = {
         "nemotron_h",
         NEMOTRON_EXPERTS | {"n_group": 3, "topk_group": 2},
         respell=respell_nemotron,
-        edit=add_next_token_layer,
+        edit=add_nemotrons_next_token_layers,
     ),
     "nemotron-h-moe-latent": variant(
         "nemotron_h", NEMOTRON_EXPERTS | {"moe_latent_size": 32}, save_options=FUSED
@@ -274,6 +288,11 @@ TABLE = {
         respell=respell_qwen3_next,
         spellings=["v4"],
         save_options=FUSED,
+    ),
+    "qwen3-next-uneven": variant(
+        "qwen3_next",
+        DELTA_NET | QWEN_EXPERTS | {"layer_types": ["full_attention", "linear_attention"] * 2},
+        tolerance=DELTA,
     ),
     "qwen3-5": Architecture(
         "qwen3_5_text",
@@ -344,7 +363,6 @@ def shapes(folder: Path) -> dict[str, torch.Size]:
         ("qwen3-next", {"mlp_only_layers": [0]}, "mlp_only_layers"),
         ("qwen3-next", {"norm_topk_prob": False}, "norm_topk_prob"),
         ("qwen3-5", {"linear_value_head_dim": 8}, "keys and values of one size"),
-        ("qwen3-5", {"layer_types": ["linear_attention"] + ["full_attention"] * 3}, "fixed interval"),
         ("qwen3-5", {"layer_types": ["linear_attention"] * 4}, "only one kind"),
         ("kimi-linear", {"q_lora_rank": 20}, "q_lora_rank"),
     ],
@@ -358,18 +376,19 @@ def test_what_llama_cpp_would_get_wrong_is_refused(
     assert words in refusal(folder, tmp_path / "model.gguf")
 
 
-@pytest.mark.parametrize(
-    ("name", "settings", "words"),
-    [
-        ("mamba2", {"time_step_limit": [0.0, 0.5]}, "time_step_limit"),
-        ("falcon-mamba", {"layer_norm_epsilon": 1e-5}, "differ slightly"),
-        ("falcon-mamba", {}, "biases of zero"),
-        ("qwen3-next", {}, "mtp."),
-    ],
-)
-def test_what_changes_is_reported(name: str, settings: Settings, words: str, tmp_path: Path) -> None:
-    TABLE[name].save(tmp_path / "model", settings)
-    assert words in tensorferry("convert", tmp_path / "model", tmp_path / "model.gguf", "--json")
+def test_only_a_real_limit_on_the_time_step_is_inexact(tmp_path: Path) -> None:
+    folder = tmp_path / "model"
+    TABLE["mamba2"].save(folder, {"time_step_limit": [0.0, 0.5]})
+    assert "time_step_limit" in flaw(folder, tmp_path / "limited.gguf")
+    write_json(
+        folder / "config.json", read_json(folder / "config.json") | {"time_step_limit": [0.0, float("inf")]}
+    )
+    assert "time_step_limit" not in tensorferry("convert", folder, tmp_path / "model.gguf", "--json")
+
+
+def test_added_biases_are_reported(tmp_path: Path) -> None:
+    TABLE["falcon-mamba"].save(tmp_path / "model")
+    assert "biases of zero" in tensorferry("convert", tmp_path / "model", tmp_path / "model.gguf", "--json")
 
 
 def test_way_back_refuses_rotation_that_bamba_lacks(tmp_path: Path) -> None:

@@ -215,7 +215,9 @@ def test_a_published_model_has_every_tensor_that_the_onnx_package_finds(
     assert all(ours[name] == expected[name] for name in ours.keys() & expected.keys())
     new, old = ours.keys() - expected.keys(), expected.keys() - ours.keys()
     assert len(new) == len(old) == recovered
-    as_stored = {described(output[name].T.contiguous() if output[name].ndim == 2 else output[name]) for name in new}
+    as_stored = {
+        described(output[name].T.contiguous() if output[name].ndim == 2 else output[name]) for name in new
+    }
     assert as_stored == {expected[name] for name in old}
 
     report = inspect(source)

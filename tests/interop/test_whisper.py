@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import re
+import shutil
 import struct
 import sys
 from pathlib import Path
@@ -14,8 +15,9 @@ import pytest
 import tiny
 import torch
 import transformers
+from architectures import flaw, refusal
 from harness import convert, read_json, run, tensorferry, write_json
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 PROGRAMS = Path(sys.prefix).parent / "whisper" / "bin"
 SENTENCE = "the children walked to the river and came back in the evening"
@@ -147,3 +149,41 @@ def test_each_kind_of_model_runs(vocab_size, mels, decoder_layers, speech, tmp_p
     assert file.tokens[-1] == b"<|endoftext|>"
     # The words are noise, but it fails if a tensor is missing or has another shape or type.
     assert transcribe(out, speech)
+
+
+@pytest.fixture(scope="module")
+def small_model(tmp_path_factory):
+    settings = {"d_model": 64, "encoder_layers": 1, "decoder_layers": 1}
+    for tower in "encoder", "decoder":
+        settings |= {f"{tower}_attention_heads": 1, f"{tower}_ffn_dim": 256}
+    folder = tiny.save("WhisperForConditionalGeneration", settings, tmp_path_factory.mktemp("whisper"))
+    shutil.copy(download("tiny") / "vocab.json", folder)
+    return folder
+
+
+def test_whisper_cpps_name_for_a_file_is_enough(small_model, tmp_path):
+    named = convert(small_model, tmp_path / "ggml-tiny.bin")
+    assert named.read_bytes() == to_ggml(small_model, tmp_path / "out.bin").read_bytes()
+
+
+def test_f32_is_refused_since_whisper_cpp_aborts_on_it(small_model, speech, tmp_path):
+    file = tmp_path / "ggml-f32.bin"
+    assert "aborts" in flaw(small_model, file, "--dtype", "f32")
+    with pytest.raises(AssertionError, match="GGML_ASSERT"):
+        transcribe(file, speech)
+
+
+@pytest.mark.parametrize("option", [("--tensor-type", "*.mlp.0.weight=q8_0"), ("--target-size", "6MB")])
+def test_a_mix_of_types_is_refused(option, small_model, tmp_path):
+    assert option[0] in refusal(small_model, tmp_path / "ggml-mixed.bin", *option)
+
+
+def test_a_head_must_be_a_copy_of_the_embeddings(small_model, tmp_path):
+    folder = shutil.copytree(small_model, tmp_path / "model")
+    tensors = load_file(small_model / "model.safetensors")
+    head = tensors["model.decoder.embed_tokens.weight"].clone()
+    save_file(tensors | {"proj_out.weight": head}, folder / "model.safetensors")
+    convert(folder, tmp_path / "ggml-copy.bin")
+    head[-1, -1] += 1
+    save_file(tensors | {"proj_out.weight": head}, folder / "model.safetensors")
+    assert "head of its own" in refusal(folder, tmp_path / "ggml-trained.bin")

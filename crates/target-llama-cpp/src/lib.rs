@@ -9,6 +9,7 @@
 //! | `quantise` | Each tensor's type: llama-quantize's mixes, importance matrices and target sizes |
 //! | `codes` | Keeping the codes of a model that was published in NVFP4, MXFP4 or FP8 |
 //! | `describe` | The metadata and the file name that depend on those types |
+//! | `programs` | Running llama.cpp, to calibrate and to measure |
 //! | `adapter` | LoRAs that llama.cpp applies as it runs |
 
 #![forbid(unsafe_code)]
@@ -18,6 +19,7 @@ mod builtins;
 mod codes;
 mod describe;
 mod key_types;
+pub mod programs;
 mod quantise;
 mod recipes;
 
@@ -28,6 +30,7 @@ use tensorferry_store::{Error, Model, Result, TensorStore, Value};
 use tensorferry_target::{KeyTypes, Remap, Request, SizeOf, Target};
 
 pub use self::builtins::builtins;
+pub use self::builtins::card::restate;
 pub use self::quantise::estimates;
 
 const ARCHITECTURE: &str = "general.architecture";
@@ -74,7 +77,10 @@ impl Target for LlamaCpp {
     }
 
     fn is_implied_by(&self, request: &Request) -> bool {
-        request.has_several_dtypes || request.mmproj || request.target_size.is_some()
+        request.has_several_dtypes
+            || request.mmproj
+            || request.target_size.is_some()
+            || request.types_from.is_some()
     }
 
     fn check(&self, request: &Request) -> Result<()> {

@@ -30,7 +30,7 @@ use tensorferry_store::{DType, Error, Folder, Notice, Result, Tensor, TensorMap,
 
 pub use self::codes::Codes;
 use self::parts::Parts;
-pub use self::requantise::requantize;
+pub use self::requantise::keeping_scheme;
 use self::settings::Settings;
 use tensorferry_store::Model;
 

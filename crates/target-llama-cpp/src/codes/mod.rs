@@ -17,7 +17,10 @@ use crate::is_for_llama_cpp;
 
 /// Whether the request leaves the types to the model.
 pub(crate) fn are_wanted(request: &Request) -> bool {
-    request.dtype.is_none() && request.target_size.is_none() && request.format == "gguf"
+    request.dtype.is_none()
+        && request.target_size.is_none()
+        && request.types_from.is_none()
+        && request.format == "gguf"
 }
 
 /// One output, as it was published.

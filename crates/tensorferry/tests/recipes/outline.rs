@@ -29,6 +29,8 @@ pub(crate) struct Outline {
     /// Words of the error, if the reverse conversion is refused.
     pub(crate) refused: Option<String>,
     pub(crate) mmproj: bool,
+    /// Whether it converts only with `allow_inexact`.
+    pub(crate) inexact: bool,
 }
 
 impl Outline {

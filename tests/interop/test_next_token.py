@@ -1,0 +1,45 @@
+"""The layers that predict a further token. transformers has none, so llama.cpp's converter is the reference."""
+
+from pathlib import Path
+
+import gguf
+import numpy as np
+import pytest
+import test_experts
+import test_hybrids
+from harness import convert, folder_tensors, llama_converter, read_json, write_json
+
+MODELS = {
+    "glm4-moe-lite": test_experts.NEXT_TOKEN["glm4-moe-lite-next-token"],
+    "nemotron-h-moe": test_hybrids.TABLE["nemotron-h-moe"],
+    "qwen3-next": test_hybrids.TABLE["qwen3-next"],
+}
+KEYS = ["block_count", "nextn_predict_layers"]
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_the_last_block_is_that_of_llama_cpps_converter(name: str, tmp_path: Path) -> None:
+    folder = tmp_path / "model"
+    MODELS[name].save(folder)
+    config = MODELS[name].spell(read_json(folder / "config.json"), "v4")
+    write_json(folder / "config.json", config | {"num_nextn_predict_layers": 1})
+    ours = gguf.GGUFReader(convert(folder, tmp_path / "ours.gguf"))
+    theirs = gguf.GGUFReader(llama_converter(folder, tmp_path / "theirs.gguf", "--outtype", "f32"))
+
+    architecture = theirs.fields["general.architecture"].contents()
+    by_layer = ["attention.head_count_kv", "feed_forward_length"] if name == "nemotron-h-moe" else []
+    for key in KEYS + by_layer:
+        assert (
+            ours.fields[f"{architecture}.{key}"].contents()
+            == theirs.fields[f"{architecture}.{key}"].contents()
+        )
+    last = f"blk.{theirs.fields[f'{architecture}.block_count'].contents() - 1}."
+    actual, expected = (
+        {x.name: x.data for x in file.tensors if x.name.startswith(last)} for file in (ours, theirs)
+    )
+    assert actual.keys() == expected.keys() and f"{last}nextn.eh_proj.weight" in actual
+    for tensor, values in expected.items():
+        assert np.array_equal(actual[tensor].squeeze(), values.squeeze()), tensor
+
+    back = folder_tensors(convert(tmp_path / "theirs.gguf", tmp_path / "back"))
+    assert back.keys() == folder_tensors(folder).keys()

@@ -13,5 +13,7 @@ SOURCE = LLAMA_CPP / "source"
 
 if __name__ == "__main__":
     sys.path[:0] = [str(SOURCE), str(SOURCE / "gguf-py")]
-    importlib.import_module("conversion.base").TextModel.get_vocab_base_pre = lambda *_: "qwen2"
+    model = importlib.import_module("conversion.base").TextModel
+    model.get_vocab_base_pre = lambda *_: "qwen2"
+    model._set_vocab_glm = model._set_vocab_gpt2  # That one looks for GLM's own special tokens.
     runpy.run_path(str(SOURCE / "convert_hf_to_gguf.py"), run_name="__main__")

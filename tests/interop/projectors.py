@@ -45,7 +45,7 @@ def language_model(width: int) -> Path:
 def llama_embeddings(
     files: list[Path], medium: Medium, width: int, own_bounds: bool = False
 ) -> list[NDArray[np.float32]]:
-    """What each projector makes of the medium. A picture keeps its size, unless the file's `own_bounds` hold."""
+    """What each projector makes of the medium, which is resized only by the file's `own_bounds`."""
     question, answer = files[0].with_suffix(".npy"), files[0].with_suffix(".npz")
     np.save(question, medium)
     run(

@@ -40,10 +40,8 @@ ROUNDED = 0.1
 
 def tensors_of(file: Path) -> dict[str, tuple[str, bytes]]:
     """The gguf package on PyPI is older than f8_e4m3, so this is read with llama.cpp's own."""
-    script = (
-        "import gguf, sys\n"
-        "for x in gguf.GGUFReader(sys.argv[1]).tensors: print(x.name, x.tensor_type.name, x.data.tobytes().hex())"
-    )
+    script = """import gguf, sys
+for x in gguf.GGUFReader(sys.argv[1]).tensors: print(x.name, x.tensor_type.name, x.data.tobytes().hex())"""
     lines = run(sys.executable, "-c", script, file, env={"PYTHONPATH": str(LLAMA_CPP / "source/gguf-py")})
     return {name: (kind, bytes.fromhex(data)) for name, kind, data in map(str.split, lines.splitlines())}
 

@@ -165,7 +165,7 @@ ERNIE = mixture(
 EXAONE = mixture("exaone_moe", NARROW | WINDOW | {"num_experts": 6})
 GLM4 = mixture("glm4_moe", ROUTED | {"head_dim": 32, "attention_bias": True})
 GLM4_LITE = latent("glm4_moe_lite", {})
-GLM5 = latent("glm_moe_dsa", {"first_k_dense_replace": 1, "index_head_dim": 32, "index_n_heads": 3})
+GLM5 = latent("glm_moe_dsa", {"first_k_dense_replace": 1, "index_head_dim": 64, "index_n_heads": 3})
 GPT_OSS = Architecture(
     "gpt_oss",
     THREE | WINDOW | rope("yarn", factor=4.0, original_max_position_embeddings=32) | {"num_local_experts": 5},

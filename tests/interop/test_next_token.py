@@ -1,4 +1,4 @@
-"""The layers that predict a further token. transformers has none, so llama.cpp's converter is the reference."""
+"""The layers that predict a further token, against llama.cpp's converter, since transformers has none."""
 
 from pathlib import Path
 
@@ -20,7 +20,8 @@ KEYS = ["block_count", "nextn_predict_layers"]
 @pytest.mark.parametrize("name", MODELS)
 def test_the_last_block_is_that_of_llama_cpps_converter(name: str, tmp_path: Path) -> None:
     folder = tmp_path / "model"
-    MODELS[name].save(folder)
+    # The converter assumes this size.
+    MODELS[name].save(folder, {"mamba_head_dim": 64} if name == "nemotron-h-moe" else {})
     config = MODELS[name].spell(read_json(folder / "config.json"), "v4")
     write_json(folder / "config.json", config | {"num_nextn_predict_layers": 1})
     ours = gguf.GGUFReader(convert(folder, tmp_path / "ours.gguf"))

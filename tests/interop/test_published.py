@@ -14,7 +14,6 @@ from architectures import Architecture, Settings, flaw, refusal
 from harness import convert, folder_tensors, gguf_tensors, read_json, tensorferry, write_json
 from projectors import rewrite_tensors
 from test_dense import COHERE
-from tokenizers import Tokenizer
 
 LLAMA = Architecture("llama")
 
@@ -103,10 +102,7 @@ def test_suppressed_tokens_go_both_ways(tmp_path: Path) -> None:
 def test_a_token_without_a_row_matters_only_if_chats_have_it(tmp_path: Path) -> None:
     folder = tmp_path / "model"
     test_gemma.EARLIER["gemma3"].save(folder)
-    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-    fillers = [f"<filler{index}>" for index in range(tokenizer.get_vocab_size(), vocabularies.ROWS)]
-    tokenizer.add_special_tokens([*fillers, "<image_soft_token>"])
-    tokenizer.save(str(folder / "tokenizer.json"))
+    write_json(folder / "added_tokens.json", {"<image_soft_token>": vocabularies.ROWS})
     report = json.loads(tensorferry("convert", folder, tmp_path / "model.gguf", "--json"))
     assert {notice["code"]: notice["kind"] for notice in report["notices"]}["tokens-left-out"] == "note"
     (folder / "chat_template.jinja").write_text("<image_soft_token>{{ messages }}")

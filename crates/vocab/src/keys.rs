@@ -15,6 +15,8 @@ pub(crate) const BOS: &str = "tokenizer.ggml.bos_token_id";
 pub(crate) const EOS: &str = "tokenizer.ggml.eos_token_id";
 pub(crate) const END_OF_TURN: &str = "tokenizer.ggml.eot_token_id";
 pub(crate) const END_OF_MESSAGE: &str = "tokenizer.ggml.eom_token_id";
+/// Meant for the padding of an infill. All that llama.cpp does with it is to stop there.
+pub(crate) const SPARE_STOP: &str = "tokenizer.ggml.fim_pad_token_id";
 /// Every stop token. llama.cpp does not read it; the key is Ollama's.
 pub(crate) const STOPS: &str = "tokenizer.ggml.eos_token_ids";
 pub(crate) const UNKNOWN: &str = "tokenizer.ggml.unknown_token_id";

@@ -13,14 +13,13 @@ const SCALED: &str = "attn_q attn_k attn_v attn_qkv attn_gate attn_output ffn_ga
     ffn_gate_up_exps ssm_in ssm_out ssm_alpha ssm_beta nextn.eh_proj nextn.shared_head_head";
 
 /// Architectures whose graphs ignore a scale that has been loaded, and the modules where they do.
-const IGNORED: [(&str, &str); 8] = [
+const IGNORED: [(&str, &str); 7] = [
     ("deepseek2 deepseek2-ocr mistral4 mistral-large4 plm", "output attn_q"),
-    ("deepseek32 deepseek41 dots3note glm-dsa xing4_0", "output"),
-    ("deepseek4", "output nextn.shared_head_head"),
+    ("deepseek32 deepseek4 deepseek41 dots3note glm-dsa xing4_0", "output"),
     ("hy_v4", "output attn_gate"),
     ("graniteswitch", "attn_qkv"),
     ("kimi-linear glm5-next", "output attn_q attn_k attn_v attn_qkv attn_output ssm_beta"),
-    ("bailingmoe3", "output attn_q attn_k attn_v attn_gate attn_output ssm_beta nextn.eh_proj"),
+    ("bailingmoe3", "output attn_q attn_k attn_v attn_gate attn_output ssm_beta"),
     (
         "kimi-k3 kimi-k31",
         "output attn_q attn_k attn_v attn_gate attn_output ssm_beta ffn_gate ffn_up ffn_down \
@@ -55,7 +54,23 @@ fn kind(module: &str) -> Option<&str> {
 pub(super) fn is_applied(model: &Model, module: &str) -> bool {
     let Some(kind) = kind(module) else { return false };
     let own = architecture(model);
-    !IGNORED.iter().any(|(architectures, kinds)| lists(architectures, own) && lists(kinds, kind))
+    !is_for_next_token(model, module)
+        && !IGNORED
+            .iter()
+            .any(|(architectures, kinds)| lists(architectures, own) && lists(kinds, kind))
+}
+
+/// llama.cpp usually skips the blocks that predict further tokens, and then takes their scales for
+/// stray tensors and loads nothing.
+fn is_for_next_token(model: &Model, module: &str) -> bool {
+    let count = |key: &str| {
+        let value = model.metadata().get(&format!("{}.{key}", architecture(model)));
+        value.and_then(Value::as_integer::<u32>).unwrap_or(0)
+    };
+    let block = module.split('.').nth(1).and_then(|number| number.parse::<u32>().ok());
+    block.is_some_and(|block| {
+        block >= count("block_count").saturating_sub(count("nextn_predict_layers"))
+    })
 }
 
 /// The model with its scales multiplied into their weights, as other runtimes have them.

@@ -1,6 +1,6 @@
 //! The tokens at which generation stops.
 //!
-//! A model's configs can list any number. llama.cpp stops at the EOS, at the tokens of two more
+//! A model's configs can list any number. llama.cpp stops at the EOS, at the tokens of three more
 //! keys, and at some that it knows by their text. The whole list is kept too, for reverse conversion.
 
 use std::collections::HashSet;
@@ -43,7 +43,11 @@ impl Reader<'_> {
         if let Some(id) = rest.next() {
             self.metadata.insert(keys::END_OF_MESSAGE, id as u32);
         }
-        let lost: Vec<usize> = rest.filter(|id| !known.contains(id)).collect();
+        let mut unknown = rest.filter(|id| !known.contains(id));
+        if let Some(id) = unknown.next() {
+            self.metadata.insert(keys::SPARE_STOP, id as u32);
+        }
+        let lost: Vec<usize> = unknown.collect();
         if !lost.is_empty() {
             let names = self.names(&lost);
             let cause = format!(

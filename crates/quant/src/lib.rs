@@ -26,7 +26,7 @@
 //! ```
 //!
 //! Decoding gives the bits that the `gguf` Python package gives. A cast to a `Q` type gives those
-//! of llama-quantize b9222 on x86-64 without an importance matrix. The `IQ` types, and encoding
+//! of llama-quantize 1.0.0 on x86-64 without an importance matrix. The `IQ` types, and encoding
 //! with an importance matrix, which [`encode_weighted`] does, have searches of their own. The
 //! widest vector instructions that the processor has are chosen at run time, and all give the same
 //! bytes.

@@ -78,13 +78,21 @@ def tokenizer_files(vocabulary: vocabularies.Vocabulary) -> Path:
     return folder
 
 
-def refusal(source: Path, target: Path) -> str:
+def refusal(source: Path, target: Path, *options: str) -> str:
     """The message of a conversion that must fail, and write nothing."""
     output = str(target) if target.suffix else f"{target}/"
-    command = [os.environ["TENSORFERRY"], "convert", str(source), output]
+    command = [os.environ["TENSORFERRY"], "convert", str(source), output, *options]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     assert done.returncode == 2 and not target.exists(), done.stderr
     return done.stderr
+
+
+def flaw(source: Path, target: Path, *options: str, flag: str = "--allow-inexact") -> str:
+    """The message of a conversion that must be refused, and then go through with the flag that it names."""
+    message = refusal(source, target, *options)
+    assert flag in message, message
+    convert(source, target, *options, flag)
+    return message
 
 
 @dataclass
@@ -118,6 +126,12 @@ class Architecture:
     offline: bool = True
     # `cargo test` converts the entry's projector. `check` is for language models only.
     mmproj: bool = False
+    # Whether llama.cpp computes the family otherwise, so that it converts only with --allow-inexact.
+    inexact: bool = False
+
+    @property
+    def options(self) -> list[str]:
+        return ["--allow-inexact"] if self.inexact else []
 
     def all_settings(self, extra: Settings) -> Settings:
         if "text_config" in self.settings:
@@ -156,7 +170,7 @@ class Architecture:
         checked = set()
         for spelling in self.spellings:
             write_json(folder / "config.json", self.spell(config, spelling))
-            file = convert(folder, scratch / f"{spelling}.gguf")
+            file = convert(folder, scratch / f"{spelling}.gguf", *self.options)
             # Most spellings give the same file.
             if (content := file.read_bytes()) in checked:
                 continue
@@ -183,7 +197,7 @@ class Architecture:
         """At q4_k_m, llama.cpp computes roughly what transformers does."""
         tokens = tiny.token_ids(self.length)
         expected = self.outputs.of_transformers(self.save(scratch / "wide", self.wide), tokens)
-        file = convert(scratch / "wide", scratch / "wide.gguf", "--dtype", "q4_k_m")
+        file = convert(scratch / "wide", scratch / "wide.gguf", "--dtype", "q4_k_m", *self.options)
         types = {tensor.tensor_type.name for tensor in gguf.GGUFReader(file).tensors}
         assert "Q4_K" in types, f"no rows of 256, so only {types}"
         actual = self.outputs.of_llama_cpp(file, tokens)
@@ -212,6 +226,7 @@ class Architecture:
         tokenizer = read_json(folder / "tokenizer.json") if (folder / "tokenizer.json").exists() else {}
         tokens = [token["content"] for token in tokenizer.get("added_tokens", [])]
         rare = {"dtypes": dtypes, "tokens": tokens, "refused": self.refused, "mmproj": self.mmproj}
+        rare["inexact"] = self.inexact
         return {"config": config, "tensors": shapes, "files": files} | {k: v for k, v in rare.items() if v}
 
 

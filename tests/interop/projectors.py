@@ -42,11 +42,21 @@ def language_model(width: int) -> Path:
     return convert(folder, folder / "model.gguf")
 
 
-def llama_embeddings(files: list[Path], medium: Medium, width: int) -> list[NDArray[np.float32]]:
-    """What each projector makes of the medium."""
+def llama_embeddings(
+    files: list[Path], medium: Medium, width: int, own_bounds: bool = False
+) -> list[NDArray[np.float32]]:
+    """What each projector makes of the medium, which is resized only by the file's `own_bounds`."""
     question, answer = files[0].with_suffix(".npy"), files[0].with_suffix(".npz")
     np.save(question, medium)
-    run(sys.executable, HERE / "mtmd_worker.py", language_model(width), question, answer, *files)
+    run(
+        sys.executable,
+        HERE / "mtmd_worker.py",
+        language_model(width),
+        question,
+        answer,
+        *files,
+        env={"OWN_BOUNDS": "1"} if own_bounds else None,
+    )
     with np.load(answer) as arrays:
         return list(arrays.values())
 
@@ -74,8 +84,8 @@ class Projector:
     preprocessing: Settings
     medium: Medium
     features: Features = image_features
-    # Makes transformers compute what llama.cpp build 9222 does, where that is wrong.
-    like_build_9222: Callable[[Any], None] | None = None
+    # Makes transformers compute what llama.cpp does, where that is wrong.
+    like_llama_cpp: Callable[[Any], None] | None = None
     # How many rows llama.cpp adds at the end: a resized overview, or padding.
     extra_rows: int = 0
     call_options: Settings = field(default_factory=dict)

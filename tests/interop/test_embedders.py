@@ -8,7 +8,7 @@ import pytest
 import tiny
 import torch
 import vocabularies
-from architectures import EMBEDDINGS, SIZES, WIDE, Architecture, Outputs, Settings, quantised, refusal
+from architectures import EMBEDDINGS, SIZES, WIDE, Architecture, Outputs, Settings, flaw, quantised, refusal
 from harness import assert_identical, convert, llama_cpp, load_whole, read_json, relative_error, write_json
 from safetensors.torch import load_file, save_file
 from test_dense import FULL, SLIDING, TIED, UNTIED, rope, variant
@@ -179,6 +179,18 @@ EMBEDDERS = {
         outputs=Outputs(scores_in_llama_cpp, logits),
         spellings=["v5", "v4"],
     ),
+    "modernbert-silu": variant(
+        MODERNBERT,
+        {
+            "hidden_activation": "silu",
+            "classifier_activation": "silu",
+            "classifier_pooling": "cls",
+            "num_labels": 12,
+        },
+        class_name="ModernBertForSequenceClassification",
+        outputs=Outputs(scores_in_llama_cpp, logits),
+        spellings=["v5", "v4"],
+    ),
     "nomic-bert": NOMIC,
     "nomic-bert-masked": variant(
         NOMIC, {}, class_name="NomicBertForMaskedLM", save_options={"save_original_format": False}
@@ -250,10 +262,10 @@ def test_sentence_embedding(
     ("name", "settings", "words"),
     [
         ("eurobert", {"head_dim": 32}, "heads of 16 values"),
-        ("modernbert", {"hidden_activation": "silu"}, "the config has silu"),
+        ("modernbert", {"hidden_activation": "relu"}, "the config has relu"),
         ("modernbert", {"norm_bias": True}, "biases"),
         ("modernbert", {"layer_types": [FULL, SLIDING, FULL, FULL, SLIDING]}, "layer_types"),
-        ("modernbert-classifier", {"classifier_pooling": "cls"}, "classifier_pooling"),
+        ("modernbert-classifier", {"classifier_activation": "relu"}, "classifier_activation"),
         ("nomic-bert", {"hidden_act": "gelu"}, "SwiGLU"),
     ],
 )
@@ -275,3 +287,30 @@ def test_the_layout_of_sentence_transformers_6(tmp_path: Path) -> None:
     back = convert(convert(folder, tmp_path / "model.gguf"), tmp_path / "back")
     assert read_json(back / "1_Pooling/config.json")["pooling_mode_cls_token"]
     assert read_json(back / "sentence_bert_config.json")["max_seq_length"] == 70
+
+
+@pytest.mark.parametrize(
+    ("file", "settings", "words"),
+    [
+        ("1_Pooling/config.json", {"pooling_mode_max_tokens": True}, "kind of pooling"),
+        ("1_Pooling/config.json", {"include_prompt": False}, "prompt"),
+        ("sentence_bert_config.json", {"do_lower_case": True}, "do_lower_case"),
+    ],
+)
+def test_modules_that_llama_cpp_lacks_are_inexact(
+    file: str, settings: Settings, words: str, tmp_path: Path
+) -> None:
+    folder = tmp_path / "model"
+    EUROBERT.save(folder)
+    add_modules(folder, "mean_tokens", [])
+    write_json(folder / file, read_json(folder / file) | settings)
+    assert words in flaw(folder, tmp_path / "model.gguf")
+
+
+def test_an_uncased_bert_may_ask_for_lower_case_but_not_for_a_dense_layer(tmp_path: Path) -> None:
+    for name, dense_widths in ("plain", []), ("dense", [64]):
+        BERT.save(tmp_path / name)
+        add_modules(tmp_path / name, "mean_tokens", dense_widths)
+        write_json(tmp_path / name / "sentence_bert_config.json", {"do_lower_case": True})
+    convert(tmp_path / "plain", tmp_path / "plain.gguf")
+    assert "Dense layer" in flaw(tmp_path / "dense", tmp_path / "dense.gguf")

@@ -29,8 +29,8 @@ pub use adapter::{Adapter, adapter_alone, is_adapter, merge_adapter, merge_wrapp
 pub use average::{average, weighted_average};
 
 pub use quantised::{
-    Rounding, dequantize, dequantize_except_mxfp4, keeping_scheme, may_have_codes, quantisation,
-    quantisation_method, rounding, scheme_of_codes, unexplained_codes,
+    Codes, Rounding, dequantize, dequantize_keeping_codes, keeping_scheme, may_have_codes,
+    quantisation, quantisation_method, rounding, scheme_of_codes, unexplained_codes,
 };
 pub use shapes::restore_shapes;
 

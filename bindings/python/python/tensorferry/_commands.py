@@ -40,7 +40,9 @@ def save(tensors: Mapping[str, Any], path: Path, **options: Unpack[ConvertOption
             named.append((name, to_native(value)))
         except TypeError as error:
             raise TypeError(f"tensor `{name}`: {error}") from None
-    return _call("convert", ["tensors", _output(path)], with_force, ConvertOptions, _native.Model.from_tensors(named))
+    return _call(
+        "convert", ["tensors", _output(path)], with_force, ConvertOptions, _native.Model.from_tensors(named)
+    )
 
 
 def inspect(input: Path, **options: Unpack[InspectOptions]) -> Report:

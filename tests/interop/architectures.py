@@ -124,11 +124,13 @@ class Architecture:
             return self.settings | {"text_config": self.sizes | self.settings["text_config"] | extra}
         return self.sizes | self.settings | extra
 
+    def build(self, settings: Settings) -> Any:
+        return tiny.build(self.class_name or MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[self.model_type], settings)
+
     def save(self, folder: Path, extra: Settings | None = None) -> Any:
         """Writes the model and a tokenizer, and returns the model."""
-        class_name = self.class_name or MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[self.model_type]
         # Only eager attention has every feature, such as capped scores.
-        model = tiny.build(class_name, self.all_settings(extra or {}) | {"attn_implementation": "eager"})
+        model = self.build(self.all_settings(extra or {}) | {"attn_implementation": "eager"})
         if self.prepare:
             self.prepare(model)
         model.save_pretrained(folder, **self.save_options)
@@ -172,12 +174,16 @@ class Architecture:
             message = refusal(file, back)
             assert self.refused in message, message
             return
-        config = read_json(convert(file, back) / "config.json")
-        model_class = getattr(transformers, config["architectures"][0])
-        assert config["model_type"] == model_class.config_class.model_type
-        model = load_whole(model_class, back, attn_implementation="eager")
+        model = self.load(convert(file, back))
         error = relative_error(self.outputs.of_transformers(model, tokens).numpy(), expected)
         assert error < self.back_tolerance, f"{back.name} is off by {error:.1e}"
+
+    def load(self, back: Path) -> Any:
+        """The model that transformers makes of a folder that came back."""
+        config = read_json(back / "config.json")
+        model_class = getattr(transformers, config["architectures"][0])
+        assert config["model_type"] == model_class.config_class.model_type
+        return load_whole(model_class, back, attn_implementation="eager")
 
     def check_quantised(self, scratch: Path) -> None:
         """At q4_k_m, llama.cpp computes roughly what transformers does."""

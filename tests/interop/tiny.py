@@ -33,10 +33,13 @@ VISION_SIZES = {
 
 
 def build(class_name: str, settings: dict[str, Any]) -> Any:
+    model_class = getattr(transformers, class_name)
+    return randomise(model_class(model_class.config_class(**deepcopy(settings))).eval())
+
+
+def randomise(model: Any) -> Any:
     """transformers' own initial weights are so small, and its norms and biases so uniform, that a wrong
     permute or offset would hardly show. With these, every tensor matters to the output."""
-    model_class = getattr(transformers, class_name)
-    model = model_class(model_class.config_class(**deepcopy(settings))).eval()
     generator = torch.Generator().manual_seed(0)
     for name, parameter in model.named_parameters():
         noise = torch.randn(parameter.shape, generator=generator)

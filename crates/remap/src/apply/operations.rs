@@ -8,6 +8,7 @@ use std::collections::HashSet;
 use tensorferry_store::{DType, Error, Limit, Notice, Result, Tensor};
 
 use super::OutputTensor;
+use super::captures::Numbers;
 use super::matcher::Instance;
 use super::naming::Naming;
 use super::scope::Scope;
@@ -227,11 +228,15 @@ impl<'a> Pipeline<'a> {
         self.scope.inputs.limits.check(Limit::Tensors, count as u64)?;
         self.scope
             .count_memory(count.saturating_mul(size_of_bindings(bindings) + capture.len()))?;
+        let numbers = match self.naming.numbers(capture, bindings, self.scope)? {
+            Numbers::Listed(listed) if listed.len() == count => listed.to_vec(),
+            _ => (0..count).collect(),
+        };
         let mut parts = Vec::new();
-        for index in 0..count {
+        for (index, number) in numbers.into_iter().enumerate() {
             parts.push(Part {
                 slot: &self.naming.to[0],
-                bindings: bindings.with(capture.to_owned(), index.to_string()),
+                bindings: bindings.with(capture.to_owned(), number.to_string()),
                 tensor: tensor.slice(0, index..index + 1)?.reshape(&tensor.shape()[1..])?,
                 words: vec!["unstack".to_owned()],
             });

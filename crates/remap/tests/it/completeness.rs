@@ -162,6 +162,13 @@ fn what_was_to_be_joined_with_a_missing_or_misshapen_tensor_is_named() {
 }
 
 #[test]
+fn unstacking_takes_its_numbers_from_a_range_that_lists_them() {
+    let body = "[ranges]\ne = [4, 7]\n[tensors]\na = { to = 'a.{e}', unstack = 'e' }";
+    let output = run(body, &model(&[("a", &[2, 3])])).unwrap();
+    assert_eq!(names(&output), ["a.4", "a.7"]);
+}
+
+#[test]
 fn unstacking_nothing_does_not_lose_the_tensor() {
     let error = run("[tensors]\na = { to = 'a.{e}', unstack = 'e' }", &model(&[("a", &[0, 2])]))
         .unwrap_err();

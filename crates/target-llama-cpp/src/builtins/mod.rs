@@ -1,7 +1,7 @@
 //! The standard built-ins: what the built-in recipes need and cannot say as data.
 
 mod card;
-
+mod indexes;
 mod layers;
 mod mxfp4;
 mod native_tokenizer;
@@ -37,6 +37,7 @@ pub fn builtins() -> Builtins {
         .with_function("sliding-layers", layers::sliding)
         .with_function("per-layer-config", layers::per_layer)
         .with_function("stop-tokens", stop_tokens::stop_tokens)
+        .with_operation("indexes", indexes::narrow)
         .with_operation("mxfp4", mxfp4::repack);
     let dtypes = ENCODABLE.iter().copied().filter(|&dtype| !needs_imatrix(dtype));
     tokenizer::with_tokenizers(functions).with_dtypes(dtypes).with_quantiser(quantise)

@@ -90,6 +90,10 @@ fn seeded(seed: u32, dtype: DType, shape: &[usize]) -> Tensor {
         let bytes: Vec<u8> = (0..count).map(|index| 112 + next(index) % 16).collect();
         return Tensor::from_vec(bytes, shape).unwrap();
     }
+    if dtype == DType::I64 {
+        let indexes: Vec<i64> = (0..count).map(|index| next(index).into()).collect();
+        return Tensor::from_vec(indexes, shape).unwrap();
+    }
     let floats: Vec<f32> = (0..count).map(|index| f32::from(next(index)) / 128.0 - 0.99).collect();
     Tensor::from_vec(floats, shape).unwrap().cast(dtype).unwrap()
 }

@@ -42,11 +42,21 @@ def language_model(width: int) -> Path:
     return convert(folder, folder / "model.gguf")
 
 
-def llama_embeddings(files: list[Path], medium: Medium, width: int) -> list[NDArray[np.float32]]:
-    """What each projector makes of the medium."""
+def llama_embeddings(
+    files: list[Path], medium: Medium, width: int, own_bounds: bool = False
+) -> list[NDArray[np.float32]]:
+    """What each projector makes of the medium. A picture keeps its size, unless the file's `own_bounds` hold."""
     question, answer = files[0].with_suffix(".npy"), files[0].with_suffix(".npz")
     np.save(question, medium)
-    run(sys.executable, HERE / "mtmd_worker.py", language_model(width), question, answer, *files)
+    run(
+        sys.executable,
+        HERE / "mtmd_worker.py",
+        language_model(width),
+        question,
+        answer,
+        *files,
+        env={"OWN_BOUNDS": "1"} if own_bounds else None,
+    )
     with np.load(answer) as arrays:
         return list(arrays.values())
 

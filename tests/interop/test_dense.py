@@ -98,6 +98,7 @@ MINISTRAL_ROPE = rope(
     mscale_all_dim=0.7,
     llama_4_scaling_beta=0.3,
 )
+MSCALES = rope("yarn", factor=4.0, original_max_position_embeddings=32, mscale=0.6, mscale_all_dim=1.4)
 OLMO3_ROPE = {FULL: YARN["rope_parameters"], SLIDING: rope()["rope_parameters"]}
 GRANITE_SCALES = {
     "embedding_multiplier": 3.0,
@@ -136,11 +137,13 @@ DENSE = {
     "apertus": APERTUS,
     "apertus-tied": variant(APERTUS, TIED | rope() | {"attention_bias": True}),
     "arcee": Architecture("arcee", YARN | {"head_dim": 32}),
+    "arcee-mscale": Architecture("arcee", MSCALES, wide=None, offline=False),
     "bloom": BLOOM,
     "cohere": COHERE,
     "cohere-plus": variant(COHERE, DEEP | {"use_qk_norm": True}, offline=False),
     "cohere2": COHERE2,
     "cohere2-thirds": variant(COHERE2, {"layer_types": [SLIDING, SLIDING, FULL, SLIDING, SLIDING]}),
+    "cohere2-uneven": variant(COHERE2, {"layer_types": [SLIDING, FULL, FULL, SLIDING, FULL]}),
     "ernie4-5": Architecture("ernie4_5", vocabulary=vocabularies.llama2),
     "exaone4": EXAONE4,
     "exaone4-32b": Architecture("exaone4", LLAMA3 | DEEP | {"sliding_window": 8}, wide=None, offline=False),
@@ -170,6 +173,12 @@ DENSE = {
         "hunyuan_v1_dense", rope("dynamic", alpha=50.0, factor=1.0) | {"head_dim": 32}
     ),
     "jais2": Architecture("jais2", UNGROUPED),
+    "ministral3-mscale": Architecture(
+        "ministral3",
+        MINISTRAL_ROPE | {"rope_parameters": MINISTRAL_ROPE["rope_parameters"] | {"mscale": 1.6}},
+        wide=None,
+        offline=False,
+    ),
     "ministral3": Architecture("ministral3"),
     "ministral3-vision": wrapped(
         "Mistral3ForConditionalGeneration",
@@ -220,7 +229,7 @@ def test_quantised(name: str, tmp_path: Path) -> None:
         ("bloom", {"apply_residual_connection_post_layernorm": True}, "residual"),
         ("cohere", UNTIED, "a head of its own"),
         ("cohere", {"use_qk_norm": True}, "64 layers"),
-        ("cohere2", {"layer_types": [SLIDING, FULL, FULL, SLIDING, FULL]}, "evenly spaced"),
+        ("cohere2", {"layer_types": [SLIDING, "chunked_attention", FULL, SLIDING, FULL]}, "sliding or full"),
         ("exaone4", {"sliding_window": 8, "layer_types": [SLIDING, FULL]}, "64 layers"),
         ("falcon", {"alibi": True}, "only a Falcon with rope"),
         ("jais2", {"num_key_value_heads": 2}, "as many heads"),

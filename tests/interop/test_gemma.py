@@ -109,7 +109,12 @@ EXPERTS = {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 3, "moe_
 GEMMA4_MOE = replace(GEMMA4, settings=GEMMA4_SIZES | EXPERTS, wide=WIDE | {"moe_intermediate_size": 256})
 TOWER = VISION_SIZES | {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 8}
 
+HEADS = {"head_dim": 32, "query_pre_attn_scalar": 32, "sliding_window": 8}
+UNEVEN = HEADS | {"num_hidden_layers": 4, "layer_types": [FULL, SLIDING, SLIDING, FULL]}
+
 GEMMAS = {
+    "gemma2-uneven": gemma("gemma2", UNEVEN, wide=None),
+    "gemma3-uneven": gemma("gemma3_text", UNEVEN, wide=None),
     "gemma3n": GEMMA3N,
     "gemma3n-shared": GEMMA3N_SHARED,
     "gemma3n-published": replace(GEMMA3N_SHARED, edit=as_published_3n),
@@ -130,7 +135,6 @@ GEMMAS = {
         replace(GEMMA4, model_type="gemma4_unified_text", class_name="Gemma4UnifiedForCausalLM"), {}
     ),
 }
-HEADS = {"head_dim": 32, "query_pre_attn_scalar": 32, "sliding_window": 8}
 EARLIER = {
     "gemma": gemma("gemma", {"head_dim": 32}),
     "gemma2": gemma("gemma2", HEADS),

@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 from copy import deepcopy
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -13,7 +14,7 @@ import pytest
 import torch
 import transformers
 import vocabularies
-from architectures import SCRATCH, Architecture, tokenizer_files
+from architectures import SCRATCH, Architecture, flaw, tokenizer_files
 from harness import convert, download, gguf_tensors, read_json, relative_error, write_json
 from projectors import COLOURS, Projector, image_features, llama_embeddings, picture, rewrite_tensors, sound
 from tokenizers import Tokenizer
@@ -85,7 +86,7 @@ def gemma4_audio_features(model, inputs):
 
 
 def prepare_gemma4(model):
-    """Bounds that do clip. Build 9222 clips in place, so layers that share an input must share its bounds."""
+    """Bounds that do clip. llama.cpp clips in place, so layers that share an input must share its bounds."""
     generator = torch.Generator().manual_seed(0)
     for name, buffer in model.named_buffers():
         noise = torch.rand(buffer.shape, generator=generator)
@@ -396,7 +397,7 @@ def test_embeddings(name, tmp_path):
     exact, half, *rounded = family.actual(files, expected.shape[1])
     if family.like_llama_cpp:
         assert relative_error(exact, expected) > 10 * TOLERANCE, "llama.cpp is right, so the warning can go"
-        assert "warning: llama.cpp build 9222" in attempt(narrow).stderr
+        assert "warning: llama.cpp 1.0.0" in attempt(narrow).stderr
         model = deepcopy(model)
         family.like_llama_cpp(model)
         expected = family.expected(model)
@@ -461,10 +462,9 @@ def test_refuses_what_llama_cpp_would_compute_wrongly(name, path, value, words, 
         ("qwen2-audio", "hop_length", 200, 2, "hop_length of 160"),
         ("gemma4-audio", "per_bin_mean", [1.0] * 128, 2, "per_bin_mean"),
         ("gemma3", "image_std", [0.5, 0.0, 0.5], 2, "other than 0"),
-        ("gemma3", "image_mean", None, 0, "warning: the preprocessor's image_mean"),
-        ("gemma3", "do_pan_and_scan", True, 0, "do_pan_and_scan"),
-        ("smolvlm", "do_image_splitting", False, 0, "tiles of 48 pixels"),
-        ("qwen2-vl", "max_pixels", 25600, 0, "--image-max-tokens 100"),
+        ("gemma3", "do_pan_and_scan", True, 2, "do_pan_and_scan"),
+        ("smolvlm", "do_image_splitting", False, 2, "tiles of 48 pixels"),
+        ("glm4v", "max_pixels", 51200, 0, "--image-max-tokens 100"),
     ],
 )
 def test_says_where_llama_cpp_preprocesses_otherwise(name, path, value, status, words, tmp_path):
@@ -472,6 +472,34 @@ def test_says_where_llama_cpp_preprocesses_otherwise(name, path, value, status, 
     change(folder / "preprocessor_config.json", path, value)
     done = attempt(folder)
     assert done.returncode == status and words in done.stderr, done.stderr
+
+
+def test_colours_are_not_guessed(tmp_path):
+    folder = copy_of("gemma3", tmp_path)
+    (folder / "preprocessor_config.json").unlink()
+    assert "image_mean" in flaw(folder, tmp_path / "mmproj.gguf", "--mmproj")
+
+
+@pytest.mark.parametrize(
+    ("name", "size"),
+    [
+        ("qwen2-vl", {"shortest_edge": 256, "longest_edge": 2048}),
+        ("qwen3-5", {"shortest_edge": 16384, "longest_edge": 65536}),
+        ("mistral3", {"longest_edge": 48}),
+    ],
+)
+def test_a_picture_gets_as_many_tokens_as_the_preprocessor_gives_it(name, size, tmp_path):
+    family = replace(
+        FAMILIES[name], preprocessing=FAMILIES[name].preprocessing | {"do_resize": True, "size": size}
+    )
+    if name == "mistral3":
+        family.call_options = {"patch_size": {"height": 16, "width": 16}}  # As its processor does.
+    model = family.save(tmp_path / "model")
+    expected = family.expected(model)
+    assert len(expected) != len(FAMILIES[name].expected(model))
+    file = project(tmp_path / "model", tmp_path / "mmproj.gguf")
+    (actual,) = llama_embeddings([file], family.medium, expected.shape[1], own_bounds=True)
+    assert actual.shape == expected.shape
 
 
 def test_adapter_is_merged(tmp_path):

@@ -169,7 +169,9 @@ def test_the_manuals_python_runs(released: bool) -> None:
     text = "".join((REPOSITORY / name).read_text() for name in names)
     if released:
         release = (REPOSITORY / "tests/release").read_text().strip()
-        text = subprocess.check_output(["git", "show", *(f"{release}:{name}" for name in names)], cwd=REPOSITORY, text=True)
+        text = subprocess.check_output(
+            ["git", "show", *(f"{release}:{name}" for name in names)], cwd=REPOSITORY, text=True
+        )
     blocks = re.findall(r"```python\n(.*?)```", text, re.S)
     assert blocks
     for block in blocks:
@@ -179,14 +181,19 @@ def test_the_manuals_python_runs(released: bool) -> None:
 def test_a_quantised_model_is_merged_and_remapped_without_a_file() -> None:
     sample, v = REPOSITORY / "samples/tiny-llama", "model.layers.0.self_attn.v_proj"
     shutil.copytree(sample, "gptq")
-    tensors: dict[str, object] = {name: it for name, it in tensorferry.open(sample).items() if name != f"{v}.weight"}
+    tensors: dict[str, object] = {
+        name: it for name, it in tensorferry.open(sample).items() if name != f"{v}.weight"
+    }
     # Each weight is (131 - 128) / 4.
     tensors[f"{v}.qweight"] = np.full((8, 64), 131, np.uint8).view(np.int32)
     tensors[f"{v}.qzeros"] = np.full((1, 16), 127, np.uint8).view(np.int32)
     tensors[f"{v}.scales"] = np.full((1, 16), 0.25, np.float16)
     tensorferry.save(tensors, "gptq/model.safetensors")
     Path("gptq/quantize_config.json").write_text('{"bits": 8, "group_size": 32}')
-    pair = {f"{v}.lora_A.weight": np.ones((1, 32), np.float32), f"{v}.lora_B.weight": np.ones((16, 1), np.float32)}
+    pair = {
+        f"{v}.lora_A.weight": np.ones((1, 32), np.float32),
+        f"{v}.lora_B.weight": np.ones((16, 1), np.float32),
+    }
     tensorferry.save(pair, "adapter/adapter_model.safetensors")
     Path("adapter/adapter_config.json").write_text('{"peft_type": "LORA", "r": 1, "lora_alpha": 0.001}')
 

@@ -92,6 +92,8 @@ pub struct Inputs<'a> {
     pub(crate) dtype: Option<String>,
     pub(crate) allowed: Allowed,
     pub(crate) allow_overflow: bool,
+    pub(crate) only_tensors: bool,
+    pub(crate) model_name: Option<String>,
     pub(crate) limits: Limits,
 }
 
@@ -107,6 +109,8 @@ impl<'a> Inputs<'a> {
             dtype: None,
             allowed: Allowed::default(),
             allow_overflow: false,
+            only_tensors: false,
+            model_name: None,
         }
     }
 
@@ -151,6 +155,20 @@ impl<'a> Inputs<'a> {
     #[must_use]
     pub fn allow_overflow(mut self, allow: bool) -> Self {
         self.allow_overflow = allow;
+        self
+    }
+
+    /// Says what the user calls the model, which a recipe reads as `options.name`.
+    #[must_use]
+    pub fn model_name(mut self, name: Option<&str>) -> Self {
+        self.model_name = name.map(str::to_owned);
+        self
+    }
+
+    /// Leaves out the metadata and the files that the recipe would make, and so reads no tokenizer.
+    #[must_use]
+    pub fn only_tensors(mut self, only: bool) -> Self {
+        self.only_tensors = only;
         self
     }
 

@@ -9,7 +9,7 @@ use std::iter::Peekable;
 use std::ops::Range;
 
 use super::layout::Placed;
-use crate::tensor::{Reads, volume, whole};
+use crate::tensor::{Check, Reads, volume, whole};
 use crate::{Region, Tensor};
 
 /// Elements in a tile that is read in order, so that it stays in the second-level cache.
@@ -35,8 +35,15 @@ pub(super) struct Target<'a> {
     pub(super) placed: &'a Placed,
 }
 
+/// What a thread does next.
+pub(super) enum Work<'a> {
+    Write(Job<'a>),
+    Check(Check<'a>),
+}
+
 /// A tile to compute once, and the places to write it.
 pub(super) struct Job<'a> {
+    position: (usize, u64),
     pub(super) tensor: Tensor,
     pub(super) tile: Region,
     pub(super) targets: Vec<Target<'a>>,
@@ -69,8 +76,25 @@ pub(super) fn pieces<'a>(
     pieces
 }
 
+/// The pieces' jobs and, each in its turn, the reads that only a checksum needs. Were those left
+/// to the end, a download would have to fetch them again.
+pub(super) fn work<'a>(
+    pieces: &'a [Piece<'a>],
+    reads: &'a Reads,
+) -> impl Iterator<Item = Work<'a>> + Send {
+    let (mut jobs, mut checks) = (jobs(pieces).peekable(), reads.checks_of_unread().peekable());
+    std::iter::from_fn(move || {
+        let is_due =
+            |check: &Check<'_>| jobs.peek().is_none_or(|job| check.position <= job.position);
+        match checks.next_if(is_due) {
+            Some(check) => Some(Work::Check(check)),
+            None => jobs.next().map(Work::Write),
+        }
+    })
+}
+
 /// Cuts the pieces into jobs, as they are asked for.
-pub(super) fn jobs<'a>(pieces: &'a [Piece<'a>]) -> impl Iterator<Item = Job<'a>> + Send {
+fn jobs<'a>(pieces: &'a [Piece<'a>]) -> impl Iterator<Item = Job<'a>> + Send {
     let same_start = pieces.chunk_by(|a, b| a.position == b.position);
     same_start.flat_map(|pieces| pieces.chunks(BATCH)).flat_map(Abreast::new)
 }
@@ -86,7 +110,9 @@ struct Stream<'a> {
     tensor: Tensor,
     targets: Vec<Target<'a>>,
     tiles: Peekable<Box<dyn Iterator<Item = Region> + Send>>,
-    elements_done: usize,
+    /// The units of its part of the tensor, and of the tiles that have been given out.
+    units: usize,
+    units_done: usize,
 }
 
 impl<'a> Abreast<'a> {
@@ -107,10 +133,13 @@ impl<'a> Iterator for Abreast<'a> {
 
     fn next(&mut self) -> Option<Job<'a>> {
         self.streams.retain_mut(|stream| stream.tiles.peek().is_some());
-        let stream = self.streams.iter_mut().min_by_key(|stream| stream.elements_done)?;
+        // By share and not by size: a tile of scales is for as many rows as many tiles of codes.
+        let ends = self.streams.iter_mut().map(|stream| (stream.share_after_next(), stream));
+        let (_, stream) = ends.min_by(|(a, _), (b, _)| a.total_cmp(b))?;
         let tile = stream.tiles.next()?;
-        stream.elements_done += volume(&tile) * stream.tensor.dtype().block_len();
-        Some(Job { tensor: stream.tensor.clone(), tile, targets: stream.targets.clone() })
+        stream.units_done += volume(&tile);
+        let (tensor, targets) = (stream.tensor.clone(), stream.targets.clone());
+        Some(Job { position: stream.piece.position, tensor, tile, targets })
     }
 }
 
@@ -125,6 +154,7 @@ impl<'a> Stream<'a> {
         if let Some(rows) = &piece.rows {
             part[0] = rows.clone();
         }
+        let units = volume(&part);
         // Cutting up a small tensor would cost more than writing it, and give one tile.
         let tiles: Box<dyn Iterator<Item = Region> + Send> =
             if (1..=SMALL_TENSOR_BYTES).contains(&tensor.byte_len()) {
@@ -134,7 +164,12 @@ impl<'a> Stream<'a> {
                 Box::new(tensor.tiles_within(part, budget))
             };
         let targets = vec![piece.target];
-        Self { piece, tensor, targets, tiles: tiles.peekable(), elements_done: 0 }
+        Self { piece, tensor, targets, tiles: tiles.peekable(), units, units_done: 0 }
+    }
+
+    fn share_after_next(&mut self) -> f64 {
+        let next = self.tiles.peek().map_or(0, |tile| volume(tile));
+        (self.units_done + next) as f64 / self.units as f64
     }
 }
 

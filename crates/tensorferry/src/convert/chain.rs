@@ -8,6 +8,7 @@
 //! declares, and the last takes whatever no other did, so that it refuses a mistyped one.
 
 use tensorferry_remap::{Input, InputKind, Plan};
+use tensorferry_steps::Adapter;
 use tensorferry_store::Folder;
 use tensorferry_target::{Request, Target};
 
@@ -25,12 +26,15 @@ pub(super) struct Chain<'a> {
     pub(super) adapter: Option<&'a Model>,
     /// Whether the output can hold a whole model: its config and tokenizer too.
     pub(super) wants_whole_model: bool,
+    /// The adapters that fit only after the next recipe, which is a reverse one, and their scales.
+    pub(super) unmerged: Vec<(Adapter, f64)>,
     done: Vec<Recipe>,
 }
 
 impl<'a> Chain<'a> {
     pub(super) fn new(job: &'a Job<'a>, target: &'a dyn Target, request: Request) -> Self {
-        Self { job, target, request, adapter: None, wants_whole_model: false, done: Vec::new() }
+        let (unmerged, done) = (Vec::new(), Vec::new());
+        Self { job, target, request, adapter: None, wants_whole_model: false, unmerged, done }
     }
 
     /// Whether the first recipe to see the model is a built-in one that is chosen for it.
@@ -73,16 +77,16 @@ impl<'a> Chain<'a> {
     }
 
     /// The recipe out of another runtime's layout, if the model has one and the output needs that.
-    fn reverse_recipe(&self, model: &Model) -> Result<Option<Recipe>> {
-        let is_wanted =
-            self.wants_whole_model || self.job.options.reverse || self.target.needs_architecture();
-        if !is_wanted || self.target.has_layout_of(model) {
+    pub(super) fn reverse_recipe(&self, model: &Model) -> Result<Option<Recipe>> {
+        if self.target.takes_as_it_is(model) {
             return Ok(None);
         }
-        match runtime_of(model) {
-            Some(runtime) => runtime.reverse_recipe(model, &self.request),
-            None => Ok(None),
+        let Some(runtime) = runtime_of(model) else { return Ok(None) };
+        let is_needed = self.job.options.reverse || self.target.needs_architecture();
+        if !is_needed && !runtime.is_reversed_for(self.wants_whole_model) {
+            return Ok(None);
         }
+        runtime.reverse_recipe(model, &self.request)
     }
 
     fn run_one(&mut self, recipe: &Recipe, mut model: Model, is_last: bool) -> Result<Plan> {
@@ -92,6 +96,9 @@ impl<'a> Chain<'a> {
             // The recipe makes a config from the metadata, so the user's changes have to come first.
             self.request.edit_metadata(&mut model, runtime.key_types())?;
             self.request.metadata.retain(|edit| !edit.removes());
+            if recipe.is_reversed() {
+                model = runtime.with_plain_weights(model)?;
+            }
         }
         let further = self.open_further_inputs(recipe, &mut model, is_last)?;
         for name in recipe.sub_folders(&self.request.inputs(&model), &self.job.options.builtins)? {
@@ -113,7 +120,10 @@ impl<'a> Chain<'a> {
                 inputs = inputs.set(name, value);
             }
         }
-        let plan = recipe.run(&inputs, &self.job.options.builtins)?;
+        let mut plan = recipe.run(&inputs, &self.job.options.builtins)?;
+        for (adapter, scale) in std::mem::take(&mut self.unmerged) {
+            plan.outputs[0] = adapter.merge_into(plan.outputs[0].clone(), scale)?;
+        }
         self.done.push(recipe.clone());
         Ok(plan)
     }
@@ -174,7 +184,7 @@ impl<'a> Chain<'a> {
 }
 
 /// The runtime whose own layout the model has, if it has not that of transformers.
-fn runtime_of(model: &Model) -> Option<&'static dyn Target> {
+pub(super) fn runtime_of(model: &Model) -> Option<&'static dyn Target> {
     targets::ALL.iter().copied().find(|target| target.has_layout_of(model))
 }
 

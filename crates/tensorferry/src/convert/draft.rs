@@ -3,17 +3,21 @@
 use std::collections::HashSet;
 use std::path::Path;
 
+use indexmap::IndexMap;
+use tensorferry_target::card::last_part;
+
 use tensorferry_store::text::{count, list};
-use tensorferry_store::{Checksum, FileSet, Folder, Layout};
+use tensorferry_store::{FileSet, Folder, Layout};
 use tensorferry_target::Request;
 
 use super::destination::{Destination, Weights};
 use super::job::Job;
 use super::parts::OtherShards;
+use super::set_card::SetCard;
 use super::{ConvertOptions, PlannedFile, PlannedOutput, PlannedTensor, Report, audit};
 use super::{carried, companions};
 use crate::open::folder::{is_weights, library_stem, without_variant};
-use crate::{Error, Format, Model, Notice, Result, TensorMap, targets};
+use crate::{Error, Format, Model, Notice, Result, TensorMap, TensorStore, targets};
 
 /// What a conversion will write, and what it will say.
 #[derive(Debug)]
@@ -22,8 +26,10 @@ pub(super) struct Draft {
     pub(super) other_shards: OtherShards,
     pub(super) report: Report,
     pub(super) comparison: Option<Comparison>,
-    /// The input's, where new ones in the output would hide its damage.
-    pub(super) checksums: Vec<Checksum>,
+    /// The card for a set of GGUFs, until it is among the files.
+    pub(super) card: Option<SetCard>,
+    /// What is said of one model in several dtypes, with the files that each notice is about.
+    of_files: IndexMap<Notice, Vec<String>>,
 }
 
 /// An output whose distance from a reference is to be reported.
@@ -52,7 +58,8 @@ impl Draft {
             other_shards: OtherShards::default(),
             report,
             comparison: None,
-            checksums: Vec::new(),
+            card: None,
+            of_files: IndexMap::new(),
         }
     }
 
@@ -74,11 +81,35 @@ impl Draft {
                 Some(name) => &destination.join(name),
                 None => destination,
             };
+            let weights = model
+                .tensors
+                .iter()
+                .map(|(_, tensor)| tensor.element_count())
+                .fold(0, u64::saturating_add);
             let (format, model) = finish(model, request, job, destination)?;
             self.report.recipe = model.recipes.last().cloned();
             self.report.dropped.clone_from(&model.dropped);
-            self.report.notices.extend_from_slice(&model.notices);
-            self.add_weights(&model, format, destination)?;
+            let is_in_set = request.has_several_dtypes;
+            if !is_in_set {
+                self.report.notices.extend_from_slice(&model.notices);
+            }
+            self.add_weights(&model, weights, format, destination)?;
+            if let Some(output) = self.report.outputs.last() {
+                for notice in model.notices.iter().filter(|_| is_in_set) {
+                    self.of_files
+                        .entry(notice.clone())
+                        .or_default()
+                        .push(last_part(&output.path).to_owned());
+                }
+                let is_listed =
+                    (is_in_set || job.options.measure.is_some()) && output.is_language_model;
+                if is_listed && destination.is_folder && destination.is_first_share() {
+                    match SetCard::new(&model, &destination.path, job.options) {
+                        Ok(card) => self.card = Some(card),
+                        Err(notice) => self.report.notices.push(notice),
+                    }
+                }
+            }
             self.add_companions(model, job, destination)?;
         }
         Ok(())
@@ -96,8 +127,19 @@ impl Draft {
     }
 
     /// Lists the files in the report, and says each notice once.
-    pub(super) fn conclude(&mut self, options: &ConvertOptions) {
+    pub(super) fn conclude(&mut self, options: &ConvertOptions) -> Result<()> {
+        if let Some(card) = self.card.take_if(|_| options.measure.is_none()) {
+            let (path, layout) = card.file(&self.report)?;
+            self.files.push(path, layout);
+        }
         let report = &mut self.report;
+        for (mut notice, mut files) in self.of_files.drain(..) {
+            files.dedup();
+            if files.len() < report.outputs.len() {
+                notice.message = format!("in {}: {}", list(files), notice.message);
+            }
+            report.notices.push(notice);
+        }
         for (path, layout) in self.files.iter() {
             let (bytes, replaces) = (layout.size(), path.exists());
             report.files.push(PlannedFile { path: path.display().to_string(), bytes, replaces });
@@ -110,11 +152,13 @@ impl Draft {
 
         let mut said = HashSet::new();
         report.notices.retain(|notice| said.insert(notice.clone()));
+        Ok(())
     }
 
     fn add_weights(
         &mut self,
         model: &Model,
+        values: u64,
         format: Format,
         destination: &Destination,
     ) -> Result<()> {
@@ -128,12 +172,9 @@ impl Draft {
         let name = name_in_folder(model, format, destination, &mut self.report.notices)?;
         destination.refuse_rival(model, &name)?;
         let weights = Weights::of(model, format);
-        let path = destination.add(&weights, &name, self)?;
-        self.report.outputs.push(planned(model, &path, format));
+        let (path, bytes) = destination.add(&weights, &name, self)?;
+        self.report.outputs.push(PlannedOutput { values, bytes, ..planned(model, &path, format) });
 
-        if format.row().has_checksums {
-            self.checksums.extend_from_slice(&model.checkpoint().checksums);
-        }
         if let Some((name, reference)) = model.hints.reference.clone()
             && destination.is_first_share()
         {
@@ -184,8 +225,13 @@ fn finish(
         model.hints.wrap.clone_from(&job.options.wrap);
     }
     let mut request = request.clone();
+    (request.format, request.is_folder) = (format.name().to_owned(), destination.is_folder);
     // Where the size decides, the recipe's default would only mislead.
-    let default = model.hints.dtype.take().filter(|_| request.target_size.is_none());
+    let default = model
+        .hints
+        .dtype
+        .take()
+        .filter(|_| request.target_size.is_none() && request.types_from.is_none());
     if let Some(name) = request.dtype.take().or(default) {
         request.dtype = Some(targets::dtype(target, &name)?.to_owned());
     }
@@ -274,5 +320,16 @@ fn planned(model: &Model, path: &Path, format: Format) -> PlannedOutput {
     }
     let main_dtype = || Some(model.main_dtype()?.name().to_owned());
     let dtype = model.hints.dtype.clone().or_else(main_dtype);
-    PlannedOutput { path: path.display().to_string(), format, dtype, tensors }
+    let is_language_model = format == Format::Gguf && model.get("token_embd.weight").is_some();
+    let path = path.display().to_string();
+    PlannedOutput {
+        path,
+        format,
+        dtype,
+        values: 0,
+        bytes: 0,
+        divergence: None,
+        tensors,
+        is_language_model,
+    }
 }

@@ -48,19 +48,36 @@ pub struct PlannedOutput {
     pub format: Format,
     /// The dtype or mix that was asked for, or else the dtype of most of its values.
     pub dtype: Option<String>,
+    /// How many values it has, counted before they are packed.
+    pub values: u64,
+    /// The size of its files.
+    pub bytes: u64,
+    /// How far it is from the unquantised model, once it has been measured.
+    pub divergence: Option<Divergence>,
     /// Its tensors.
     pub tensors: Vec<PlannedTensor>,
+    /// Whether llama.cpp can run it on a text.
+    #[serde(skip)]
+    pub(super) is_language_model: bool,
+}
+
+/// How far a file's predictions are from those of the unquantised model.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Divergence {
+    /// The name of the text that both read.
+    pub text: String,
+    /// The mean Kullback-Leibler divergence for a token, in nats.
+    pub mean_kld: f64,
+    /// The share of tokens for which both have the same likeliest next one.
+    pub same_top_token: f64,
 }
 
 impl PlannedOutput {
     /// The mean size of its tensors' values, unless it has none.
     pub fn bits_per_weight(&self) -> Option<f64> {
-        let (mut bits, mut values) = (0.0, 0.0);
-        for tensor in &self.tensors {
-            bits += 8.0 * tensor.bytes as f64;
-            values += tensor.shape.iter().map(|&size| size as f64).product::<f64>();
-        }
-        (values > 0.0).then(|| bits / values)
+        let bits: f64 = self.tensors.iter().map(|tensor| 8.0 * tensor.bytes as f64).sum();
+        (self.values > 0).then(|| bits / self.values as f64)
     }
 }
 

@@ -51,6 +51,7 @@ fn names_ending_in(extension: &str) -> BTreeSet<String> {
 fn options_for(outline: &Outline) -> ConvertOptions {
     let mut options = ConvertOptions::default();
     options.mmproj = outline.mmproj;
+    options.allow_inexact = outline.inexact;
     options
 }
 

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Callable
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -47,13 +47,18 @@ class OnlyWrapped(Architecture):
         assert text.keys() == {bare(name) for name in returned}
         tensors |= {text[bare(name)]: tensor for name, tensor in returned.items()}
         save_file(tensors, whole / "model.safetensors")
-        config = self.settings | {"model_type": self.model_type, "text_config": read_json(back / "config.json")}
+        config = self.settings | {
+            "model_type": self.model_type,
+            "text_config": read_json(back / "config.json"),
+        }
         write_json(whole / "config.json", config)
         return load_whole(getattr(transformers, str(self.class_name)), whole, attn_implementation="eager")
 
 
 def republishing(
-    names: dict[str, str], config: Callable[[Settings], Settings], fuse: Callable[..., torch.Tensor] | None = None
+    names: dict[str, str],
+    config: Callable[[Settings], Settings],
+    fuse: Callable[..., torch.Tensor] | None = None,
 ) -> Callable[[Path], None]:
     """Rewrites a folder as other code saves the same model.
 
@@ -71,6 +76,38 @@ def republishing(
         write_json(folder / "config.json", config(read_json(folder / "config.json")))
 
     return edit
+
+
+def saved_with(entry: Architecture, changes: Settings, scratch: Path) -> Path:
+    """The entry's folder, with changes to its language model's config."""
+    entry.save(scratch / "model")
+    config = read_json(scratch / "model/config.json")
+    config.get("text_config", config).update(changes)
+    write_json(scratch / "model/config.json", config)
+    return scratch / "model"
+
+
+def without_choices(entry: Architecture) -> Architecture:
+    """Rounding changes which experts and tokens a random model chooses, so this one takes them all."""
+    settings = entry.settings.get("text_config", entry.settings)
+    experts = next(
+        (
+            settings[key]
+            for key in ["num_experts", "n_routed_experts", "num_local_experts"]
+            if key in settings
+        ),
+        8,
+    )
+    everything = {
+        "num_experts_per_tok": experts,
+        "n_group": 1,
+        "topk_group": 1,
+        "index_topk": 256,
+        "indexer_budget": 256,
+    }
+    return replace(
+        entry, wide=(entry.wide or {}) | {key: x for key, x in everything.items() if key in settings}
+    )
 
 
 def in_a_row(*parts: torch.Tensor) -> torch.Tensor:

@@ -3,7 +3,8 @@
 It is a process of its own because llama.cpp aborts on a model that it dislikes. The request has one of
 
   texts                      the token ids of each
-  logits [, encoder_tokens]  the logits at each of these tokens; `lora` may name an adapter
+  logits [, encoder_tokens]  the logits at each of these tokens; `lora` may name an adapter,
+                             and `flash` ask for flash attention
   embed [, pooled]           the embedding of each of these tokens, or of them all as the file says to pool
   classify                   the scores that the model's head gives these tokens
   prompt, count              that many greedy tokens
@@ -26,6 +27,7 @@ LLAMA_CPP = Path(sys.prefix).with_name("llama.cpp-1.0.0")
 F32 = 0
 POOLING_NONE = 0
 FLASH_ATTENTION_OFF = 0
+FLASH_ATTENTION_ON = 1
 
 
 def fields(kind: Any, names: str) -> list[tuple[str, Any]]:
@@ -96,12 +98,14 @@ def tokenize(vocab: c_void_p, text: str) -> NDArray[np.int32]:
     return np.array(ids[:count], np.int32)
 
 
-def new_context(model: c_void_p, length: int, embeddings: bool = False, pooled: bool = False) -> c_void_p:
+def new_context(
+    model: c_void_p, length: int, embeddings: bool = False, pooled: bool = False, flash: bool = False
+) -> c_void_p:
     params = call("context_default_params", ContextParams)
     params.n_ctx = params.n_batch = params.n_ubatch = -(-length // 256) * 256
     params.n_threads = params.n_threads_batch = 1
     params.type_k = params.type_v = F32
-    params.flash_attn_type = FLASH_ATTENTION_OFF
+    params.flash_attn_type = FLASH_ATTENTION_ON if flash else FLASH_ATTENTION_OFF
     params.op_offload = False
     params.embeddings = embeddings
     if not pooled:
@@ -130,7 +134,7 @@ def answer(path: str, request: dict[str, Any]) -> dict[str, Any]:
         return {str(index): tokenize(vocab, text) for index, text in enumerate(request["texts"])}
 
     if tokens := request.get("embed"):
-        width, pooled = call("model_n_embd", c_int32, model), request.get("pooled", False)
+        width, pooled = call("model_n_embd_out", c_int32, model), request.get("pooled", False)
         context = new_context(model, len(tokens), embeddings=True, pooled=pooled)
         feed(context, tokens, "encode")
         if pooled:
@@ -144,7 +148,7 @@ def answer(path: str, request: dict[str, Any]) -> dict[str, Any]:
 
     width = call("vocab_n_tokens", c_int32, vocab)
     if tokens := request.get("logits"):
-        context = new_context(model, len(tokens))
+        context = new_context(model, len(tokens), flash=request.get("flash", False))
         if "lora" in request:
             adapter = handle("adapter_lora_init", model, c_char_p(request["lora"].encode()))
             call(

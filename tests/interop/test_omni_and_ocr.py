@@ -1,13 +1,13 @@
-"""The language models of speech and OCR models."""
+"""The language models of speech and OCR models, and of some other vision models."""
 
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
-from architectures import WIDE, Architecture, Settings, quantised
+from architectures import Architecture, Settings, quantised
 from layouts import OnlyWrapped, republishing
-from test_dense import TIED, UNGROUPED, UNTIED, editing, rope, wrapped
+from test_dense import UNGROUPED, UNTIED, editing, rope, wrapped
 from test_experts import ROUTED, WIDE_EXPERTS
 from test_text_halves import EXPERTS, QWEN3_TEXT, QWEN3_TOWER, QWEN_TOWER, WHISPER
 from tiny import VISION_SIZES, respell_as_version_4
@@ -30,7 +30,9 @@ def beside_a_talker(model_type: str) -> Settings:
     """transformers' class for the whole model cannot be made small, so the thinker is built alone."""
 
     def edit(folder: Path) -> None:
-        republishing({"^(thinker.)?": "thinker."}, lambda x: {"model_type": model_type, "thinker_config": x})(folder)
+        republishing({"^(thinker.)?": "thinker."}, lambda x: {"model_type": model_type, "thinker_config": x})(
+            folder
+        )
         editing(lambda tensors: tensors | {"talker.model.norm.weight": torch.ones(8)})(folder)
 
     def respell(config: Settings) -> None:
@@ -65,9 +67,30 @@ def hunyuan_as_published(config: Settings) -> None:
 
 def deepseek_as_published(config: Settings) -> None:
     respell_as_version_4(config)
-    text = {key: x for key, x in config["text_config"].items() if key not in ["model_type", "mlp_layer_types"]}
+    text = {
+        key: x for key, x in config["text_config"].items() if key not in ["model_type", "mlp_layer_types"]
+    }
     config.clear()
-    config |= {"model_type": "deepseek_vl_v2", "language_config": text | {"use_mla": False, "first_k_dense_replace": 1}}
+    config |= {
+        "model_type": "deepseek_vl_v2",
+        "language_config": text | {"use_mla": False, "first_k_dense_replace": 1},
+    }
+
+
+def minicpm_v(text: Settings) -> Architecture:
+    nets = {
+        "linear_key_head_dim": 16,
+        "linear_value_head_dim": 16,
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 4,
+    }
+    text = (
+        text
+        | nets
+        | rope(partial_rotary_factor=0.5, mrope_section=[3, 3, 2])
+        | {"num_hidden_layers": 4, "head_dim": 32}
+    )
+    return wrapped("MiniCPMV4_7ForConditionalGeneration", text, VISION_SIZES, wide=None, spellings=["v5"])
 
 
 ASR = speech("Qwen3ASRForConditionalGeneration", {"head_dim": 32}, {"audio_config": QWEN3_AUDIO}, wide=None)
@@ -87,12 +110,24 @@ HALVES = {
         respell=deepseek_as_published,
         spellings=["v4", "v5"],
     ),
-    "glm-ocr": wrapped("GlmOcrForConditionalGeneration", rope(mrope_section=[4, 2, 2]), QWEN_TOWER, wide=None),
+    "glm-ocr": wrapped(
+        "GlmOcrForConditionalGeneration", rope(mrope_section=[4, 2, 2]), QWEN_TOWER, wide=None
+    ),
     "hunyuan-vl": wrapped(
         "HunYuanVLForConditionalGeneration",
         rope("dynamic", alpha=50.0, factor=1.0, mrope_section=[4, 4, 4, 4]) | UNTIED | {"head_dim": 32},
         VISION_SIZES | {"out_hidden_size": 64, "max_image_size": 56, "min_image_size": 28},
         respell=hunyuan_as_published,
+    ),
+    "minicpm-v4-7": minicpm_v({"model_type": "qwen3_5_text"}),
+    "minicpm-v4-7-moe": minicpm_v(
+        {"model_type": "qwen3_5_moe_text", "shared_expert_intermediate_size": 40} | EXPERTS
+    ),
+    "exaone4-5": wrapped(
+        "Exaone4_5_ForConditionalGeneration",
+        {"model_type": "exaone4", "sliding_window": None, "layer_types": ["full_attention"] * 2},
+        QWEN_TOWER | {"num_key_value_heads": 2},
+        wide=None,
     ),
     "paddleocr-vl": wrapped(
         "PaddleOCRVLForConditionalGeneration",
@@ -109,7 +144,10 @@ HALVES = {
     "qwen3-asr": ASR,
     "qwen3-asr-published": replace(
         ASR,
-        edit=republishing({"^model.language_model": "model", "^(model.)?(?=audio|multi)": "", "^": "thinker."}, asr_as_published),
+        edit=republishing(
+            {"^model.language_model": "model", "^(model.)?(?=audio|multi)": "", "^": "thinker."},
+            asr_as_published,
+        ),
         spellings=["v5"],
     ),
     "qwen3-omni": speech(

@@ -12,7 +12,7 @@ import pytest
 import tiny
 import torch
 import vocabularies
-from architectures import LOGITS, WIDE, Architecture, Settings, quantised, refusal
+from architectures import LOGITS, WIDE, Architecture, Settings, flaw, quantised, tokenizer_files
 from harness import (
     assert_identical,
     convert,
@@ -23,9 +23,10 @@ from harness import (
     relative_error,
     write_json,
 )
-from layouts import OnlyAConfig, in_a_row, republishing
-from test_dense import TIED, UNTIED, rope, variant
-from test_experts import GROUPS, NARROW, ROUTED, WIDE_EXPERTS, longrope, with_next_token_layer
+from layouts import OnlyAConfig, in_a_row, republishing, saved_with
+from sentencepiece import SentencePieceProcessor
+from test_dense import TIED, UNTIED, editing, rope, variant
+from test_experts import GROUPS, NARROW, ROUTED, WIDE_EXPERTS, longrope
 
 AS_PUBLISHED = ["v5"]
 USUAL = """vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads
@@ -88,16 +89,14 @@ def ling_config(config: Settings) -> Settings:
 
 
 def ling2_config(config: Settings) -> Settings:
-    more = """moe_intermediate_size num_experts_per_tok norm_topk_prob first_k_dense_replace n_group topk_group
-        routed_scaling_factor partial_rotary_factor"""
+    more = """moe_intermediate_size num_experts_per_tok norm_topk_prob first_k_dense_replace
+        n_group topk_group routed_scaling_factor partial_rotary_factor"""
     extra = {"num_experts": config["n_routed_experts"], "num_shared_experts": 1, "score_function": "sigmoid"}
     return old_config(config, "bailing_moe", "BailingMoeV2ForCausalLM", more) | extra
 
 
 def as_ling(folder: Path) -> None:
     """Ling 1 is a Qwen2-MoE without the gate on the shared expert, which with zeros in it gives a half."""
-    from test_dense import editing
-
     editing(
         lambda tensors: {
             name: x / 2 if "shared_expert.down_proj" in name else x
@@ -161,12 +160,38 @@ LING_NAMES = {
 MINICPM_SCALES = {"embedding_multiplier": 3.0, "residual_multiplier": 0.5, "logits_scaling": 4.0}
 
 
+def with_tokens(class_name: str, tokens: dict[int, str], **options: object) -> vocabularies.Vocabulary:
+    """A SentencePiece model whose special tokens are only in tokenizer_config.json."""
+
+    def write(folder: Path) -> vocabularies.Encode:
+        added = {str(index): {"content": token, "special": True} for index, token in tokens.items()}
+        config = {"tokenizer_class": class_name, "bos_token": "<s>", "eos_token": "</s>"}
+        return vocabularies.sentencepiece_bpe(folder, config | {"added_tokens_decoder": added}, **options)
+
+    return write
+
+
+def with_roles(folder: Path) -> vocabularies.Encode:
+    """The converter looks these up for a GLM-4."""
+    tokenizer = vocabularies.byte_level(["<|endoftext|>", "<|user|>"], r"\p{N}")
+    return vocabularies.save(tokenizer, folder, eos_token="<|endoftext|>")
+
+
 def own(model_type: str, settings: Settings, edit: Any, kind: Any = Architecture, **options: Any) -> Any:
     options = {"vocabulary": vocabularies.llama2} | options
     return kind(model_type, settings, edit=edit, spellings=AS_PUBLISHED, **options)
 
 
-INTERNLM2 = own("llama", rope(), republishing(INTERNLM2_NAMES, internlm2_config, by_group))
+# InternLM2 gives its chat tokens the places of spare pieces.
+INTERNLM2_TOKENS = with_tokens(
+    "InternLM2Tokenizer",
+    {3: "<|im_end|>"},
+    user_defined_symbols=["[UNUSED_TOKEN_145]"],
+    add_dummy_prefix=False,
+)
+INTERNLM2 = own(
+    "llama", rope(), republishing(INTERNLM2_NAMES, internlm2_config, by_group), vocabulary=INTERNLM2_TOKENS
+)
 MINICPM = own(
     "granite",
     TIED | MINICPM_SCALES | {"attention_multiplier": 0.25},
@@ -184,10 +209,17 @@ CONVERTED = {
         {"head_dim": 16, "rope_parameters": {"rope_theta": 500000.0, "partial_rotary_factor": 0.5}},
         republishing(CHATGLM_NAMES, chatglm_config, in_a_row),
         wide=WIDE | {"head_dim": 64},
+        vocabulary=with_tokens("ChatGLMTokenizer", {490: "[gMASK]", 492: "sop"}),
     ),
     "bailing-moe": own(
         "qwen2_moe",
-        NARROW | {"num_experts": 6, "shared_expert_intermediate_size": 80, "qkv_bias": False, "norm_topk_prob": True},
+        NARROW
+        | {
+            "num_experts": 6,
+            "shared_expert_intermediate_size": 80,
+            "qkv_bias": False,
+            "norm_topk_prob": True,
+        },
         as_ling,
         BackAsItWas,
         prepare=close_shared_gates,
@@ -227,3 +259,43 @@ def test_architecture(name: str, tmp_path: Path) -> None:
 @pytest.mark.parametrize("name", quantised(CONVERTED))
 def test_quantised(name: str, tmp_path: Path) -> None:
     CONVERTED[name].check_quantised(tmp_path)
+
+
+@pytest.mark.parametrize("name", CONVERTED)
+def test_llama_cpps_converter_makes_the_same_model(name: str, tmp_path: Path) -> None:
+    entry, tokens, folder = CONVERTED[name], tiny.token_ids(48), tmp_path / "model"
+    rows = vocabularies.ROWS
+    # The converter needs InternLM2's pieces to fill its embeddings, and the authors' code for ChatGLM3's.
+    if name == "internlm2":
+        rows = SentencePieceProcessor(str(tokenizer_files(entry.vocabulary) / "tokenizer.model")).vocab_size()
+    elif name != "minicpm":
+        entry = replace(entry, vocabulary=with_roles)
+    expected = LOGITS.of_transformers(entry.save(folder, {"vocab_size": rows}), tokens)
+    write_json(folder / "config.json", read_json(folder / "config.json") | {"vocab_size": rows})
+    theirs = llama_converter(folder, tmp_path / "theirs.gguf", "--outtype", "f32")
+    ours = convert(folder, tmp_path / "ours.gguf")
+    logits = torch.from_numpy(LOGITS.of_llama_cpp(theirs, tokens))
+    assert relative_error(LOGITS.of_llama_cpp(ours, tokens), logits) < tiny.EXACT
+    entry.check_way_back(theirs, tokens, expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "first"), [("internlm2", "<|im_end|>", [1, 3]), ("chatglm", "[gMASK]sop", [490, 492])]
+)
+def test_special_tokens(name: str, text: str, first: list[int], tmp_path: Path) -> None:
+    CONVERTED[name].save(tmp_path / "model")
+    assert llama_token_ids(convert(tmp_path / "model", tmp_path / "model.gguf"), [text]) == [first]
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "words"),
+    [
+        ("bailing-moe", {"norm_head": True}, "norm_head"),
+        ("chatglm", {"rmsnorm": False}, "rmsnorm"),
+        ("minicpm", {"sparse_config": {"topk": 64}}, "sparse_config"),
+    ],
+)
+def test_what_llama_cpp_computes_otherwise_is_inexact(
+    name: str, changes: Settings, words: str, tmp_path: Path
+) -> None:
+    assert words in flaw(saved_with(CONVERTED[name], changes, tmp_path), tmp_path / "model.gguf")

@@ -9,6 +9,8 @@ use serde_json::{Value, json};
 enum Step {
     /// Sets each match of a regex apart.
     Split(&'static str),
+    /// Begins a piece at each match of a regex.
+    Lead(&'static str),
     /// Sets each digit apart.
     Digit,
     /// Sets each run of digits apart.
@@ -25,6 +27,11 @@ impl Step {
     fn to_json(self) -> Value {
         match self {
             Self::Split(regex) => split(regex),
+            Self::Lead(regex) => {
+                let mut step = split(regex);
+                step["behavior"] = "MergedWithNext".into();
+                step
+            }
             Self::Digit | Self::Digits => {
                 json!({"type": "Digits", "individual_digits": matches!(self, Self::Digit)})
             }
@@ -52,6 +59,7 @@ pub(crate) fn byte_level(use_regex: bool) -> Value {
 #[derive(Debug, PartialEq)]
 enum Effect {
     Isolate(String),
+    Lead(String),
     Punctuation,
     Bytes,
 }
@@ -62,6 +70,9 @@ fn effects(steps: &[&Value]) -> Option<Vec<Effect>> {
     let mut effects = Vec::new();
     for step in steps {
         match step["type"].as_str()? {
+            "Split" if step["behavior"] == "MergedWithNext" && step["invert"] != true => {
+                effects.push(Effect::Lead(step["pattern"]["Regex"].as_str()?.to_owned()));
+            }
             "Split" => {
                 // Keeping only the matches is the same as setting them apart when they cover the
                 // text, as those of each known regex that works alone and ends this way do.

@@ -1,6 +1,6 @@
 //! The pre-tokenizers that llama.cpp has names for, each as its model's `tokenizer.json` states it.
 
-use super::Step::{Bytes, Digit, Digits, Punctuation, Split, WordsAsBytes};
+use super::Step::{Bytes, Digit, Digits, Lead, Punctuation, Split, WordsAsBytes};
 use super::{Pre, Step};
 
 /// What `ByteLevel` splits by when it has `use_regex`.
@@ -44,6 +44,14 @@ const SEED_CODER: &str = cl100k!(r"\p{L}+", r"\p{N}{1}", r"[^\s\p{L}\p{N}\r\n]+"
 const MINICPM5: &str = cl100k!(r"\p{L}+", r"\p{N}+", r"[^\s\p{L}\p{N}]+[\r\n]*");
 const TEKKEN: &str = o200k!("", r"\p{N}");
 const GPT4O: &str = o200k!("(?i:'s|'t|'re|'ve|'m|'ll|'d)?", r"\p{N}{1,3}");
+const TEKKEN_THOUSANDS: &str = o200k!("", r"\p{N}{1,3}(?=(?:\p{N}{3})*(?!\p{N}))|\p{N}{1,2}");
+const YOUTU: &str = o200k!("(?i:'s|'t|'re|'ve|'m|'ll|'d)?", r"\p{N}");
+const FLINT: &str = concat!(
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+",
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?",
+    r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*",
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?| ?[\p{P}\p{S}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+);
 const JAIS2: &str = concat!(
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*",
     r"|\s*[\r\n]+|\s{512}(?!\S)|\s{256}(?!\S)|\s{128}(?!\S)|\s{64}(?!\S)|\s{32}(?!\S)",
@@ -81,6 +89,10 @@ const DEEPSEEK_V3: &str = concat!(
 // These are escaped because an editor that normalises Unicode would change them.
 const BLOOM: &str = " ?[^(\\s|[.,!?\u{2026}\u{3002}\u{ff0c}\u{3001}\u{964}\u{6d4}\u{60c}])]+";
 const HAN_AND_KANA: &str = "[\u{4e00}-\u{9fa5}\u{3040}-\u{309f}\u{30a0}-\u{30ff}]+";
+const YOUTU_SCRIPTS: &str = "\
+    [\u{ac00}-\u{d7a3}\u{3131}-\u{318e}]+|[\u{ff01}\u{2026}\u{201c}\u{201d}\u{2018}\u{2019}\u{2014}\
+    \u{ff1a}\u{ff1b}\u{ff0c}\u{3001}-\u{303f}\u{fe30}-\u{fe4f}]+|[\u{3105}-\u{312f}]+\
+    |[\u{4e00}-\u{9fa5}\u{3040}-\u{309f}\u{30a0}-\u{30ff}]+";
 const DEEPSEEK_CJK: &str = "[\u{4e00}-\u{9fa5}\u{800}-\u{4e00}\u{ac00}-\u{d7ff}]+";
 const DEEPSEEK_PUNCTUATION: &str =
     "\\s?[!-/:-~\u{ff01}-\u{ff0f}\u{ff1a}-\u{ff5e}\u{2018}-\u{201f}\u{3000}-\u{3002}]+";
@@ -138,9 +150,13 @@ pub(super) const KNOWN: &[Pre] = &[
     Pre::new("stablelm2 hunyuan solar-open megrez kormo grok-2", &[Split(QWEN2), Bytes]),
     Pre::new("qwen35", &[Split(QWEN35), Bytes]).with_nfc(),
     TEKKEN_ROW,
+    Pre::new("tekken-num3", &[Split(TEKKEN_THOUSANDS), Bytes]).ignoring_merges().adding_bos(),
+    Pre::new("laguna", &[Lead(r"(?:\r?\n)+(?!\r?\n)"), Split(QWEN2), Bytes]),
+    Pre::new("youtu", &[Split(YOUTU_SCRIPTS), Split(YOUTU), Bytes]).ignoring_merges(),
+    Pre::new("flint", &[Split(r"\p{N}{1,3}"), Split(HAN_AND_KANA), Split(FLINT), Bytes]),
     Pre::new("jais-2", &[Split(JAIS2), Bytes]),
     Pre::new("kimi-k2", &[Split(KIMI), Bytes]),
-    Pre::new("gpt-4o llama4 kanana2 minimax-m2", &[Split(GPT4O), Bytes]),
+    Pre::new("gpt-4o llama4 kanana2 minimax-m2 inkling2", &[Split(GPT4O), Bytes]),
     Pre::new("tiny_aya cohere2moe", &[Split(r"\d{1,3}(?=(?:\d{3})*\b)"), Split(GPT4O), Bytes]),
     Pre::new("seed-coder", &[Split(SEED_CODER), Bytes]),
     Pre::new("minicpm5", &[Split(r"\p{N}{1,3}"), Split(MINICPM5), Bytes]).ignoring_merges(),
@@ -155,7 +171,7 @@ pub(super) const KNOWN: &[Pre] = &[
     Pre::new("afmoe", AFMOE),
     Pre::new("afmoe", AFMOE.split_at(1).1),
     Pre::new(
-        "deepseek-v3 hunyuan-dense joyai-llm",
+        "deepseek-v3 hunyuan-dense joyai-llm hy_v4",
         &[Split(r"\p{N}{1,3}"), Split(HAN_AND_KANA), Split(DEEPSEEK_V3), Bytes],
     ),
     Pre::new(

@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 from architectures import LOGITS, WIDE, Architecture, Settings, flaw, quantised, refusal
-from harness import convert, folder_tensors, gguf_tensors, llama_cpp, relative_error
+from harness import convert, folder_tensors, gguf_tensors, llama_converter, llama_cpp, relative_error
 from layouts import OnlyWrapped, saved_with, without_choices
 from test_dense import (
     FULL,
@@ -30,7 +30,7 @@ from test_experts import (
     yarn,
 )
 from test_text_halves import QWEN_TOWER
-from test_windows import AS_SAVED, HY3, TWO_DENSE, WIDE_WITHOUT_MLP, WITHOUT_MLP, half
+from test_windows import AS_SAVED, HY3, MOE_SWA, TWO_DENSE, WIDE_WITHOUT_MLP, WITHOUT_MLP, half
 from tiny import EXACT, VISION_SIZES, respell_as_version_4, token_ids
 
 
@@ -195,6 +195,9 @@ QWEN4 = (
     | {"indexer_compress_ratio": 4, "hc_lowrank": 24, "output_gate_type": "sigmoid", "seed": 7}
     | {"ple_layer_ids": [2], "heads_per_ngram": 2, "ngram_vocab_size_base": 100, "split_ngram_parts": 4}
 )
+MISTRAL4_VISION = wrapped(
+    "Mistral3ForConditionalGeneration", MISTRAL4.settings | {"model_type": "mistral4"}, PIXTRAL, wide=None
+)
 
 TABLE = {
     "bailing-hybrid": Architecture(
@@ -244,9 +247,7 @@ TABLE = {
         wide=WIDE_EXPERTS | {"kv_lora_rank": 256},
     ),
     "mistral4": MISTRAL4,
-    "mistral4-vision": wrapped(
-        "Mistral3ForConditionalGeneration", MISTRAL4.settings | {"model_type": "mistral4"}, PIXTRAL, wide=None
-    ),
+    "mistral4-vision": MISTRAL4_VISION,
     "qwen4-exp": WithoutBuffers(
         "qwen4_exp_text", QWEN4, sizes=WITHOUT_MLP, wide=WIDE_WITHOUT_MLP, class_name="Qwen4ExpForCausalLM"
     ),
@@ -316,3 +317,13 @@ def test_a_next_token_layer_is_kept(entry: Architecture, tmp_path: Path) -> None
     assert relative_error(LOGITS.of_llama_cpp(file, tokens), expected) < EXACT
     assert "blk.3.nextn.eh_proj.weight" in gguf_tensors(file)
     assert len(folder_tensors(convert(file, tmp_path / "back"))) == len(folder_tensors(folder))
+
+
+@pytest.mark.parametrize("entry", [MISTRAL4_VISION, MOE_SWA], ids=["mistral4", "granitemoe-swa"])
+def test_joined_experts_come_back_from_llama_cpps_converter(entry: Architecture, tmp_path: Path) -> None:
+    entry.save(tmp_path / "model")
+    file = llama_converter(tmp_path / "model", tmp_path / "model.gguf", "--outtype", "f32")
+    assert "blk.0.ffn_gate_up_exps.weight" in gguf_tensors(file)
+    tokens = token_ids(48)
+    logits = LOGITS.of_transformers(entry.load(convert(file, tmp_path / "back")), tokens)
+    assert relative_error(LOGITS.of_llama_cpp(file, tokens), logits) < EXACT

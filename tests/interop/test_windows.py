@@ -173,6 +173,7 @@ INKLING = (
 )
 LOOP = {"loop_layer_index_start": 2, "loop_layer_index_end": 4, "loop_num_passes": 2, "loop_gate_rank": 8}
 
+MOE_SWA = Architecture("granitemoe_swa", GRANITE_SWA.settings | THREE | {"shared_intermediate_size": 72})
 # llama.cpp rules out the tokens below this, which in the published model are images'.
 FIRST_TEXT_TOKEN = 8196
 TEXT_LOGITS = Outputs(
@@ -213,9 +214,7 @@ TABLE = {
     "flint": mixture("flint", SHARED | rope()),
     "granite-swa": GRANITE_SWA,
     "granite-swa-unrotated": variant(GRANITE_SWA, {"layer_rope_theta": [0, 300.0, 300.0, 0]}, offline=False),
-    "granitemoe-swa": Architecture(
-        "granitemoe_swa", GRANITE_SWA.settings | THREE | {"shared_intermediate_size": 72}
-    ),
+    "granitemoe-swa": MOE_SWA,
     "hrm-text": Architecture(
         "hrm_text",
         {"head_dim": 32, "prefix_lm": False, "L_cycles": 2, "num_key_value_heads": 4, "embedding_scale": 3.0},

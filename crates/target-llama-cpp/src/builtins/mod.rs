@@ -9,6 +9,7 @@ mod rope;
 mod rope_settings;
 mod sentence_transformers;
 mod settings;
+mod sinusoids;
 mod speech;
 mod stop_tokens;
 mod tokenizer;
@@ -37,6 +38,7 @@ pub fn builtins() -> Builtins {
         .with_function("sliding-layers", layers::sliding)
         .with_function("per-layer-config", layers::per_layer)
         .with_function("stop-tokens", stop_tokens::stop_tokens)
+        .with_operation("sinusoids", sinusoids::table)
         .with_operation("mxfp4", mxfp4::repack);
     let dtypes = ENCODABLE.iter().copied().filter(|&dtype| !needs_imatrix(dtype));
     tokenizer::with_tokenizers(functions).with_dtypes(dtypes).with_quantiser(quantise)

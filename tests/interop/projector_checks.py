@@ -97,11 +97,11 @@ def embeddings(family: Projector, scratch: Path) -> None:
 
     expected = family.expected(model)
     exact, half, *rounded = family.actual(files, expected.shape[1])
-    if family.like_build_9222:
+    if family.like_llama_cpp:
         assert relative_error(exact, expected) > 10 * TOLERANCE, "llama.cpp is right, so the warning can go"
         assert "llama.cpp 1.0.0" in attempt(narrow).stderr
         model = deepcopy(model)
-        family.like_build_9222(model)
+        family.like_llama_cpp(model)
         expected = family.expected(model)
     assert relative_error(exact, expected) < TOLERANCE
     assert relative_error(half, expected) < 2 * TOLERANCE

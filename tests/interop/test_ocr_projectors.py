@@ -78,7 +78,7 @@ FAMILIES = {
         "HunYuanVLImageProcessorPil",
         FREE_SIZE,
         picture(48, 80),
-        like_build_9222=stretch_a_tenth_more,
+        like_llama_cpp=stretch_a_tenth_more,
     ),
     "lighton-ocr": Projector(
         model(

@@ -85,7 +85,7 @@ FAMILIES = {
         {"feature_size": 128},
         sound(30),
         thinker_audio_features,
-        like_build_9222=encode_30_seconds_at_a_time,
+        like_llama_cpp=encode_30_seconds_at_a_time,
         call_options=UNPADDED,
     ),
     "qwen3-omni": Projector(

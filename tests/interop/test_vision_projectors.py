@@ -126,7 +126,7 @@ FAMILIES = {
         "CLIPImageProcessorPil",
         square(48) | {"do_center_crop": False},
         picture(48, 48),
-        like_build_9222=put_class_token_last,
+        like_llama_cpp=put_class_token_last,
     ),
     "llava-siglip": Projector(
         model(

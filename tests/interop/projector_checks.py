@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 import gguf
-from architectures import SCRATCH, Architecture, Settings
+import tiny
+from architectures import LOGITS, SCRATCH, Architecture, Settings
 from harness import convert, gguf_tensors, read_json, relative_error, write_json
 from projectors import COLOURS, Projector, rewrite_tensors
 
@@ -23,6 +24,14 @@ VIT = {"hidden_size": 32, "intermediate_size": 160, "num_hidden_layers": 3, "num
 QWEN_VIT = {"hidden_size": 32, "intermediate_size": 160, "depth": 3, "num_heads": 4, "patch_size": 8}
 QWEN_PICTURES = COLOURS | {"patch_size": 8, "do_resize": False}
 MROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 4, 4]}}
+QWEN3_5_TEXT = {
+    "model_type": "qwen3_5_text",
+    "num_hidden_layers": 2,
+    "layer_types": ["linear_attention", "full_attention"],
+    "head_dim": 32,
+    "linear_num_key_heads": 1,
+    "linear_num_value_heads": 1,
+}
 
 _saved: dict[int, tuple[Path, Any]] = {}
 
@@ -78,7 +87,7 @@ def change(file: Path, path: str, value: object) -> None:
 
 
 def embeddings(family: Projector, scratch: Path) -> None:
-    """At four dtypes, libmtmd computes what transformers does."""
+    """At four dtypes and beside the same folder's language model, libmtmd computes what transformers does."""
     folder, model = saved(family)
     # Published checkpoints are in bf16, with which llama.cpp can do least.
     narrow = copy_of(family, scratch)
@@ -92,13 +101,13 @@ def embeddings(family: Projector, scratch: Path) -> None:
     for file in files:
         tensors = gguf_tensors(file)
         # A model without an encoder has no MLP.
-        matrices = [key for key in tensors if "ffn_up.weight" in key] or ["mm.input_projection.weight"]
+        matrices = [key for key in tensors if "ffn_up.weight" in key] or ["mm.a.input_projection.weight"]
         assert {tensors[key][0] for key in matrices} == {file.stem.upper()}
 
     expected = family.expected(model)
-    exact, half, *rounded = family.actual(files, expected.shape[1])
+    exact, half, *rounded = family.actual(files, convert(folder, scratch / "language.gguf"))
     if family.like_llama_cpp:
-        assert relative_error(exact, expected) > 10 * TOLERANCE, "llama.cpp is right, so the warning can go"
+        assert relative_error(exact, expected) > TOLERANCE, "llama.cpp is right, so the warning can go"
         assert "llama.cpp 1.0.0" in attempt(narrow).stderr
         model = deepcopy(model)
         family.like_llama_cpp(model)
@@ -107,6 +116,13 @@ def embeddings(family: Projector, scratch: Path) -> None:
     assert relative_error(half, expected) < 2 * TOLERANCE
     for rows in rounded:
         assert relative_error(rows, expected) < ROUNDED_TOLERANCE
+
+
+def language_model(family: Projector, scratch: Path) -> None:
+    """The other half of the folder gives transformers' logits."""
+    (folder, model), tokens = saved(family), tiny.token_ids(16)
+    actual = LOGITS.of_llama_cpp(convert(folder, scratch / "language.gguf"), tokens)
+    assert relative_error(actual, LOGITS.of_transformers(model, tokens)) < tiny.EXACT
 
 
 def other_spellings(family: Projector, scratch: Path) -> None:

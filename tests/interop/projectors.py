@@ -42,11 +42,13 @@ def language_model(width: int) -> Path:
     return convert(folder, folder / "model.gguf")
 
 
-def llama_embeddings(files: list[Path], medium: Medium, width: int) -> list[NDArray[np.float32]]:
-    """What each projector makes of the medium."""
+def llama_embeddings(files: list[Path], medium: Medium, language: Path | int) -> list[NDArray[np.float32]]:
+    """What each projector makes of the medium, beside that language model or any of that width."""
+    if isinstance(language, int):
+        language = language_model(language)
     question, answer = files[0].with_suffix(".npy"), files[0].with_suffix(".npz")
     np.save(question, medium)
-    run(sys.executable, HERE / "mtmd_worker.py", language_model(width), question, answer, *files)
+    run(sys.executable, HERE / "mtmd_worker.py", language, question, answer, *files)
     with np.load(answer) as arrays:
         return list(arrays.values())
 
@@ -92,5 +94,5 @@ class Projector:
         inputs = self.new_preprocessor()([self.medium], return_tensors="pt", **self.call_options)
         return self.features(model, inputs)
 
-    def actual(self, files: list[Path], width: int) -> list[NDArray[np.float32]]:
-        return [rows[: len(rows) - self.extra_rows] for rows in llama_embeddings(files, self.medium, width)]
+    def actual(self, files: list[Path], language: Path | int) -> list[NDArray[np.float32]]:
+        return [rows[: len(rows) - self.extra_rows] for rows in llama_embeddings(files, self.medium, language)]

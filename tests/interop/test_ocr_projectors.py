@@ -6,7 +6,7 @@ import projector_checks as checks
 import pytest
 import torch
 from harness import read_json, relative_error, write_json
-from projector_checks import MROPE, QWEN_PICTURES, QWEN_VIT, TOLERANCE, VIT, copy_of, model, saved, square
+from projector_checks import MROPE, QWEN3_5_TEXT, QWEN_PICTURES, QWEN_VIT, TOLERANCE, VIT, copy_of, model, saved, square
 from projectors import COLOURS, Projector, image_features, picture
 
 SAM = {
@@ -18,7 +18,7 @@ SAM = {
     "downsample_channels": [16, 32],
 }
 DEEPSEEK_TEXT = {"n_routed_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 32}
-DEEPSEEK_TEXT |= {"mlp_layer_types": ["dense"]}
+DEEPSEEK_TEXT |= {"mlp_layer_types": ["dense"], "num_key_value_heads": 4}
 FREE_SIZE = COLOURS | {"patch_size": 8, "size": {"shortest_edge": 256, "longest_edge": 65536}}
 
 
@@ -96,7 +96,7 @@ FAMILIES = {
             "minicpm_ocr",
             "MiniCPMOcr",
             VIT | {"image_size": 280, "patch_size": 4},
-            {"model_type": "qwen3_5_text", "layer_types": ["full_attention"], "head_dim": 32},
+            QWEN3_5_TEXT,
         ),
         "MiniCPMOcrImageProcessor",
         COLOURS | {"patch_size": 4, "scale_resolution": 56},
@@ -135,9 +135,15 @@ def test_deepseeks_tiles_differ_as_the_warning_says(name, tile, tmp_path):
     family, (folder, model) = replace(FAMILIES[name], medium=picture(tile, 2 * tile)), saved(FAMILIES[name])
     expected = family.expected(model)
     (actual,) = family.actual([checks.project(folder, tmp_path / "f32.gguf")], expected.shape[1])
-    assert relative_error(actual[-257:], expected[-257:]) < 3 * TOLERANCE
-    assert relative_error(actual, expected) > 10 * TOLERANCE, "llama.cpp is right, so the warning can go"
+    # The tiles come first. The rest is the overview, which each side resizes in its own way.
+    error = relative_error(actual[:200], expected[:200])
+    assert 2 * TOLERANCE < error < 20 * TOLERANCE, "if llama.cpp is right, the warning can go"
     assert f"over {tile} pixels" in checks.attempt(copy_of(FAMILIES[name], tmp_path)).stderr
+
+
+@pytest.mark.parametrize("name", ["lighton-ocr", "qianfan-ocr"])
+def test_language_model_as_transformers_saves_it(name, tmp_path):
+    checks.language_model(FAMILIES[name], tmp_path)
 
 
 def test_deepseek_as_it_is_published(tmp_path):

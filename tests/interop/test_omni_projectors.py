@@ -18,13 +18,22 @@ WHISPER = {
 }
 QWEN3_AUDIO = WHISPER | {"downsample_hidden_size": 4}
 UNIFIED_VISION = {"patch_size": 4, "pooling_kernel_size": 2, "mm_embed_dim": 32, "output_proj_dims": 32}
-UNIFIED_TEXT = {"head_dim": 8, "global_head_dim": 8}
+UNIFIED_TEXT = {"head_dim": 8, "global_head_dim": 8, "num_hidden_layers": 2}
+UNIFIED_TEXT |= {"layer_types": ["sliding_attention", "full_attention"]}
+
+
+def soften_convolutions(model):
+    """They sum over every channel, and ggml rounds them to f16, so large values would hide the rest."""
+    for module in model.modules():
+        if isinstance(module, torch.nn.Conv1d):
+            module.weight.mul_(module.in_channels**-0.5)
 
 
 def omni(model_type, name, vision, audio, text):
     thinker = {"vision_config": QWEN_VIT | vision, "audio_config": audio, "text_config": SIZES | TEXT | text}
     settings = {"thinker_config": thinker, "enable_audio_output": False}
-    return Architecture(model_type, settings, sizes={}, class_name=f"{name}ForConditionalGeneration", mmproj=True)
+    options = {"class_name": f"{name}ForConditionalGeneration", "prepare": soften_convolutions}
+    return Architecture(model_type, settings, sizes={}, mmproj=True, **options)
 
 
 def unified_audio_features(model, inputs):
@@ -41,7 +50,7 @@ def thinker_image_features(model, inputs):
 def thinker_audio_features(model, inputs):
     """A sound has no features for the later layers."""
     rows = model.thinker.get_audio_features(inputs["input_features"], inputs["attention_mask"]).last_hidden_state
-    later = len(getattr(model.thinker.visual, "deepstack_visual_indexes", []))
+    later = len(getattr(model.thinker.config.vision_config, "deepstack_visual_indexes", []))
     return torch.nn.functional.pad(rows, (0, later * rows.shape[1]))
 
 
@@ -50,7 +59,7 @@ def asr_features(model, inputs):
 
 
 def encode_30_seconds_at_a_time(model):
-    model.thinker.audio_tower.n_window = 1500
+    model.thinker.model.audio_tower.n_window = 1500
 
 
 UNIFIED = model(

@@ -2,21 +2,23 @@
 
 from copy import deepcopy
 
+import gguf
 import projector_checks as checks
 import pytest
 import torch
 import vocabularies
 from architectures import tokenizer_files
-from harness import relative_error, write_json
-from projector_checks import TOLERANCE, VIT, attempt, copy_of, model, project, saved, square
+from harness import convert, read_json, relative_error, write_json
+from projector_checks import QWEN3_5_TEXT, TOLERANCE, VIT, attempt, copy_of, model, project, saved, square
 from projectors import COLOURS, Projector, image_features, picture, rewrite_tensors
 from tokenizers import Tokenizer
 
 CLIP = VIT | {"model_type": "clip_vision_model", "image_size": 48, "patch_size": 8}
 MOON_VIT = VIT | {"patch_size": 8, "pos_emb_height": 4, "pos_emb_width": 4}
 KIMI_TEXT = {"model_type": "deepseek_v3", "num_key_value_heads": 4, "q_lora_rank": 16, "kv_lora_rank": 16}
+KIMI_TEXT |= {"first_k_dense_replace": 0, "n_routed_experts": 4, "num_experts_per_tok": 2}
+KIMI_TEXT |= {"n_group": 1, "topk_group": 1, "moe_intermediate_size": 32}
 MINICPM_VIT = VIT | {"image_size": 280, "patch_size": 4}
-MINICPM_TEXT = {"model_type": "qwen3_5_text", "layer_types": ["full_attention"], "head_dim": 32}
 SLICES = COLOURS | {"patch_size": 4, "scale_resolution": 64}
 SEPARATORS = ["</image>", "<slice>", "</slice>"]
 
@@ -60,7 +62,7 @@ def separated_features(model, inputs):
 
 
 def minicpm(model_type, name, **options):
-    return model(model_type, name, MINICPM_VIT, MINICPM_TEXT, {"insert_layer_id": 1}, **options)
+    return model(model_type, name, MINICPM_VIT, QWEN3_5_TEXT, {"insert_layer_id": 1}, **options)
 
 
 class Resampler(torch.nn.Module):
@@ -103,12 +105,14 @@ def to_minicpm_v_layout(folder):
     rewrite_tensors(
         folder,
         lambda tensors: {
-            name.replace("model.vision_tower", "vpm").replace("model.language_model", "llm.model"): tensor
-            for name, tensor in tensors.items()
-            if "merger" not in name and name != "lm_head.weight"
+            name: tensor for name, tensor in tensors.items() if "merger" not in name
         },
     )
-    config = {"model_type": "minicpmv", "version": 2.6, "hidden_size": 256, "query_num": 6}
+    names = {"model.vision_tower": "vpm", "model.language_model": "llm.model", "lm_head": "llm.lm_head"}
+    for old, new in names.items():
+        checks.rename_tensors(folder, old, new)
+    config = read_json(folder / "config.json")["text_config"]
+    config |= {"model_type": "minicpmv", "version": 2.6, "query_num": 6}
     write_json(folder / "config.json", config | {"drop_vision_last_layer": False, "vision_config": MINICPM_VIT})
     colours = {"norm_mean": COLOURS["image_mean"], "norm_std": COLOURS["image_std"]}
     write_json(folder / "preprocessor_config.json", colours | {"scale_resolution": 64, "max_slice_nums": 9})
@@ -148,7 +152,7 @@ FAMILIES = {
             "minicpmv4_6",
             "MiniCPMV4_6",
             MINICPM_VIT,
-            MINICPM_TEXT | {"hidden_size": 256},
+            {"model_type": "qwen2", "hidden_size": 256},
             prepare=add_resampler,
             edit=to_minicpm_v_layout,
         ),
@@ -175,7 +179,7 @@ FAMILIES = {
 LLAVA_NEXT = Projector(
     model("llava_next", "LlavaNext", CLIP, settings={"image_grid_pinpoints": [[48, 96], [144, 48]]}),
     "LlavaNextImageProcessorPil",
-    square(48) | {"do_center_crop": False, "image_grid_pinpoints": [[48, 96], [144, 48]]},
+    square(48) | {"crop_size": 48, "image_grid_pinpoints": [[48, 96], [144, 48]]},
     picture(48, 96),
     tile_by_tile,
 )
@@ -204,6 +208,17 @@ def test_kimi_as_moonshot_publishes_it(tmp_path):
     settings = COLOURS | {"in_patch_limit": 4096, "patch_limit_on_one_side": 512}
     write_json(folder / "preprocessor_config.json", {"media_proc_cfg": settings})
     checks.same_file(family, folder)
+
+
+def test_kimis_language_model_as_transformers_saves_it(tmp_path):
+    checks.language_model(FAMILIES["kimi-k25"], tmp_path)
+
+
+@pytest.mark.parametrize(("name", "order"), [("minicpm-v4-6", None), ("minicpm-v4-7", "zyxt")])
+def test_only_a_canvas_reorders_the_language_models_positions(name, order, tmp_path):
+    file = convert(saved(FAMILIES[name])[0], tmp_path / "language.gguf")
+    field = gguf.GGUFReader(file).fields.get("qwen35.rope.section_order")
+    assert (field and field.contents()) == order
 
 
 def test_llava_as_transformers_4_saved_it(tmp_path):

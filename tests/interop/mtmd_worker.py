@@ -2,10 +2,12 @@
 
 The medium is a picture's bytes as [height, width, 3], or a sound's f32 samples. The answer has, for each
 projector, a row for each token that it makes. The language model is not run, but libmtmd wants one as wide.
+With OWN_BOUNDS in the environment, a picture is resized as the projector's file says.
 
 The structures follow mtmd.h of the version that llama-cpp/build builds.
 """
 
+import os
 import sys
 from ctypes import POINTER, Structure, byref, c_bool, c_char_p, c_float, c_int32, c_size_t, c_void_p
 from typing import Any
@@ -69,7 +71,8 @@ def embed(model: c_void_p, projector: str, bitmap: c_void_p) -> NDArray[np.float
     params.n_threads = 1
     params.flash_attn_type = llama.FLASH_ATTENTION_OFF
     # A small picture is not enlarged. Some families take neither bound without the other.
-    params.image_min_tokens, params.image_max_tokens = 1, 4096
+    if "OWN_BOUNDS" not in os.environ:
+        params.image_min_tokens, params.image_max_tokens = 1, 4096
     context = handle("init_from_file", c_char_p(projector.encode()), model, params)
 
     chunks = handle("input_chunks_init")

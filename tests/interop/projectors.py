@@ -42,13 +42,24 @@ def language_model(width: int) -> Path:
     return convert(folder, folder / "model.gguf")
 
 
-def llama_embeddings(files: list[Path], medium: Medium, language: Path | int) -> list[NDArray[np.float32]]:
-    """What each projector makes of the medium, beside that language model or any of that width."""
-    if isinstance(language, int):
-        language = language_model(language)
+def llama_embeddings(
+    files: list[Path], medium: Medium, language: Path | int, own_bounds: bool = False
+) -> list[NDArray[np.float32]]:
+    """What each projector makes of the medium, beside that language model or any of that width.
+
+    A picture keeps its size, unless the file's `own_bounds` hold.
+    """
     question, answer = files[0].with_suffix(".npy"), files[0].with_suffix(".npz")
     np.save(question, medium)
-    run(sys.executable, HERE / "mtmd_worker.py", language, question, answer, *files)
+    run(
+        sys.executable,
+        HERE / "mtmd_worker.py",
+        language_model(language) if isinstance(language, int) else language,
+        question,
+        answer,
+        *files,
+        env={"OWN_BOUNDS": "1"} if own_bounds else None,
+    )
     with np.load(answer) as arrays:
         return list(arrays.values())
 

@@ -16,7 +16,7 @@
 //! [rounded]: tensorferry_store::Model::rounded
 #![forbid(unsafe_code)]
 
-mod adapter;
+pub mod adapter;
 mod arithmetic;
 mod average;
 
@@ -25,15 +25,12 @@ pub mod join;
 mod quantised;
 mod shapes;
 
-pub use adapter::{
-    Change, Factors, LowRankChanges, adapter_alone, follow, is_adapter, low_rank_changes,
-    merge_adapter,
-};
-pub use average::average;
+pub use adapter::{Adapter, adapter_alone, is_adapter, merge_adapter, merge_wrapped};
+pub use average::{average, weighted_average};
 
 pub use quantised::{
-    dequantize, dequantize_except_mxfp4, may_have_codes, quantisation, quantisation_method,
-    requantize, scheme_of_codes, unexplained_codes,
+    Codes, Rounding, dequantize, dequantize_keeping_codes, keeping_scheme, may_have_codes,
+    quantisation, quantisation_method, rounding, scheme_of_codes, unexplained_codes,
 };
 pub use shapes::restore_shapes;
 

@@ -15,6 +15,7 @@
 #![forbid(unsafe_code)]
 
 mod allocate;
+pub mod card;
 mod encoding;
 pub mod fit;
 mod metadata;
@@ -133,6 +134,12 @@ pub trait Target: Debug + Send + Sync {
         Ok(None)
     }
 
+    /// A model that has its layout, with whatever else scales its weights multiplied into them, as
+    /// its [reverse recipe](Self::reverse_recipe) expects.
+    fn with_plain_weights(&self, model: Model) -> Result<Model> {
+        Ok(model)
+    }
+
     /// Whether it applies adapters as it runs, so that one need not be merged.
     fn has_adapters(&self) -> bool {
         false
@@ -141,12 +148,12 @@ pub trait Target: Debug + Send + Sync {
     /// `adapter` as the runtime loads it beside `base`, if it [has adapters](Self::has_adapters).
     fn adapter(
         &self,
-        adapter: &Model,
+        adapter: &steps::Adapter,
         _base: &Model,
         _remap: Remap<'_>,
         _request: &Request,
     ) -> Result<Model> {
-        Ok(adapter.clone())
+        Ok(adapter.source.clone())
     }
 
     /// The model as it is to be written: each tensor in its last type, with the metadata, the config
@@ -155,7 +162,10 @@ pub trait Target: Debug + Send + Sync {
 }
 
 /// Applies `dequantize` if a quantiser has packed the model's weights.
-pub fn dequantize_with(mut model: Model, dequantize: fn(Model) -> Result<Model>) -> Result<Model> {
+pub fn dequantize_with(
+    mut model: Model,
+    dequantize: impl FnOnce(Model) -> Result<Model>,
+) -> Result<Model> {
     // The config beside a lone file may be another model's, and one that is damaged matters only
     // if there are codes to explain.
     let is_in_doubt = !model.files.is_own_folder() || model.config().is_err();

@@ -6,7 +6,9 @@
 //! A value's bits depend on nothing but the inputs: every sum has a fixed order, whatever the tile,
 //! and no multiplication is fused with an addition, which not every processor can do.
 
+mod finite;
 mod gather;
+mod held;
 mod low_rank;
 mod normalise;
 mod pack;
@@ -20,7 +22,9 @@ use std::ops::Range;
 
 use tensorferry_store::{Error, Result, Tensor};
 
+pub(crate) use finite::finite;
 pub(crate) use gather::gather_columns;
+pub(crate) use held::Held;
 pub(crate) use low_rank::{PanelCache, add_product};
 pub(crate) use normalise::normalise;
 pub(crate) use pick::{Pick, Picks, pick_rows};

@@ -10,6 +10,7 @@
 
 mod awq;
 mod bitsandbytes;
+mod codes;
 pub mod comfyui;
 pub mod compressed;
 mod fp8;
@@ -25,10 +26,11 @@ use std::collections::{HashMap, HashSet};
 
 use serde_json::Value as Json;
 use tensorferry_store::text::{count, folded_list, list};
-use tensorferry_store::{DType, Error, Notice, Result, Tensor, TensorMap, TensorStore};
+use tensorferry_store::{DType, Error, Folder, Notice, Result, Tensor, TensorMap, TensorStore};
 
+pub use self::codes::Codes;
 use self::parts::Parts;
-pub use self::requantise::requantize;
+pub use self::requantise::keeping_scheme;
 use self::settings::Settings;
 use tensorferry_store::Model;
 
@@ -70,6 +72,41 @@ pub fn quantisation(model: &Model) -> Result<Option<String>> {
 /// Like [`quantisation`], without the width or the format: `gptq`, `compressed-tensors` and so on.
 pub fn quantisation_method(model: &Model) -> Result<Option<String>> {
     Ok(Settings::of(model)?.map(|settings| settings.method))
+}
+
+/// How a quantiser chose its codes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Rounding {
+    /// Each is the nearest to its value, under a scale that its neighbours in the row share.
+    Nearest,
+    /// Codes make up for each other's errors, or are of rotated or transposed values.
+    Joint,
+    /// Columns were scaled first, and the tensors before them divided to match.
+    Rescaled,
+}
+
+/// How the model's codes were chosen, as far as its settings tell.
+pub fn rounding(model: &Model) -> Result<Rounding> {
+    let Some(Settings { method, json }) = Settings::of(model)? else {
+        return Ok(Rounding::Nearest);
+    };
+    // llm-compressor says what it did only in this file.
+    let recipe = match model.files.open("recipe.yaml")? {
+        Some(file) => file.read_text(&model.limits)?,
+        None => String::new(),
+    };
+    let said =
+        format!("{method} {} {} {recipe}", json["quant_algo"], json["format"]).to_lowercase();
+    let says = |words: &[&str]| words.iter().any(|word| said.contains(word));
+    if says(&["awq", "smoothquant", "_sq_", "spinquant", "quip"]) {
+        return Ok(Rounding::Rescaled);
+    }
+    let has_order =
+        model.names().any(|name| name.ends_with("g_idx") || name.ends_with("pre_quant_scale"));
+    if has_order || method == "mxfp4" || says(&["gptq", "autoround", "convrot"]) {
+        return Ok(Rounding::Joint);
+    }
+    Ok(Rounding::Nearest)
 }
 
 /// Whether some tensor has a dtype that quantisers keep codes in. If none has, a config beside a
@@ -128,17 +165,22 @@ pub fn dequantize(mut model: Model) -> Result<Model> {
     Ok(model)
 }
 
-/// Like [`dequantize`], but gpt-oss's MXFP4 experts stay packed, as GGUF has the same type.
-pub fn dequantize_except_mxfp4(mut model: Model) -> Result<Model> {
-    match Settings::of(&model)? {
-        Some(settings) if mxfp4::SCHEME.methods.contains(&&*settings.method) => {
-            // This reads nothing, and finds a scale that is lost or does not fit.
-            decode(&model.tensors, &settings).map_err(|error| error.in_file(model.path()))?;
-            settings::remove(&mut model)?;
-            Ok(model)
+/// Like [`dequantize`], for a runtime that has some of the same formats. gpt-oss's MXFP4 experts
+/// stay as they are, for its recipe. With `carries`, the other weights carry their [`Codes`].
+pub fn dequantize_keeping_codes(mut model: Model, carries: bool) -> Result<Model> {
+    let Some(settings) = Settings::of(&model)? else { return dequantize(model) };
+    // This reads nothing, and finds a scale that is lost or does not fit.
+    let mut decoded = decode(&model.tensors, &settings).map_err(|e| e.in_file(model.path()))?;
+    if carries {
+        for weight in decoded.weights.values_mut() {
+            codes::attach(weight, &model.tensors, &settings)?;
         }
-        _ => dequantize(model),
     }
+    if !mxfp4::SCHEME.methods.contains(&&*settings.method) {
+        decoded.put_in(&mut model, &settings.describe())?;
+    }
+    settings::remove(&mut model)?;
+    Ok(model)
 }
 
 /// What a scheme made of a model's tensors.

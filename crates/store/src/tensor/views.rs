@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::stored::Stored;
-use super::{Node, Tensor, reshape, units};
+use super::{Node, PartIndex, Tensor, reshape, units};
 use crate::{DType, Error, Result};
 
 impl Tensor {
@@ -115,6 +115,7 @@ impl Tensor {
         if axis >= shape.len() {
             return Err(Error::invalid(format!("the shape {shape:?} has no axis {axis}")));
         }
+        let mut ends = vec![shape[axis] / first.unit_len(axis)];
         for part in &parts[1..] {
             let agrees = part.shape().len() == shape.len()
                 && (0..shape.len())
@@ -127,8 +128,11 @@ impl Tensor {
                 )));
             }
             shape[axis] = shape[axis].saturating_add(part.shape()[axis]);
+            ends.push(shape[axis] / first.unit_len(axis));
         }
-        Self::new(first.dtype(), &shape, Node::Concat { parts: parts.into(), axis })
+        let contiguous_axis = parts.iter().filter_map(Self::contiguous_axis).min();
+        let index = Box::new(PartIndex { ends: ends.into(), contiguous_axis });
+        Self::new(first.dtype(), &shape, Node::Concat { parts: parts.into(), axis, index })
     }
 
     /// The same bytes as a plain dtype whose size divides this one's. A smaller one lengthens the
@@ -145,6 +149,24 @@ impl Tensor {
             None => {}
         }
         Self::new(dtype, &shape, Node::Bitcast { input: self.clone() })
+    }
+
+    /// The same slices, permutations, reshapes and concatenations, of other tensors. `replace` is
+    /// given each tensor that this is a view of, in order, and gives one of the same shape.
+    pub fn same_view_of(&self, replace: &mut dyn FnMut(&Self) -> Result<Self>) -> Result<Self> {
+        match &self.0.node {
+            &Node::Slice { ref input, axis, start } => {
+                let start = start * self.unit_len(axis);
+                input.same_view_of(replace)?.slice(axis, start..start + self.shape()[axis])
+            }
+            Node::Permute { input, axes } => input.same_view_of(replace)?.permute(axes),
+            Node::Reshape { input } => input.same_view_of(replace)?.reshape(self.shape()),
+            Node::Concat { parts, axis, .. } => {
+                let parts = parts.iter().map(|part| part.same_view_of(replace));
+                Self::concat(&parts.collect::<Result<Vec<_>>>()?, *axis)
+            }
+            _ => replace(self),
+        }
     }
 
     fn breaks_blocks(&self, operation: &str) -> Error {

@@ -221,6 +221,15 @@ def test_only_a_canvas_reorders_the_language_models_positions(name, order, tmp_p
     assert (field and field.contents()) == order
 
 
+def test_minicpm_o_is_incomplete_without_its_hearing(tmp_path):
+    folder = copy_of(FAMILIES["minicpm-v"], tmp_path)
+    checks.change(folder / "config.json", "model_type", "minicpmo")
+    rewrite_tensors(folder, lambda tensors: tensors | {"apm.conv1.bias": torch.ones(8)})
+    done = attempt(folder)
+    assert done.returncode == 2 and "only images" in done.stderr, done.stderr
+    assert attempt(folder, "--allow-incomplete").returncode == 0
+
+
 def test_llava_as_transformers_4_saved_it(tmp_path):
     folder = copy_of(FAMILIES["llava"], tmp_path)
     rename = {"vision_tower.vision_model.": "vision_tower.", "vision_tower.": "vision_tower.vision_model."}

@@ -45,9 +45,9 @@ def language_model(width: int) -> Path:
 def llama_embeddings(
     files: list[Path], medium: Medium, language: Path | int, own_bounds: bool = False
 ) -> list[NDArray[np.float32]]:
-    """What each projector makes of the medium, beside that language model or any of that width.
+    """What each projector makes of the medium, which is resized only by the file's `own_bounds`.
 
-    A picture keeps its size, unless the file's `own_bounds` hold.
+    `language` is the language model's file, or the width of any.
     """
     question, answer = files[0].with_suffix(".npy"), files[0].with_suffix(".npz")
     np.save(question, medium)

@@ -4,7 +4,7 @@ import pytest
 import torch
 import transformers
 
-pytest.register_assert_rewrite("architectures", "harness", "tiny")
+pytest.register_assert_rewrite("architectures", "harness", "projector_checks", "tiny")
 
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()

@@ -33,7 +33,8 @@ QWEN3_5_TEXT = {
     "linear_num_value_heads": 1,
 }
 
-_saved: dict[int, tuple[Path, Any]] = {}
+# By identity. Holding the family keeps its id from being used again.
+_saved: dict[int, tuple[Projector, Path, Any]] = {}
 
 
 def model(
@@ -59,8 +60,8 @@ def saved(family: Projector) -> tuple[Path, Any]:
     """The family's folder and model, which no test may change."""
     if id(family) not in _saved:
         folder = Path(tempfile.mkdtemp(dir=SCRATCH.name), "model")
-        _saved[id(family)] = folder, family.save(folder)
-    return _saved[id(family)]
+        _saved[id(family)] = family, folder, family.save(folder)
+    return _saved[id(family)][1:]
 
 
 def copy_of(family: Projector, parent: Path) -> Path:
@@ -86,8 +87,8 @@ def change(file: Path, path: str, value: object) -> None:
     write_json(file, content)
 
 
-def embeddings(family: Projector, scratch: Path) -> None:
-    """At four dtypes and beside the same folder's language model, libmtmd computes what transformers does."""
+def embeddings(family: Projector, scratch: Path, whole: bool = True) -> None:
+    """At four dtypes, libmtmd computes what transformers does. If `whole`, beside its own language model."""
     folder, model = saved(family)
     # Published checkpoints are in bf16, with which llama.cpp can do least.
     narrow = copy_of(family, scratch)
@@ -105,7 +106,8 @@ def embeddings(family: Projector, scratch: Path) -> None:
         assert {tensors[key][0] for key in matrices} == {file.stem.upper()}
 
     expected = family.expected(model)
-    exact, half, *rounded = family.actual(files, convert(folder, scratch / "language.gguf"))
+    language = convert(folder, scratch / "language.gguf") if whole else expected.shape[1]
+    exact, half, *rounded = family.actual(files, language)
     if family.like_llama_cpp:
         assert relative_error(exact, expected) > TOLERANCE, "llama.cpp is right, so the warning can go"
         assert "llama.cpp 1.0.0" in attempt(narrow).stderr

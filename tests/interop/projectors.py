@@ -106,4 +106,6 @@ class Projector:
         return self.features(model, inputs)
 
     def actual(self, files: list[Path], language: Path | int) -> list[NDArray[np.float32]]:
-        return [rows[: len(rows) - self.extra_rows] for rows in llama_embeddings(files, self.medium, language)]
+        return [
+            rows[: len(rows) - self.extra_rows] for rows in llama_embeddings(files, self.medium, language)
+        ]

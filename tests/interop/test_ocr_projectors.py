@@ -6,7 +6,18 @@ import projector_checks as checks
 import pytest
 import torch
 from harness import read_json, relative_error, write_json
-from projector_checks import MROPE, QWEN3_5_TEXT, QWEN_PICTURES, QWEN_VIT, TOLERANCE, VIT, copy_of, model, saved, square
+from projector_checks import (
+    MROPE,
+    QWEN3_5_TEXT,
+    QWEN_PICTURES,
+    QWEN_VIT,
+    TOLERANCE,
+    VIT,
+    copy_of,
+    model,
+    saved,
+    square,
+)
 from projectors import COLOURS, Projector, image_features, picture
 
 SAM = {
@@ -74,7 +85,9 @@ FAMILIES = {
         picture(48, 80),
     ),
     "hunyuan-vl": Projector(
-        model("hunyuan_vl", "HunYuanVL", VIT | {"patch_size": 8, "max_image_size": 96}, MROPE | {"head_dim": 24}),
+        model(
+            "hunyuan_vl", "HunYuanVL", VIT | {"patch_size": 8, "max_image_size": 96}, MROPE | {"head_dim": 24}
+        ),
         "HunYuanVLImageProcessorPil",
         FREE_SIZE,
         picture(48, 80),
@@ -104,7 +117,9 @@ FAMILIES = {
         only("pixel_values", "target_sizes"),
     ),
     "paddleocr-vl": Projector(
-        model("paddleocr_vl", "PaddleOCRVL", VIT | {"patch_size": 8, "image_size": 32}, MROPE | {"head_dim": 24}),
+        model(
+            "paddleocr_vl", "PaddleOCRVL", VIT | {"patch_size": 8, "image_size": 32}, MROPE | {"head_dim": 24}
+        ),
         "PaddleOCRVLImageProcessorPil",
         FREE_SIZE,
         picture(48, 80),
@@ -147,13 +162,23 @@ def test_language_model_as_transformers_saves_it(name, tmp_path):
 
 
 def test_deepseek_as_it_is_published(tmp_path):
-    folder = copy_of(FAMILIES["deepseek-ocr"], tmp_path)
+    family = replace(FAMILIES["deepseek-ocr"], preprocessing=COLOURS | {"max_patches": 9})
+    folder = copy_of(family, tmp_path)
     sam = {"width": 16, "layers": 3, "heads": 1, "output_channels": 8, "downsample_channels": [16, 32]}
-    clip = {"width": 32, "layers": 3, "heads": 4, "intermediate_size": 160, "image_size": 224, "patch_size": 14}
+    clip = {
+        "width": 32,
+        "layers": 3,
+        "heads": 4,
+        "intermediate_size": 160,
+        "image_size": 224,
+        "patch_size": 14,
+    }
     vision = {"image_size": 1024, "width": {"sam_vit_b": sam, "clip-l-14-224": clip}}
     config = {"model_type": "deepseek_vl_v2", "vision_config": vision, "language_config": {"hidden_size": 96}}
     write_json(folder / "config.json", config)
-    checks.same_file(FAMILIES["deepseek-ocr"], folder)
+    (folder / "preprocessor_config.json").unlink()
+    write_json(folder / "processor_config.json", COLOURS)
+    checks.same_file(family, folder)
 
 
 def test_lighton_as_it_is_published(tmp_path):

@@ -49,7 +49,9 @@ def thinker_image_features(model, inputs):
 
 def thinker_audio_features(model, inputs):
     """A sound has no features for the later layers."""
-    rows = model.thinker.get_audio_features(inputs["input_features"], inputs["attention_mask"]).last_hidden_state
+    rows = model.thinker.get_audio_features(
+        inputs["input_features"], inputs["attention_mask"]
+    ).last_hidden_state
     later = len(getattr(model.thinker.config.vision_config, "deepstack_visual_indexes", []))
     return torch.nn.functional.pad(rows, (0, later * rows.shape[1]))
 
@@ -63,9 +65,15 @@ def encode_30_seconds_at_a_time(model):
 
 
 UNIFIED = model(
-    "gemma4_unified", "Gemma4Unified", UNIFIED_VISION | {"mm_posemb_size": 20}, UNIFIED_TEXT, {"audio_config": {}}
+    "gemma4_unified",
+    "Gemma4Unified",
+    UNIFIED_VISION | {"mm_posemb_size": 20},
+    UNIFIED_TEXT,
+    {"audio_config": {}},
 )
-QWEN2_5 = omni("qwen2_5_omni", "Qwen2_5Omni", {"out_hidden_size": 96, "fullatt_block_indexes": [2]}, WHISPER, MROPE)
+QWEN2_5 = omni(
+    "qwen2_5_omni", "Qwen2_5Omni", {"out_hidden_size": 96, "fullatt_block_indexes": [2]}, WHISPER, MROPE
+)
 QWEN3 = omni(
     "qwen3_omni_moe",
     "Qwen3OmniMoe",

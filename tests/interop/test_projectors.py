@@ -6,41 +6,31 @@ import shutil
 import subprocess
 from copy import deepcopy
 from dataclasses import replace
-from functools import cache
-from pathlib import Path
 
 import peft
+import projector_checks as checks
 import pytest
 import torch
 import transformers
 import vocabularies
-from architectures import SCRATCH, Architecture, flaw, tokenizer_files
-from harness import convert, download, gguf_tensors, read_json, relative_error, write_json
+from architectures import flaw, tokenizer_files
+from harness import download, gguf_tensors, read_json, relative_error, write_json
+from projector_checks import (
+    MROPE,
+    QWEN_PICTURES,
+    QWEN_VIT,
+    TOLERANCE,
+    VIT,
+    attempt,
+    change,
+    copy_of,
+    model,
+    project,
+    saved,
+    square,
+)
 from projectors import COLOURS, Projector, image_features, llama_embeddings, picture, rewrite_tensors, sound
 from tokenizers import Tokenizer
-
-# ggml looks GELU up in a table of f16 values.
-TOLERANCE = 1e-2
-# Q8_0 and bf16 have 8 bits, and ggml rounds what they multiply as well.
-ROUNDED_TOLERANCE = 0.2
-
-TEXT = {"hidden_size": 96, "num_hidden_layers": 1}
-VIT = {"hidden_size": 32, "intermediate_size": 160, "num_hidden_layers": 3, "num_attention_heads": 4}
-QWEN_VIT = {"hidden_size": 32, "intermediate_size": 160, "depth": 3, "num_heads": 4, "patch_size": 8}
-QWEN_PICTURES = COLOURS | {"patch_size": 8, "do_resize": False}
-MROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 4, 4]}}
-
-
-def model(model_type, name, vision, text=None, settings=None, **options):
-    """`name` is the class's, less `ForConditionalGeneration`."""
-    towers = {"vision_config": vision} if vision else {}
-    settings = {"text_config": TEXT | (text or {})} | towers | (settings or {})
-    class_name = f"{name}ForConditionalGeneration"
-    return Architecture(model_type, settings, class_name=class_name, mmproj=True, **options)
-
-
-def square(side):
-    return COLOURS | {"size": {"height": side, "width": side}}
 
 
 def smolvlm_features(model, inputs):
@@ -347,83 +337,14 @@ FAMILIES = {
 OUTLINES = {f"mmproj-{name}": family.model for name, family in FAMILIES.items()}
 
 
-@cache
-def saved(name):
-    """The family's folder and model, which no test may change."""
-    folder = Path(SCRATCH.name, name, "model")
-    return folder, FAMILIES[name].save(folder)
-
-
-def copy_of(name, parent):
-    return shutil.copytree(saved(name)[0], parent / "model")
-
-
-def project(folder, file, *options):
-    return convert(folder, file, "--mmproj", *options)
-
-
-def attempt(folder):
-    command = [os.environ["TENSORFERRY"], "convert", folder, folder / "mmproj.gguf", "--mmproj"]
-    return subprocess.run(command, capture_output=True, text=True, check=False)
-
-
-def change(file, path, value):
-    """Sets the key at a dotted path in a JSON file."""
-    content = table = read_json(file)
-    *outer, key = path.split(".")
-    for part in outer:
-        table = table[part]
-    table[key] = value
-    write_json(file, content)
-
-
 @pytest.mark.parametrize("name", FAMILIES)
 def test_embeddings(name, tmp_path):
-    family, (folder, model) = FAMILIES[name], saved(name)
-    # Published checkpoints are in bf16, with which llama.cpp can do least.
-    narrow = copy_of(name, tmp_path)
-    rewrite_tensors(narrow, lambda tensors: {key: x.bfloat16() for key, x in tensors.items()})
-    files = [
-        project(folder, tmp_path / "f32.gguf"),
-        project(folder, tmp_path / "f16.gguf", "--dtype", "f16"),
-        project(narrow, tmp_path / "bf16.gguf"),
-        project(narrow, tmp_path / "q8_0.gguf", "--dtype", "q8_0"),
-    ]
-    for file in files:
-        types = {kind for key, (kind, _, _) in gguf_tensors(file).items() if "ffn_up.weight" in key}
-        assert types == {file.stem.upper()}
-
-    expected = family.expected(model)
-    exact, half, *rounded = family.actual(files, expected.shape[1])
-    if family.like_llama_cpp:
-        assert relative_error(exact, expected) > 10 * TOLERANCE, "llama.cpp is right, so the warning can go"
-        assert "warning: llama.cpp 1.0.0" in attempt(narrow).stderr
-        model = deepcopy(model)
-        family.like_llama_cpp(model)
-        expected = family.expected(model)
-    assert relative_error(exact, expected) < TOLERANCE
-    assert relative_error(half, expected) < 2 * TOLERANCE
-    for rows in rounded:
-        assert relative_error(rows, expected) < ROUNDED_TOLERANCE
+    checks.embeddings(FAMILIES[name], tmp_path, whole=False)
 
 
 @pytest.mark.parametrize("name", [name for name, family in FAMILIES.items() if not family.model.edit])
 def test_other_spellings_give_the_same_file(name, tmp_path):
-    family, (folder, model) = FAMILIES[name], saved(name)
-    expected = project(folder, tmp_path / "saved.gguf").read_bytes()
-
-    # The names that the model has in memory, and the settings where transformers 5's processors save them.
-    other = copy_of(name, tmp_path)
-    rewrite_tensors(other, lambda _: {key: x.clone() for key, x in model.state_dict().items()})
-    kind = "feature_extractor" if family.medium.ndim == 1 else "image_processor"
-    write_json(other / "processor_config.json", {kind: read_json(other / "preprocessor_config.json")})
-    (other / "preprocessor_config.json").unlink()
-    assert project(other, tmp_path / "v5.gguf").read_bytes() == expected
-
-    sparse = family.model.spell(read_json(other / "config.json"), "sparse")
-    del sparse["text_config"]["hidden_size"]
-    write_json(other / "config.json", sparse)
-    assert project(other, tmp_path / "sparse.gguf").read_bytes() == expected
+    checks.other_spellings(FAMILIES[name], tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -449,11 +370,7 @@ def test_other_spellings_give_the_same_file(name, tmp_path):
     ],
 )
 def test_refuses_what_llama_cpp_would_compute_wrongly(name, path, value, words, tmp_path):
-    folder = copy_of(name, tmp_path)
-    change(folder / "config.json", path, value)
-    done = attempt(folder)
-    assert done.returncode == 2 and words in done.stderr, done.stderr
-    assert not (folder / "mmproj.gguf").exists()
+    checks.refused(FAMILIES[name], tmp_path, f"config:{path}", value, words)
 
 
 @pytest.mark.parametrize(
@@ -468,14 +385,14 @@ def test_refuses_what_llama_cpp_would_compute_wrongly(name, path, value, words, 
     ],
 )
 def test_says_where_llama_cpp_preprocesses_otherwise(name, path, value, status, words, tmp_path):
-    folder = copy_of(name, tmp_path)
+    folder = copy_of(FAMILIES[name], tmp_path)
     change(folder / "preprocessor_config.json", path, value)
     done = attempt(folder)
     assert done.returncode == status and words in done.stderr, done.stderr
 
 
 def test_colours_are_not_guessed(tmp_path):
-    folder = copy_of("gemma3", tmp_path)
+    folder = copy_of(FAMILIES["gemma3"], tmp_path)
     (folder / "preprocessor_config.json").unlink()
     assert "image_mean" in flaw(folder, tmp_path / "mmproj.gguf", "--mmproj")
 
@@ -503,7 +420,7 @@ def test_a_picture_gets_as_many_tokens_as_the_preprocessor_gives_it(name, size, 
 
 
 def test_adapter_is_merged(tmp_path):
-    family, (folder, model) = FAMILIES["qwen2-5-vl"], saved("qwen2-5-vl")
+    family, (folder, model) = FAMILIES["qwen2-5-vl"], saved(FAMILIES["qwen2-5-vl"])
     before = family.expected(model)
     targets = ["qkv", "gate_proj", "q_proj", "merger.mlp.2"]  # Some are the language model's too.
     torch.manual_seed(0)
@@ -520,7 +437,7 @@ def test_adapter_is_merged(tmp_path):
 
 
 def test_fp8_is_unpacked(tmp_path):
-    family, model = FAMILIES["qwen3-vl"], deepcopy(saved("qwen3-vl")[1])
+    family, model = FAMILIES["qwen3-vl"], deepcopy(saved(FAMILIES["qwen3-vl"])[1])
     packed = {}
     for name, module in model.named_modules():
         if isinstance(module, torch.nn.Linear) and name != "lm_head":
@@ -530,7 +447,7 @@ def test_fp8_is_unpacked(tmp_path):
             module.weight.copy_((values.float() * scales).reshape(module.weight.shape))
             packed[f"{name}.weight"] = values.reshape(module.weight.shape)
             packed[f"{name}.weight_scale_inv"] = scales[:, 0, :, 0].contiguous()
-    folder = copy_of("qwen3-vl", tmp_path)
+    folder = copy_of(FAMILIES["qwen3-vl"], tmp_path)
     rewrite_tensors(folder, lambda tensors: tensors | packed)
     scheme = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [16, 16]}
     change(folder / "config.json", "quantization_config", scheme)
@@ -542,7 +459,7 @@ def test_fp8_is_unpacked(tmp_path):
 
 
 def test_without_the_flag_a_note_gives_the_command(tmp_path):
-    folder = saved("smolvlm")[0]
+    folder = saved(FAMILIES["smolvlm"])[0]
     command = [os.environ["TENSORFERRY"], "convert", folder, tmp_path / "model.gguf"]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert f"tensorferry convert {folder} mmproj.gguf --mmproj" in done.stderr

@@ -57,7 +57,9 @@ def separated_features(model, inputs):
     tokenizer = Tokenizer.from_file(str(tokenizer_files(with_separators) / "tokenizer.json"))
     ids = [tokenizer.token_to_id(token) for token in SEPARATORS] + tokenizer.encode("\n").ids
     image_end, start, end, newline = model.get_input_embeddings().weight[ids].split(1)
-    whole, top, bottom = model.get_image_features(inputs["pixel_values"], inputs["target_sizes"]).pooler_output
+    whole, top, bottom = model.get_image_features(
+        inputs["pixel_values"], inputs["target_sizes"]
+    ).pooler_output
     return torch.cat([whole, image_end, start, top, end, newline, start, bottom, end])
 
 
@@ -104,16 +106,16 @@ def to_minicpm_v_layout(folder):
     """As OpenBMB publishes 2.6, whose encoder is 4.6's without its mergers."""
     rewrite_tensors(
         folder,
-        lambda tensors: {
-            name: tensor for name, tensor in tensors.items() if "merger" not in name
-        },
+        lambda tensors: {name: tensor for name, tensor in tensors.items() if "merger" not in name},
     )
     names = {"model.vision_tower": "vpm", "model.language_model": "llm.model", "lm_head": "llm.lm_head"}
     for old, new in names.items():
         checks.rename_tensors(folder, old, new)
     config = read_json(folder / "config.json")["text_config"]
     config |= {"model_type": "minicpmv", "version": 2.6, "query_num": 6}
-    write_json(folder / "config.json", config | {"drop_vision_last_layer": False, "vision_config": MINICPM_VIT})
+    write_json(
+        folder / "config.json", config | {"drop_vision_last_layer": False, "vision_config": MINICPM_VIT}
+    )
     colours = {"norm_mean": COLOURS["image_mean"], "norm_std": COLOURS["image_std"]}
     write_json(folder / "preprocessor_config.json", colours | {"scale_resolution": 64, "max_slice_nums": 9})
 
@@ -204,7 +206,9 @@ def test_kimi_as_moonshot_publishes_it(tmp_path):
     vision = {f"vt_{key}": size for key, size in VIT.items()}
     vision |= {"patch_size": 8, "init_pos_emb_height": 4, "init_pos_emb_width": 4, "projector_ln_eps": 1e-5}
     text = {"model_type": "kimi_k2", "hidden_size": 96}
-    write_json(folder / "config.json", {"model_type": "kimi_k25", "vision_config": vision, "text_config": text})
+    write_json(
+        folder / "config.json", {"model_type": "kimi_k25", "vision_config": vision, "text_config": text}
+    )
     settings = COLOURS | {"in_patch_limit": 4096, "patch_limit_on_one_side": 512}
     write_json(folder / "preprocessor_config.json", {"media_proc_cfg": settings})
     checks.same_file(family, folder)
@@ -228,6 +232,14 @@ def test_minicpm_o_is_incomplete_without_its_hearing(tmp_path):
     done = attempt(folder)
     assert done.returncode == 2 and "only images" in done.stderr, done.stderr
     assert attempt(folder, "--allow-incomplete").returncode == 0
+
+
+@pytest.mark.parametrize(("name", "status"), [("kimi-k25", 0), ("llava", 0), ("minicpm-v", 2)])
+def test_colours_are_not_assumed_in_silence(name, status, tmp_path):
+    folder = copy_of(FAMILIES[name], tmp_path)
+    (folder / "preprocessor_config.json").unlink()
+    done = attempt(folder)
+    assert done.returncode == status and "there is no preprocessor_config.json" in done.stderr, done.stderr
 
 
 def test_llava_as_transformers_4_saved_it(tmp_path):

@@ -10,7 +10,8 @@ use crate::Request;
 pub fn model_types(config: &Json) -> Vec<String> {
     let sections = config.as_object().into_iter().flat_map(|config| config.values());
     let types = [config].into_iter().chain(sections).filter_map(|json| json["model_type"].as_str());
-    types.map(str::to_owned).collect()
+    // transformers saves an empty one for a section that has no type of its own.
+    types.filter(|kind| !kind.is_empty()).map(str::to_owned).collect()
 }
 
 /// The recipe that is surest of `model`, of those that `candidate` gives for the built-in ones.

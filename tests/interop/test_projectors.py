@@ -458,11 +458,11 @@ def test_fp8_is_unpacked(tmp_path):
     assert relative_error(actual, expected) < TOLERANCE
 
 
-def test_without_the_flag_a_note_gives_the_command(tmp_path):
+def test_without_the_flag_a_note_names_it(tmp_path):
     folder = saved(FAMILIES["smolvlm"])[0]
     command = [os.environ["TENSORFERRY"], "convert", folder, tmp_path / "model.gguf"]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
-    assert f"tensorferry convert {folder} mmproj.gguf --mmproj" in done.stderr
+    assert "convert it again with `--mmproj`" in done.stderr
     assert "token_embd.weight" in gguf_tensors(tmp_path / "model.gguf")
 
 

@@ -179,7 +179,13 @@ FAMILIES = {
     ),
 }
 LLAVA_NEXT = Projector(
-    model("llava_next", "LlavaNext", CLIP, settings={"image_grid_pinpoints": [[48, 96], [144, 48]]}),
+    model(
+        "llava_next",
+        "LlavaNext",
+        CLIP,
+        settings={"image_grid_pinpoints": [[48, 96], [144, 48]]},
+        inexact=True,
+    ),
     "LlavaNextImageProcessorPil",
     square(48) | {"crop_size": 48, "image_grid_pinpoints": [[48, 96], [144, 48]]},
     picture(48, 96),

@@ -43,15 +43,18 @@ def language_model(width: int) -> Path:
 
 
 def llama_embeddings(
-    files: list[Path], medium: Medium, width: int, own_bounds: bool = False
+    files: list[Path], medium: Medium, language: Path | int, own_bounds: bool = False
 ) -> list[NDArray[np.float32]]:
-    """What each projector makes of the medium, which is resized only by the file's `own_bounds`."""
+    """What each projector makes of the medium, which is resized only by the file's `own_bounds`.
+
+    `language` is the language model's file, or the width of any.
+    """
     question, answer = files[0].with_suffix(".npy"), files[0].with_suffix(".npz")
     np.save(question, medium)
     run(
         sys.executable,
         HERE / "mtmd_worker.py",
-        language_model(width),
+        language_model(language) if isinstance(language, int) else language,
         question,
         answer,
         *files,
@@ -102,5 +105,7 @@ class Projector:
         inputs = self.new_preprocessor()([self.medium], return_tensors="pt", **self.call_options)
         return self.features(model, inputs)
 
-    def actual(self, files: list[Path], width: int) -> list[NDArray[np.float32]]:
-        return [rows[: len(rows) - self.extra_rows] for rows in llama_embeddings(files, self.medium, width)]
+    def actual(self, files: list[Path], language: Path | int) -> list[NDArray[np.float32]]:
+        return [
+            rows[: len(rows) - self.extra_rows] for rows in llama_embeddings(files, self.medium, language)
+        ]

@@ -1,29 +1,20 @@
-//! vLLM's quantised layers: which weights it fuses, and which shapes its kernels take.
+//! vLLM's quantised layers: their types, and which shapes its kernels take.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use indexmap::IndexMap;
 use tensorferry_quant::scaled::{Block, Codes, Format, Offset, Scale};
 use tensorferry_steps::schemes::compressed;
-use tensorferry_store::{DType, Model, Result, Tensor};
+use tensorferry_store::{DType, Model, Result, Tensor, TensorStore};
 use tensorferry_target::fit::Estimate;
 use tensorferry_target::packing::{Layer, Packer, Weight};
 use tensorferry_target::{Quantisation, Request};
 
 use crate::config;
+use crate::modules::{experts_of, layer_of, matrix_of};
 
 /// Those that Marlin's kernels take.
 pub(crate) const GROUP_SIZES: [usize; 3] = [32, 64, 128];
-
-/// The last parts of the names of modules that it loads as one matrix.
-const FUSED: &[&[&str]] = &[
-    &["q_proj", "k_proj", "v_proj"],
-    &["gate_proj", "up_proj"],
-    &["w1", "w3"],
-    &["q_a_proj", "kv_a_proj_with_mqa"],
-    &["in_proj_qkv", "in_proj_z"],
-    &["in_proj_b", "in_proj_a"],
-];
 
 /// The names of the quantisations.
 pub(crate) fn names() -> impl Iterator<Item = &'static str> {
@@ -47,11 +38,6 @@ fn quantisations(half: DType, group_size: Option<usize>) -> [Quantisation; 7] {
         ("mxfp8", Format::MXFP8),
     ];
     all.map(|(name, format)| Quantisation { name, format })
-}
-
-/// The name of the block of routed experts that a weight is in.
-pub(crate) fn experts_of(name: &str) -> Option<&str> {
-    Some(&name[..name.find(".experts.")? + ".experts".len()])
 }
 
 pub(crate) struct Layers<'a> {
@@ -79,29 +65,50 @@ impl Packer for Layers<'_> {
     }
 
     fn fitting(&self, wanted: Quantisation, shape: &[usize]) -> Option<Quantisation> {
-        // Marlin, which runs all but FP8, works on tiles of 64 outputs and 64 or 128 inputs.
+        // Marlin, which runs all but FP8, works on tiles of 64 outputs and 64 inputs or a group.
         let steps = match (wanted.format.codes, wanted.format.block) {
             (_, Block::Tile(tile)) => tile,
             (_, Block::Group(size)) => [64, size.max(64)],
             (Codes::Fp8, _) => [16, 16],
-            _ => [64, 128],
+            _ => [64, 64],
         };
         let &[rows, columns] = shape else { return None };
         Some(wanted).filter(|_| rows.is_multiple_of(steps[0]) && columns.is_multiple_of(steps[1]))
     }
 
-    fn layers(&self, _: &Model, weights: &[&str]) -> Result<Vec<Layer>> {
+    fn takes(&self, model: &Model, weight: &str, how: Quantisation) -> bool {
+        let is_for_marlin = matches!(
+            (how.format.codes, how.format.block),
+            (Codes::Integer(_), Block::Row) | (Codes::Fp8, Block::Group(_))
+        );
+        // Marlin pads the width inside an expert, but not the model's.
+        if is_for_marlin
+            && experts_of(weight).is_some()
+            && let Some(tensor) = model.tensors.get(weight)
+            && let &[rows, columns] = tensor.shape()
+        {
+            let is_down = weight.ends_with(".down_proj.weight") || weight.ends_with(".w2.weight");
+            let width = if is_down { rows } else { columns };
+            if !width.is_multiple_of(128) {
+                return false;
+            }
+        }
+        !model.has_mark(weight, &format!("not_{}", how.name))
+    }
+
+    fn layers(&self, model: &Model, weights: &[&str]) -> Result<Vec<Layer>> {
         let mut layers = IndexMap::<String, IndexMap<String, Vec<String>>>::new();
         for &name in weights {
-            let module = name.trim_end_matches(".weight");
-            let (parent, leaf) = module.rsplit_once('.').unwrap_or(("", module));
-            let first =
-                FUSED.iter().find(|parts| parts.contains(&leaf)).map_or(leaf, |parts| parts[0]);
-            let matrix = format!("{parent}.{first}");
-            // One kernel runs all of a block's routed experts.
-            let layer = experts_of(name).unwrap_or(&matrix).to_owned();
-            layers.entry(layer).or_default().entry(matrix).or_default().push(name.to_owned());
+            let matrices = layers.entry(layer_of(name)).or_default();
+            matrices.entry(matrix_of(name)).or_default().push(name.to_owned());
         }
+        // A part that must stay plain keeps the rest of its layer plain.
+        let marked: HashSet<_> = weights.iter().collect();
+        let matrices = model.tensors.iter().filter(|(_, tensor)| tensor.shape().len() > 1);
+        let unmarked = matrices.filter(|(name, _)| !marked.contains(name));
+        let plain: HashSet<_> = unmarked.map(|(name, _)| layer_of(name)).collect();
+        layers.retain(|name, _| !plain.contains(name));
+
         let layer = |matrices: IndexMap<_, _>| Layer {
             matrices: matrices.into_values().collect(),
             usual: None,

@@ -2,16 +2,22 @@
 //!
 //! | Module | Job |
 //! |---|---|
-//! | `layers` | Which weights vLLM fuses, and which shapes its kernels take |
+//! | `modules` | Which weights vLLM loads together |
+//! | `layers` | Its types, and which shapes its kernels take |
+//! | `coverage` | Refusing a model that the recipes do not know enough of |
 //! | `config` | The `quantization_config` that tells each layer's scheme |
+//! | `patterns` | Naming layers there, so that every loader finds them |
 //!
-//! The `vllm` recipes take stacked experts apart and mark the linear layers. The rules come from the
-//! source of vLLM 0.36's loader.
+//! The `vllm` recipes take stacked experts apart and mark the linear layers. A further mark such as
+//! `not_int4` keeps one type from a weight. The rules come from the source of vLLM 0.36's loader.
 
 #![forbid(unsafe_code)]
 
 mod config;
+mod coverage;
 mod layers;
+mod modules;
+mod patterns;
 
 use tensorferry_remap::Recipe;
 use tensorferry_steps as steps;
@@ -64,16 +70,13 @@ impl Target for Vllm {
             let error = Error::invalid("no config.json names its architecture");
             return Err(error.in_file(model.path()).with_help(help));
         }
-        // In floats, vLLM reads what transformers does.
-        if !request.quantises() {
-            return Ok(None);
-        }
         for_runtime(self.name(), model, request, Some)
     }
 
     fn finish(&self, mut model: Model, request: &Request, size_of: SizeOf<'_>) -> Result<Model> {
         request.require_folder("vLLM")?;
         request.check_group_size(&layers::GROUP_SIZES)?;
+        coverage::check(&model, request)?;
         request.edit_metadata(&mut model, self.key_types())?;
         let layers = Layers { request, half: packing::half_of(&model) };
         packing::finish(model, request, size_of, &layers)

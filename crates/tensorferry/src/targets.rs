@@ -15,6 +15,9 @@ use crate::{Error, Format, Result};
 pub static ALL: &[&dyn Target] =
     &[&Transformers, &Mlx, &Vllm, &ComfyUi, &Diffusers, &LlamaCpp, &WhisperCpp];
 
+/// A longer list of dtypes would hide the rest of a message.
+const MOST_LISTED: usize = 10;
+
 /// The built-in target with this [name](Target::name).
 pub fn named(name: &str) -> Option<&'static dyn Target> {
     ALL.iter().copied().find(|target| target.name().eq_ignore_ascii_case(name))
@@ -52,7 +55,11 @@ pub(crate) fn dtype(target: &dyn Target, typed: &str) -> Result<&'static str> {
         let error = Error::invalid(format!("`{name}` is not a dtype that can be written"));
         return Err(error.with_help(suggest(name, target.dtypes())));
     }
-    let (runtime, own) = (target.name(), target.dtypes().join(", "));
-    Err(Error::unsupported(format!("an output for {runtime} cannot be {name}"))
-        .with_help(format!("pass {}, or else choose from {own}", others.join(" or "))))
+    let mut help = format!("for {name}, pass {}", others.join(" or "));
+    let own = target.dtypes();
+    if own.len() <= MOST_LISTED {
+        help += &format!("; or else choose from {}", own.join(", "));
+    }
+    let message = format!("an output for {} cannot be {name}", target.name());
+    Err(Error::unsupported(message).with_help(help))
 }

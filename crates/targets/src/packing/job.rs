@@ -59,7 +59,8 @@ impl<'a> Job<'a> {
         for name in layer.weights() {
             fitting = self.packer.fitting(fitting, self.tensors[name].shape())?;
         }
-        Some(Encoding::Scaled(fitting))
+        let is_taken = layer.weights().all(|name| self.packer.takes(self.model, name, fitting));
+        is_taken.then_some(Encoding::Scaled(fitting))
     }
 
     /// The layers' encodings by the user's patterns. Those also set the dtypes of other tensors.

@@ -75,6 +75,11 @@ pub trait Packer {
     /// What it gives a matrix of `shape` for which `wanted` is asked, if it has a kernel for that.
     fn fitting(&self, wanted: Quantisation, shape: &[usize]) -> Option<Quantisation>;
 
+    /// Whether its loader takes this `weight` of `model` in a quantisation that fits the shape.
+    fn takes(&self, _model: &Model, _weight: &str, _how: Quantisation) -> bool {
+        true
+    }
+
     /// The dtype of the tensors that stay plain, if they must all have one.
     fn plain_dtype(&self) -> Option<DType> {
         None

@@ -204,6 +204,12 @@ def check_conversion(source: Any, scratch: Path, dtype: str, *options: object) -
     """Of the model in `scratch / "model"`."""
     done = for_vllm(scratch / "model", scratch / dtype, "--dtype", dtype, *options)
     assert done.returncode == 0, done.stderr
+    # transformers would take another class's config for the defaults, and build a model of full size.
+    if read_json(scratch / "model/config.json")["model_type"] != source.config.model_type:
+        tensors, quantised = unpacked(scratch / dtype)
+        for name, weight in folder_tensors(scratch / "model").items():
+            assert distance(tensors[name], weight) < NOISE[dtype], name
+        return quantised
     return check(source, scratch / dtype, NOISE[dtype], done.stderr)
 
 
@@ -215,7 +221,10 @@ def save_in_bf16(name: str, folder: Path, extra: Settings | None = None) -> Any:
             entry.prepare(model)
         model.to(torch.bfloat16)
 
-    return replace(entry, prepare=prepare).save(folder, (entry.wide or {}) | (extra or {}))
+    # Experts must be wide enough to be quantised.
+    has_experts = "moe_intermediate_size" in entry.settings.get("text_config", entry.settings)
+    sizes = ({"moe_intermediate_size": 64} if has_experts else {}) | (entry.wide or {})
+    return replace(entry, prepare=prepare).save(folder, sizes | (extra or {}))
 
 
 @pytest.mark.parametrize("dtype", NOISE)
@@ -229,6 +238,8 @@ def test_each_type(dtype: str, tmp_path: Path) -> None:
 def test_a_source_in_another_float(precision: str, dtype: str, tmp_path: Path) -> None:
     entry = replace(TABLE["llama"], prepare=lambda model: model.to(getattr(torch, precision)))
     check_conversion(entry.save(tmp_path / "model", WIDE), tmp_path, dtype)
+    half = "float16" if precision == "float16" and dtype != "nvfp4" else "bfloat16"
+    assert read_json(tmp_path / dtype / "config.json")["dtype"] == half
 
 
 @pytest.mark.parametrize("dtype", NOISE)
@@ -241,7 +252,9 @@ CHEAP = ["bert", "deepseek-v3", "gemma4-moe", "granitemoehybrid", "lfm2", "llama
 CHEAP += ["qwen3-vl-moe-published", "whisper", "gpt2", "jamba"]
 
 
-@pytest.mark.parametrize("name", [x if x in CHEAP else pytest.param(x, marks=pytest.mark.extra) for x in TABLE])
+@pytest.mark.parametrize(
+    "name", [x if x in CHEAP else pytest.param(x, marks=pytest.mark.extra) for x in TABLE]
+)
 def test_family(name: str, tmp_path: Path) -> None:
     for pattern, words in REFUSED.items():
         if re.fullmatch(pattern, name):
@@ -255,29 +268,33 @@ def test_family(name: str, tmp_path: Path) -> None:
     quantised = sorted(check_conversion(source, tmp_path, "fp8"))
     assert not [x for x in quantised if re.search(r"vis|audio|mtp|embed|head|gate\.|router|indexer", x)]
 
-    # One kind of layer after another is plain, and the last of all has a type of its own.
+    # Then every other kind of layer is plain in one place, and one more layer has a type of its own.
     kinds = {re.sub(r"\.\d+\.|(?<=experts)\..*", ".", x): x for x in reversed(quantised)}
     parts = [part for names in FUSED.values() for part in names[1:] if part != "query"]
     alone = [x for x in kinds.values() if x.split(".")[-2] not in parts]
     options = [f"--tensor-type={x}=bf16" for x in alone[::2] if len(kinds) > 1]
-    others = [x for x in quantised if x.split(".")[-2] not in parts and x not in alone]
-    options += [f"--tensor-type={x}=mxfp8" for x in others[-1:] if ".experts." not in x]
+    fused = [part for names in FUSED.values() for part in names]
+    others = [x for x in quantised if x.split(".")[-2] not in fused and x not in alone]
+    shapes = {key: x.shape for key, x in folder_tensors(tmp_path / "fp8").items()}
+    others = [x for x in others if ".experts." not in x and not any(n % 64 for n in shapes[x])]
+    options += [f"--tensor-type={x}=mxfp8" for x in others[-1:]]
     (tmp_path / "mixed").mkdir()
     (tmp_path / "mixed/model").symlink_to(tmp_path / "model")
     check_conversion(source, tmp_path / "mixed", "fp8", *options)
 
 
+IN_MEMORY = [x for x, entry in TABLE.items() if entry.save_options and not re.fullmatch("|".join(REFUSED), x)]
+
+
 @pytest.mark.extra
-@pytest.mark.parametrize("name", [x for x, entry in TABLE.items() if entry.save_options and "nomic" not in x])
+@pytest.mark.parametrize("name", IN_MEMORY)
 def test_names_in_memory_become_the_published_ones(name: str, tmp_path: Path) -> None:
-    if any(re.fullmatch(pattern, name) for pattern in REFUSED):
-        return
     names = []
     for folder, entry in [("fused", TABLE[name]), ("published", replace(TABLE[name], save_options={}))]:
         entry.save(tmp_path / folder)
         written = folder_tensors(convert(tmp_path / folder, tmp_path / f"{folder}-out", "--to", "vllm"))
         # vLLM takes both spellings of these.
-        names.append({re.sub(r"^(model\.language_model|model\.(?=visual)|model|backbone)\.?", "", x) for x in written})
+        names.append({re.sub(r"^(model\.language_model|model|backbone)\.", "", x) for x in written})
     assert names[0] == names[1]
 
 
@@ -302,7 +319,7 @@ def test_a_gguf_is_quantised_again(tmp_path: Path) -> None:
     source = load_whole(transformers.LlamaForCausalLM, convert(file, tmp_path / "back", "--dtype", "f32"))
     for dtype in ["fp8", "int4"]:
         folder = convert(file, tmp_path / dtype, "--to", "vllm", "--dtype", dtype)
-        assert read_json(folder / "config.json")["dtype"] == "bfloat16"
+        assert read_json(folder / "config.json")["torch_dtype"] == "bfloat16"
         check(source, folder, NOISE[dtype], "")
 
 

@@ -10,9 +10,9 @@ use indexmap::{IndexMap, IndexSet};
 use serde_json::{Value as Json, json};
 use tensorferry_quant::scaled::Format;
 use tensorferry_steps::schemes::compressed;
-use tensorferry_store::{Model, Notice, Result};
+use tensorferry_store::{Model, Notice, Result, TensorStore};
 use tensorferry_target::Quantisation;
-use tensorferry_target::packing::{Layer, marked};
+use tensorferry_target::packing::{LINEAR, Layer, PLAIN};
 
 use crate::modules::{EXPERTS, experts_of};
 use crate::patterns;
@@ -53,7 +53,7 @@ pub(crate) fn describe(
     let formats: HashSet<_> = groups.values().map(|group| group["format"].clone()).collect();
     let quantised: Vec<_> = by_format.into_iter().flat_map(|(_, names)| names).collect();
     let mut ignore = ignore(Vec::from_iter(unquantised), &quantised);
-    ignore.extend(prediction_layers(plain, &quantised)?);
+    ignore.extend(prediction_layers(packed, &quantised)?);
     let settings = json!({
         "quant_method": "compressed-tensors",
         "quantization_status": "compressed",
@@ -62,9 +62,11 @@ pub(crate) fn describe(
         "ignore": IndexSet::<String>::from_iter(ignore).into_iter().collect::<Json>(),
     });
 
-    let experts = marked(plain).into_iter().filter(|name| experts_of(name).is_some());
-    let of_experts = experts.map(|name| schemes.get(name).copied());
-    packed.notices.extend(misread_by_transformers(of_experts.collect()));
+    // transformers has no prediction layers, so their experts do not count.
+    let may_be_quantised = |name| packed.has_mark(name, LINEAR) && !packed.has_mark(name, PLAIN);
+    let experts = plain.names().filter(|name| experts_of(name).is_some() && may_be_quantised(name));
+    let of_experts = experts.map(|name| schemes.get(name).copied()).collect();
+    packed.notices.extend(misread_by_transformers(of_experts));
     packed.edit_config(|config| {
         if let Json::Object(config) = config {
             config.insert("quantization_config".to_owned(), settings);

@@ -4,6 +4,7 @@
 //! |---|---|
 //! | `modules` | Which weights vLLM loads together |
 //! | `layers` | Its types, and which shapes its kernels take |
+//! | `floats` | The 16-bit float that the model runs in |
 //! | `coverage` | Refusing a model that the recipes do not know enough of |
 //! | `config` | The `quantization_config` that tells each layer's scheme |
 //! | `patterns` | Naming layers there, so that every loader finds them |
@@ -15,6 +16,7 @@
 
 mod config;
 mod coverage;
+mod floats;
 mod layers;
 mod modules;
 mod patterns;
@@ -78,7 +80,7 @@ impl Target for Vllm {
         request.check_group_size(&layers::GROUP_SIZES)?;
         coverage::check(&model, request)?;
         request.edit_metadata(&mut model, self.key_types())?;
-        let layers = Layers { request, half: packing::half_of(&model) };
+        let layers = Layers { request, half: floats::settle(&mut model, request)? };
         packing::finish(model, request, size_of, &layers)
     }
 }

@@ -45,7 +45,10 @@ pub fn tensor_types<T: Copy + Display + PartialEq>(
             return Err(Error::invalid(format!(
                 "the `options.tensor_types` pattern `{pattern}` matches only tensors that must keep their type: {names}"
             ))
-            .with_help("the runtime needs norms, biases, routers and convolutions as they are"));
+            .with_help(
+                "the runtime needs norms, biases, routers and convolutions as they are, and has no \
+                 kernel for some shapes",
+            ));
         }
         if !used {
             let message = format!(

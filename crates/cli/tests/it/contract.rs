@@ -50,6 +50,20 @@ fn results_go_to_stdout_and_notices_to_stderr_and_quiet_keeps_only_warnings() {
 }
 
 #[test]
+fn a_dtype_of_other_runtimes_names_them_briefly() {
+    let workspace = Workspace::new();
+    for output in ["out/", "a.gguf", "a.safetensors", "a.pt", "a.ggml", "out/ --to gguf"] {
+        for (dtype, runtimes) in [("fp8", ["vllm", "comfyui"]), ("INT4", ["mlx", "vllm"])] {
+            let run =
+                workspace.run(&format!("convert samples/tiny-llama {output} --dtype {dtype}"));
+            let names_them = runtimes.iter().all(|it| run.err.contains(&format!("`--to {it}`")));
+            assert!(run.status == Some(2) && names_them && run.err.len() < 200, "{}", run.err);
+        }
+    }
+    assert!(workspace.files().is_empty());
+}
+
+#[test]
 fn each_misuse_says_the_way_out() {
     let workspace = Workspace::new();
     std::fs::write(workspace.path("mine.toml"), "format = 1").unwrap();

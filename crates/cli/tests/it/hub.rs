@@ -147,6 +147,32 @@ fn a_part_downloads_only_its_share() {
 }
 
 #[test]
+fn a_small_model_is_quantised_for_vllm_from_one_download() {
+    const BYTES: usize = 4 * 512 * 512;
+    let workspace = Workspace::new();
+    let mut tensors = tensorferry::TensorMap::new();
+    let linear = ["q_proj", "k_proj", "v_proj", "o_proj"].map(|it| format!("model.layers.0.{it}"));
+    for (seed, module) in linear.iter().map(String::as_str).chain(["lm_head"]).enumerate() {
+        let values = (0..BYTES / 4).map(|at| ((at + seed) % 251) as f32).collect();
+        let tensor = tensorferry::Tensor::from_vec(values, &[512, 512]).unwrap();
+        tensors.insert(&format!("{module}.weight"), tensor).unwrap();
+    }
+    fs::create_dir(workspace.path("m")).unwrap();
+    fs::write(workspace.path("m/config.json"), r#"{"model_type": "llama"}"#).unwrap();
+    tensorferry::save(&tensors, workspace.path("m/model.safetensors")).unwrap();
+    for dtype in ["fp8_block", "int4", "nvfp4"] {
+        let server = workspace.serve("m", |_, answer| answer);
+        let options = format!("--to vllm --dtype {dtype}");
+        succeeds(workspace.run(&format!("convert m local-{dtype}/ {options}")));
+        succeeds(workspace.run_on(&server, &format!("convert hf://a/b {dtype}/ {options}")));
+        let read =
+            |folder: &str| fs::read(workspace.path(folder).join("model.safetensors")).unwrap();
+        assert!(read(dtype) == read(&format!("local-{dtype}")), "{dtype}");
+        assert!(downloaded(&server) < 5 * BYTES + 20_000, "{dtype}: {:?}", server.ranges());
+    }
+}
+
+#[test]
 fn shards_are_opened_side_by_side() {
     let workspace = Workspace::new();
     workspace.write_many("many.safetensors", 6, 1000);

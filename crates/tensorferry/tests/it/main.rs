@@ -20,6 +20,7 @@ mod shards;
 mod torchtitan;
 mod training;
 mod values;
+mod vllm;
 mod whisper;
 
 use std::path::{Path, PathBuf};

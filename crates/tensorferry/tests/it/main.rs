@@ -22,6 +22,7 @@ mod torchtitan;
 mod training;
 mod values;
 mod verify;
+mod vllm;
 mod whisper;
 
 use std::path::{Path, PathBuf};

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use serde_json::Value as Json;
 use tensorferry_quant::Importance;
 use tensorferry_quant::scaled::Format;
-use tensorferry_steps::schemes::mlx;
+use tensorferry_steps::schemes::mlx::{self, GROUP_SIZES};
 use tensorferry_store::{DType, Model, Result, Tensor, TensorStore};
 use tensorferry_target::fit::Estimate;
 use tensorferry_target::packing::{self, Layer, Packer, Weight};
@@ -13,7 +13,6 @@ use tensorferry_target::{Encoding, Quantisation, Request, Sample, Target};
 
 use crate::Mlx;
 
-pub(crate) const GROUP_SIZES: [usize; 3] = [32, 64, 128];
 const USUAL_GROUP_SIZE: usize = 64;
 
 const INTEGERS: [(&str, u8); 6] =

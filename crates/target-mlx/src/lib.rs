@@ -46,10 +46,12 @@ impl Target for Mlx {
         request.refuse_several_dtypes()
     }
 
-    /// The header is the only mark of a folder that is not quantised.
+    /// The header is the only mark of a folder that is not quantised, and the oldest lack it.
     fn has_layout_of(&self, model: &Model) -> bool {
         let framework = model.metadata().get(FRAMEWORK).and_then(Value::as_str);
-        framework == Some(self.name()) && matches!(model.own_config(), Ok(Some(_)))
+        let is_packed =
+            || matches!(steps::quantisation_method(model), Ok(Some(it)) if it == self.name());
+        matches!(model.own_config(), Ok(Some(_))) && (framework == Some(self.name()) || is_packed())
     }
 
     /// Its names are so like transformers' that nobody would see the difference.
@@ -74,13 +76,19 @@ impl Target for Mlx {
     }
 
     fn reverse_recipe(&self, model: &Model, request: &Request) -> Result<Option<Recipe>> {
+        if steps::scheme_of_codes(model).is_some() {
+            let error = Error::unsupported("MLX's layout cannot be undone while it is quantised");
+            return Err(error.in_file(model.path()).with_help(
+                "dequantise it with `options.dtype = bf16`, or copy it with `options.recipe = none`",
+            ));
+        }
         let recipe = for_runtime(self.name(), model, request, |recipe| recipe.reverse().ok())?;
         recipe.map(Some).ok_or_else(|| unknown(model, "back from MLX's layout"))
     }
 
     fn finish(&self, mut model: Model, request: &Request, size_of: SizeOf<'_>) -> Result<Model> {
         request.require_folder("mlx-lm")?;
-        request.check_group_size(&layers::GROUP_SIZES)?;
+        request.check_group_size(&steps::schemes::mlx::GROUP_SIZES)?;
         model.tensors.metadata_mut().insert(FRAMEWORK, self.name());
         request.edit_metadata(&mut model, self.key_types())?;
         let layers = Layers::new(&model, request);

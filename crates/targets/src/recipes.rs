@@ -23,15 +23,26 @@ pub fn search(
     request: &Request,
     candidate: impl Fn(Recipe) -> Option<Recipe>,
 ) -> Result<Option<Recipe>> {
+    search_among(&Vec::from_iter(Recipe::built_in_names()), kinds, model, request, candidate)
+}
+
+fn search_among(
+    names: &[&'static str],
+    kinds: &[String],
+    model: &Model,
+    request: &Request,
+    candidate: impl Fn(Recipe) -> Option<Recipe>,
+) -> Result<Option<Recipe>> {
     let mut likely = Vec::new();
     for kind in kinds {
         likely.extend(Recipe::built_in_names_mentioning(kind));
     }
+    likely.retain(|name| names.contains(name));
     likely.sort_unstable();
     likely.dedup();
     match surest(likely, model, request, &candidate)? {
         Some(recipe) => Ok(Some(recipe)),
-        None => surest(Recipe::built_in_names(), model, request, &candidate),
+        None => surest(names.iter().copied(), model, request, &candidate),
     }
 }
 
@@ -44,7 +55,8 @@ pub fn for_runtime(
 ) -> Result<Option<Recipe>> {
     let is_for_it = |recipe: &Recipe| recipe.format() == Some(runtime) && !recipe.is_part();
     let candidate = |recipe| Some(recipe).filter(is_for_it).and_then(&candidate);
-    surest(Recipe::built_in_names_for(runtime), model, request, candidate)
+    let kinds = model.config().ok().flatten().map(model_types).unwrap_or_default();
+    search_among(&Recipe::built_in_names_for(runtime), &kinds, model, request, candidate)
 }
 
 /// Like [`search`], among the built-in recipes called `names`.

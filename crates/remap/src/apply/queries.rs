@@ -10,14 +10,15 @@ use crate::inputs::MAIN;
 use crate::pattern::Pattern;
 
 const FUNCTIONS: &str = "the functions are int, float, round, abs, log, exp, min, max, str, lower, \
-    replace, split, join, len, range, sum, any, all, cycle, find, numbered, is_list, required and \
-    tied(a, b), and has(pattern), count(pattern), shape(name), dtype(name), values(name), \
-    json(path) and read(path), which take an input's name too";
+    replace, split, join, len, range, sum, any, all, cycle, find, numbered, without, is_list, \
+    required, tied(a, b) and equal(a, b), and has(pattern), count(pattern), shape(name), dtype(name), \
+    values(name), json(path) and read(path), which take an input's name too";
 
 impl Scope<'_> {
     pub(super) fn query(&self, function: &str, args: &[Val]) -> Result<Val> {
         let (subject, input) = match (function, args) {
             ("tied", [a, b]) => return Ok(Val::Bool(self.are_tied(a.as_text()?, b.as_text()?))),
+            ("equal", [a, b]) => return self.are_equal(a.as_text()?, b.as_text()?).map(Val::Bool),
             (_, [subject]) => (subject, None),
             (_, [subject, input]) => (subject, Some(input)),
             _ => return Err(unknown(function)),
@@ -100,7 +101,28 @@ impl Scope<'_> {
             _ => false,
         }
     }
+
+    fn are_equal(&self, a: &str, b: &str) -> Result<bool> {
+        let (Some(a), Some(b)) = (self.tensor(a, MAIN), self.tensor(b, MAIN)) else {
+            return Ok(false);
+        };
+        if a.identity() == b.identity() {
+            return Ok(true);
+        }
+        if a.shape() != b.shape() {
+            return Ok(false);
+        }
+        let (a, b) = (a.cast(DType::F64)?, b.cast(DType::F64)?);
+        for region in a.regions(COMPARED_AT_ONCE) {
+            if *a.read_region::<f64>(&region)? != *b.read_region::<f64>(&region)? {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
 }
+
+const COMPARED_AT_ONCE: usize = 1 << 19;
 
 /// `read` gives the start of a file, so that a long one does not use up an expression's steps.
 const READ_BYTES: u64 = 64 << 10;

@@ -1,5 +1,7 @@
 //! The functions that depend on nothing but their arguments.
 
+use std::collections::HashSet;
+
 use tensorferry_store::{Error, Result};
 
 use super::eval::{binary, finite};
@@ -60,6 +62,13 @@ pub(super) fn call(name: &str, args: &[Val], context: &dyn Context) -> Result<Va
             None => Val::Null,
         },
         ("numbered", [items]) => numbered(items)?,
+        ("without", [Val::Map(entries), keys]) => {
+            let keys =
+                keys.as_list()?.iter().map(Val::as_text).collect::<Result<HashSet<_>>>()?;
+            let kept = entries.iter().filter(|(key, _)| !keys.contains(key.as_str()));
+            Val::map(kept.map(|(key, value)| (key.clone(), value.clone())))
+        }
+        ("without", [other, _]) => return Err(other.is_not("a table")),
         _ => context.call(name, args)?,
     })
 }

@@ -10,6 +10,9 @@
 //!
 //! A reverse conversion makes its config from `keys`. `eps` then reads that config as it would read
 //! any other, so the rules and their shapes serve both directions.
+//!
+//! For a runtime that reads a config with defaults of its own, the table `filled_keys` has each
+//! variable under its key.
 
 use std::sync::Arc;
 
@@ -36,7 +39,7 @@ pub(crate) struct Key {
     when: Option<Expr>,
     /// The value in a reverse conversion, if the metadata lacks it.
     back: Option<Expr>,
-    /// Whether a reverse conversion puts it into the config.
+    /// Whether it goes into a config that the recipe makes.
     written: bool,
 }
 
@@ -136,6 +139,16 @@ fn read_metadata_key(table: &Table<'_>) -> Result<Option<(String, Text, &'static
         }
     }
     Ok(None)
+}
+
+/// Adds the variable `filled_keys` to `section`, unless it has its own.
+pub(super) fn add_filled(section: &mut Section) {
+    let Some(first) = section.keys.first() else { return };
+    let mut config = Vec::new();
+    for key in section.keys.iter().filter(|key| key.written) {
+        insert(&mut config, &key.paths[0], Ast::Name(key.name.clone()));
+    }
+    section.vars.entry("filled_keys".to_owned()).or_insert_with(|| first.expr(Ast::Map(config)));
 }
 
 /// Adds the reverse conversion's variables to `section`, unless it has its own of those names.

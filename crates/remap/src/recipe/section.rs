@@ -181,6 +181,7 @@ impl Section {
             key.add_to(&mut section, config);
             section.keys.push(key);
         }
+        super::keys::add_filled(&mut section);
         Ok(section)
     }
 

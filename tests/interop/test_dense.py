@@ -162,6 +162,7 @@ DENSE = {
     "gpt-bigcode": BIGCODE,
     "gpt-bigcode-ungrouped": variant(BIGCODE, UNTIED | {"multi_query": False, "n_inner": 80}),
     "gpt-neox": NEOX,
+    "gpt-neox-fourfold": variant(NEOX, {"intermediate_size": 384}),
     "gpt-neox-serial": variant(
         NEOX, TIED | rope("linear", factor=2.0, partial_rotary_factor=0.5) | {"use_parallel_residual": False}
     ),

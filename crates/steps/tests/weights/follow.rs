@@ -1,5 +1,5 @@
 use serde_json::json;
-use tensorferry_steps::{Factors, follow, low_rank_changes, merge_adapter};
+use tensorferry_steps::adapter::{Adapter, Factors, follow, merge_adapter};
 use tensorferry_store::DType::F32;
 use tensorferry_store::{Model, Result, Tensor, TensorMap, TensorStore};
 
@@ -32,7 +32,7 @@ fn followed(conversion: Conversion) -> Result<Vec<Factors>> {
         converted.insert("out", run(conversion, tensors)?)?;
         Ok(converted)
     };
-    let changes = low_rank_changes(&base, &adapter)?.changes;
+    let changes = Adapter::read(&adapter)?.products(&base)?;
     follow(&base.tensors, &changes, convert, |rank| 1.0 / rank as f64)
 }
 
@@ -42,7 +42,8 @@ fn rope(matrix: Tensor) -> Result<Tensor> {
 
 #[test]
 fn the_factors_add_what_converting_the_merged_model_does() {
-    let conversions: [Conversion; 5] = [
+    let conversions: [Conversion; 6] = [
+        |q, k, v| Tensor::concat(&[v.affine(1.0, -1.0)?, q, k], 0),
         |q, k, v| Tensor::concat(&[v, rope(q)?.affine(0.3, 0.0)?, rope(k)?], 0),
         |q, k, v| Tensor::concat(&[q, v, rope(k)?], 1),
         |q, k, _| Tensor::concat(&[rope(q)?, k], 0)?.permute(&[1, 0]),

@@ -67,8 +67,7 @@ pub(super) fn call(name: &str, args: &[Val], context: &dyn Context) -> Result<Va
         },
         ("numbered", [items]) => numbered(items)?,
         ("without", [Val::Map(entries), keys]) => {
-            let keys =
-                keys.as_list()?.iter().map(Val::as_text).collect::<Result<HashSet<_>>>()?;
+            let keys = keys.as_list()?.iter().map(Val::as_text).collect::<Result<HashSet<_>>>()?;
             let kept = entries.iter().filter(|(key, _)| !keys.contains(key.as_str()));
             Val::map(kept.map(|(key, value)| (key.clone(), value.clone())))
         }

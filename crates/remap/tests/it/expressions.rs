@@ -29,6 +29,8 @@ fn operators_bind_as_in_python() {
         ("-2 ** 2 ** 3", "-256.0"),
         ("cycle([1, 2], 3)", "[1,2,1]"),
         ("numbered(config.labels)", r#"["no","yes"]"#),
+        ("without(config.labels, ['1', '2'])", r#"{"0":"no"}"#),
+        ("[equal('w', 'w'), equal('w', 'v')]", "[true,false]"),
         ("numbered([7, 8])", r#"{"0":7,"1":8}"#),
         ("1 < 2 and not 2 <= 1 or 0", "true"),
         ("'a' + 'b' if 3 not in [1, 2] else 'c'", "ab"),
@@ -56,6 +58,7 @@ fn a_failure_says_what_is_wrong() {
         ("9223372036854775807 + 1", "has no value"),
         ("1 +", "expected a value"),
         ("numbered(config.rope)", "but no `0`"),
+        ("without(config.heads, [])", "a table"),
         ("sqrt(2)", "no function `sqrt`"),
     ] {
         let error = eval(expression).unwrap_err().to_string();

@@ -142,7 +142,8 @@ fn format_of(module: &str, words: &Tensor, scales: &Tensor, settings: &Json) -> 
 /// is wrong, the weight has a shape that the recipe refuses.
 fn inferred(words: &Tensor, scales: &Tensor, settings: &Json) -> Option<Format> {
     let (bits, groups) = (words.shape().last()?.checked_mul(32)?, *scales.shape().last()?);
-    let fits = |format: &Format| Some(bits) == groups.checked_mul(group_size(*format) * format.bits());
+    let fits =
+        |format: &Format| Some(bits) == groups.checked_mul(group_size(*format) * format.bits());
     if scales.dtype() == DType::U8 {
         return MODES.map(|(_, format)| format).into_iter().find(fits);
     }

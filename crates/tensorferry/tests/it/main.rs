@@ -11,6 +11,7 @@ mod folders;
 mod gguf_bases;
 mod inspect;
 mod llama;
+mod mlx;
 mod pairs;
 mod parts;
 mod ports;

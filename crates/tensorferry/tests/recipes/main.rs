@@ -12,6 +12,7 @@
 //! changes one that is there: to accept a change, delete the file first.
 
 mod digest;
+mod mlx;
 mod outline;
 mod round_trip;
 
@@ -31,6 +32,10 @@ fn main() -> ExitCode {
         tests.push(Trial::test(name.clone(), move || check_outline(&name)));
     }
     tests.push(Trial::test("every_automatic_recipe_has_an_outline", check_coverage));
+    for (name, pinned) in mlx::pinned() {
+        tests.push(Trial::test(format!("mlx-{name}"), move || mlx::check(&name, &pinned)));
+    }
+    tests.push(Trial::test("every_mlx_recipe_has_an_outline", mlx::check_coverage));
     let mut arguments = Arguments::from_args();
     if is_blessing() {
         // The last test reads what the others write.

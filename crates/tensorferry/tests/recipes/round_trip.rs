@@ -74,7 +74,7 @@ fn sources(report: &Report) -> BTreeMap<&str, &[String]> {
 }
 
 /// A tensor's name without what a multimodal model or a head puts before it.
-fn bare(name: &str) -> &str {
+pub(crate) fn bare(name: &str) -> &str {
     let prefixes = ["model.", "language_model.", "text_model.", "transformer."];
     match prefixes.iter().find_map(|prefix| name.strip_prefix(prefix)) {
         Some(rest) => bare(rest),
@@ -87,7 +87,7 @@ fn values(tensor: &Tensor) -> Vec<f32> {
 }
 
 /// Whether they are equal but for rounding.
-fn is_close(a: &Tensor, b: &Tensor) -> bool {
+pub(crate) fn is_close(a: &Tensor, b: &Tensor) -> bool {
     let close = |(a, b): (f32, f32)| a == b || (a - b).abs() <= 1e-4 * b.abs().max(1.0);
     a.shape() == b.shape() && values(a).into_iter().zip(values(b)).all(close)
 }

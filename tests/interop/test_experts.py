@@ -264,6 +264,7 @@ EXPERTS = {
         offline=False,
     ),
     "minicpm3": MINICPM3,
+    "minicpm3-even": variant(MINICPM3, {"v_head_dim": 16}),
     "minicpm3-longrope": variant(MINICPM3, UNTIED | longrope()),
     "minimax-m2": MINIMAX,
     "minimax-m2-fused": fused(MINIMAX, TIED),

@@ -10,7 +10,7 @@ use crate::inputs::MAIN;
 use crate::pattern::Pattern;
 
 const FUNCTIONS: &str = "the functions are int, float, round, abs, log, exp, min, max, str, lower, \
-    replace, split, join, len, range, sum, any, all, cycle, find, numbered, is_list, required, \
+    replace, split, join, len, range, sum, any, all, cycle, find, numbered, without, is_list, required, \
     tied(a, b) and equal(a, b), and has(pattern), count(pattern), shape(name), dtype(name), \
     values(name), json(path) and read(path), which take an input's name too";
 

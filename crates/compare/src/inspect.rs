@@ -39,6 +39,8 @@ pub struct Inspection {
     pub format: Option<&'static str>,
     /// Which kind of that format, for people.
     pub variant: String,
+    /// The family of image or video models that it is of, by the name of its recipe.
+    pub family: Option<String>,
     /// The scheme by which its weights are packed, such as `gptq (4-bit)`. GGUF's are dtypes.
     pub quantisation: Option<String>,
     /// The key that the tensors are under.
@@ -139,6 +141,7 @@ pub fn inspect(model: &Model, options: &InspectOptions) -> Result<Inspection> {
         path: model.path().to_owned(),
         format: Some(checkpoint.format).filter(|format| *format != "memory"),
         variant: checkpoint.variant.clone(),
+        family: None,
         quantisation: tensorferry_steps::scheme_of_codes(model),
         root: checkpoint.root.clone(),
         parameters: dtypes.iter().map(|total| total.parameters).fold(0, u64::saturating_add),

@@ -5,10 +5,12 @@ use std::collections::HashMap;
 use tensorferry_quant::Importance;
 use tensorferry_quant::scaled::Format;
 use tensorferry_steps::schemes::comfyui::{self, ROTATED_GROUP};
-use tensorferry_store::{Error, Model, Result, Tensor, TensorStore};
+use tensorferry_store::{DType, Error, Model, Result, Tensor, TensorStore};
 use tensorferry_target::fit::Estimate;
 use tensorferry_target::packing::{self, Layer, Packer, Weight};
-use tensorferry_target::{Quantisation, Request};
+use tensorferry_target::{KeyTypes, Quantisation, Request, SizeOf, Target};
+
+use crate::{ARCHITECTURE, ComfyUi, single_file};
 
 const FP8: Quantisation = Quantisation { name: "fp8", format: comfyui::FP8 };
 const INT8: Quantisation = Quantisation { name: "int8", format: comfyui::INT8 };
@@ -20,7 +22,26 @@ pub(crate) const QUANTISATIONS: [Quantisation; 5] = [FP8, INT8, CONVROT, NVFP4, 
 /// How much more a weight that is marked as sensitive counts than another.
 const SENSITIVITY: f64 = 3.0;
 
-pub(crate) struct Layers<'a>(pub(crate) &'a Request);
+/// The model as a single file in safetensors.
+pub(crate) fn finish(mut model: Model, request: &Request, size_of: SizeOf<'_>) -> Result<Model> {
+    if let Some(name) = request.dtype.as_deref().filter(|name| !ComfyUi.dtypes().contains(name)) {
+        let error = Error::unsupported(format!("only a GGUF can be {name}"));
+        return Err(error.with_help("end the output in .gguf"));
+    }
+    let others: Vec<String> = single_file::others(&model).map(str::to_owned).collect();
+    model = single_file::wrap(model)?;
+    // A checkpoint's text encoder is often in FP8 without scales, and would double in size.
+    for name in others.iter().filter(|_| request.quantises()) {
+        if let Some(dtype @ (DType::F8E4M3 | DType::F8E5M2)) = model.dtype_of(name) {
+            model.fix_dtype(name, dtype);
+        }
+    }
+    model.tensors.metadata_mut().remove(ARCHITECTURE);
+    request.edit_metadata(&mut model, KeyTypes::Text)?;
+    packing::finish(model, request, size_of, &Layers(request))
+}
+
+struct Layers<'a>(&'a Request);
 
 impl Packer for Layers<'_> {
     fn quantisations(&self) -> Vec<Quantisation> {

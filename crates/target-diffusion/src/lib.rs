@@ -6,24 +6,44 @@
 //!
 //! diffusers' layout is to these models what transformers' is to the others: a single file that is
 //! quantised for ComfyUI goes there and back, and so gets the usual names and the recipe's marks.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `family` | Which recipe a model needs, in either direction |
+//! | `single_file` | Prefixes, headers, and the other models of a whole checkpoint |
+//! | `layers` | ComfyUI's own quantisations |
+//! | `gguf` | The types and keys that ComfyUI-GGUF and diffusers load |
+//! | `names` | The file's name in an output folder |
+//! | `compare` | One layout for two models that are to be compared |
 
 #![forbid(unsafe_code)]
 
+mod compare;
+mod family;
 mod gguf;
 mod layers;
+mod names;
+mod single_file;
 
 use tensorferry_llama_cpp::LlamaCpp;
 use tensorferry_remap::Recipe;
 use tensorferry_steps as steps;
 use tensorferry_store::text::list;
-use tensorferry_store::{DType, Error, Model, Result};
-use tensorferry_target::recipes::for_runtime;
-use tensorferry_target::{KeyTypes, Request, SizeOf, Target, Transformers, packing};
+use tensorferry_store::{DType, Error, Model, Notice, Result, TensorStore};
+use tensorferry_target::{Request, SizeOf, Target, Transformers, packing};
 
-use self::layers::Layers;
+pub use self::compare::in_one_layout;
+pub use self::family::family;
+use self::family::{class_of, unknown};
 
 /// The key that names a family in a GGUF. The recipes always write it.
 const ARCHITECTURE: &str = "general.architecture";
+
+/// Begins the code of a reverse recipe's warning that the config which it makes may be wrong.
+const DOUBT: &str = "check:config-";
+
+/// A reverse recipe's mark for what diffusers keeps in another model than the denoiser.
+const OTHER_MODEL: &str = "other_model";
 
 /// ComfyUI's single files, in safetensors or, for ComfyUI-GGUF and diffusers, in GGUF.
 #[derive(Clone, Copy, Debug)]
@@ -32,31 +52,6 @@ pub struct ComfyUi;
 /// diffusers' folders.
 #[derive(Clone, Copy, Debug)]
 pub struct Diffusers;
-
-/// The recipe of the model's family, whichever layout it has.
-pub fn family(model: &Model) -> Option<Recipe> {
-    from_folder(model).or_else(|| from_single_file(model))
-}
-
-fn from_folder(model: &Model) -> Option<Recipe> {
-    class_of(model)?;
-    for_runtime(ComfyUi.name(), model, &Request::default(), Some).ok()?
-}
-
-fn from_single_file(model: &Model) -> Option<Recipe> {
-    // Reading the recipes takes time, which a model that says what it is should not have to wait.
-    if matches!(model.own_config(), Ok(Some(config)) if config["model_type"].is_string())
-        || class_of(model).is_some()
-    {
-        return None;
-    }
-    for_runtime(ComfyUi.name(), model, &Request::default(), |recipe| recipe.reverse().ok()).ok()?
-}
-
-/// diffusers' class for the model, if it has its config.
-fn class_of(model: &Model) -> Option<&str> {
-    model.own_config().ok()??["_class_name"].as_str()
-}
 
 impl Target for ComfyUi {
     fn name(&self) -> &'static str {
@@ -71,6 +66,14 @@ impl Target for ComfyUi {
         [self.format(), LlamaCpp.format()].contains(&format)
     }
 
+    fn format_for(&self, dtype: &str) -> Option<&'static str> {
+        match (self.dtypes().contains(&dtype), LlamaCpp.dtype(dtype)) {
+            (true, None) => Some(self.format()),
+            (false, Some(_)) => Some(LlamaCpp.format()),
+            _ => None,
+        }
+    }
+
     fn schemes(&self) -> &'static [&'static str] {
         &["comfyui"]
     }
@@ -83,7 +86,11 @@ impl Target for ComfyUi {
 
     fn dtype(&self, name: &str) -> Option<&'static str> {
         let own = self.dtypes().into_iter().find(|known| *known == name);
-        own.or_else(|| LlamaCpp.dtype(name))
+        own.or_else(|| LlamaCpp.dtype(name).filter(|name| *name != DType::F64.name()))
+    }
+
+    fn split_off_dtype<'a>(&self, stem: &'a str) -> Option<(&'a str, &'static str)> {
+        names::split_off_dtype(stem)
     }
 
     fn has_dtype(&self, model: &Model, dtype: &str) -> bool {
@@ -91,7 +98,26 @@ impl Target for ComfyUi {
     }
 
     fn claims(&self, model: &Model, format: &str) -> bool {
-        format == LlamaCpp.format() && (class_of(model).is_some() || self.has_layout_of(model))
+        // Some of transformers' configs have a class too.
+        let is_of_transformers =
+            || matches!(model.config(), Ok(Some(config)) if config["model_type"].is_string());
+        format == LlamaCpp.format()
+            && (self.has_layout_of(model) || (class_of(model).is_some() && !is_of_transformers()))
+    }
+
+    fn component<'a>(&self, pipeline: &'a Model) -> Result<Option<&'a Model>> {
+        let mut denoisers: Vec<&Model> = pipeline.components.iter().collect();
+        denoisers.retain(|model| family(model).is_some());
+        let (number, named) = match denoisers[..] {
+            [denoiser] => return Ok(Some(denoiser)),
+            [] => ("no denoiser of a known family", pipeline.components.iter().collect()),
+            _ => ("several denoisers, and a single file holds one", denoisers),
+        };
+        let names = list(named.iter().map(|model| &model.name));
+        let error = Error::unsupported(format!("the pipeline has {number}"));
+        Err(error
+            .in_file(pipeline.path())
+            .with_help(format!("name one of the folders in it: {names}")))
     }
 
     fn check(&self, request: &Request) -> Result<()> {
@@ -100,7 +126,7 @@ impl Target for ComfyUi {
     }
 
     fn has_layout_of(&self, model: &Model) -> bool {
-        from_single_file(model).is_some()
+        family::of_single_file(model).is_some()
     }
 
     fn is_reversed_for(&self, _is_folder: bool) -> bool {
@@ -111,33 +137,53 @@ impl Target for ComfyUi {
         true
     }
 
-    fn dequantize(&self, model: Model, _: &Request) -> Result<Model> {
-        steps::restore_shapes(tensorferry_target::dequantize_with(model, steps::dequantize)?, true)
+    fn dequantize(&self, mut model: Model, _: &Request) -> Result<Model> {
+        if class_of(&model).is_some() || self.has_layout_of(&model) {
+            family::keep_own_files(&mut model);
+        }
+        let packed = tensorferry_target::dequantize_with(model, steps::dequantize)?;
+        let mut model = steps::restore_shapes(packed.clone(), true)?;
+        // What had to be decoded for its shape has no need of 32 bits.
+        let half = packing::half_of(&model);
+        for (name, old) in packed.tensors.iter().filter(|(_, it)| it.dtype().is_quantised()) {
+            if let Some(new) = model.get(name).filter(|new| new.dtype() != old.dtype()) {
+                model.set(name, new, half);
+            }
+        }
+        Ok(model)
     }
 
     fn recipe(&self, model: &mut Model, _: &Request) -> Result<Option<Recipe>> {
         if steps::is_adapter(model)? {
             return Err(steps::adapter_alone(model));
         }
-        from_folder(model).map(Some).ok_or_else(|| unknown(model))
+        family::of_folder(model).map(Some).ok_or_else(|| unknown(model))
     }
 
     fn reverse_recipe(&self, model: &Model, _: &Request) -> Result<Option<Recipe>> {
-        Ok(from_single_file(model))
+        Ok(family::of_single_file(model).map(|found| found.recipe))
+    }
+
+    fn prepare_for(&self, recipe: &Recipe, model: Model) -> Result<Model> {
+        if recipe.format() != Some(Diffusers.name()) {
+            return Ok(model);
+        }
+        match family::of_single_file(&model) {
+            Some(found) => single_file::unwrap(model, found.prefix),
+            None => Ok(model),
+        }
     }
 
     fn finish(&self, mut model: Model, request: &Request, size_of: SizeOf<'_>) -> Result<Model> {
-        if request.format == LlamaCpp.format() {
-            return gguf::finish(model, request, size_of);
-        }
-        request.refuse_several_dtypes()?;
-        if let Some(name) = request.dtype.as_deref().filter(|name| !self.dtypes().contains(name)) {
-            let error = Error::unsupported(format!("only a GGUF can be {name}"));
-            return Err(error.with_help("end the output in .gguf"));
-        }
-        model.tensors.metadata_mut().remove(ARCHITECTURE);
-        request.edit_metadata(&mut model, KeyTypes::Text)?;
-        packing::finish(model, request, size_of, &Layers(request))
+        // No config is written, so it does not matter whether the one in passing was right.
+        model.notices.retain(|notice| !notice.code().starts_with(DOUBT));
+        let file = model.hints.file.clone().unwrap_or_else(|| names::file_name(&model, request));
+        let mut model = match request.format == LlamaCpp.format() {
+            true => gguf::finish(model, request, size_of)?,
+            false => layers::finish(model, request, size_of)?,
+        };
+        model.hints.file = Some(file);
+        Ok(model)
     }
 }
 
@@ -171,35 +217,35 @@ impl Target for Diffusers {
             return Err(steps::adapter_alone(model));
         }
         match class_of(model) {
-            Some(_) => Ok(None),
-            None => Err(unknown(model)),
+            Some(_) if !family::has_a_single_files_names(model) => Ok(None),
+            _ => Err(unknown(model)),
         }
     }
 
     fn finish(&self, mut model: Model, request: &Request, size_of: SizeOf<'_>) -> Result<Model> {
-        model.hints.file = Some("diffusion_pytorch_model.safetensors".to_owned());
-        // A folder cannot hold the blocks of a GGUF.
+        // A pipeline's text encoders are transformers' models, and keep their names.
+        if class_of(&model).is_some() {
+            model.hints.file = Some(format!("{}.safetensors", family::WEIGHTS));
+        }
+        for notice in model.notices.iter_mut().filter(|it| it.code().starts_with(DOUBT)) {
+            let message = format!(
+                "the config may be wrong, as {}; or give the right one, as `options.with = config=FILE`",
+                notice.message
+            );
+            *notice = Notice::inexact(message).with_code("config-in-doubt");
+        }
+        let extra = model.hints.marks.remove(OTHER_MODEL).unwrap_or_default();
+        single_file::leave_others_out(&mut model, "the folder", |name| extra.contains(name));
+        if !model.recipes.is_empty() {
+            model.tensors.metadata_mut().remove(single_file::HEADER);
+        }
+        // diffusers computes with neither the blocks of a GGUF nor 8-bit floats.
         let half = packing::half_of(&model);
         for (name, tensor) in &model.tensors.clone() {
-            if tensor.dtype().is_quantised() {
+            if tensor.dtype().is_real() && !tensor.dtype().is_plain_float() {
                 model.set(name, tensor.cast(DType::F32)?, half);
             }
         }
         Transformers.finish(model, request, size_of)
     }
-}
-
-fn unknown(model: &Model) -> Error {
-    let mut families = Recipe::built_in_names_for(ComfyUi.name());
-    families.retain(|name| Recipe::built_in(name).is_ok_and(|recipe| !recipe.is_part()));
-    families.sort_unstable();
-    let message = match class_of(model) {
-        Some(class) => format!("no recipe makes a single file of a `{class}`"),
-        None => "its tensors are not those of a known family of image or video models".to_owned(),
-    };
-    Error::unsupported(message).in_file(model.path()).with_help(format!(
-        "the known ones are {}; write a recipe, starting from one of those, or pass \
-         `options.recipe = none` to keep the tensors' names",
-        list(families)
-    ))
 }

@@ -57,6 +57,11 @@ pub trait Target: Debug + Send + Sync {
         format == self.format()
     }
 
+    /// The one of its formats that can hold `dtype`, unless all can.
+    fn format_for(&self, _dtype: &str) -> Option<&'static str> {
+        None
+    }
+
     /// The schemes that it runs as they are published, by their [methods](steps::quantisation_method).
     fn schemes(&self) -> &'static [&'static str] {
         &[]
@@ -96,6 +101,11 @@ pub trait Target: Debug + Send + Sync {
         false
     }
 
+    /// The one model that it takes of a pipeline, unless it takes them all.
+    fn component<'a>(&self, _pipeline: &'a Model) -> Result<Option<&'a Model>> {
+        Ok(None)
+    }
+
     /// Refuses a request that the runtime has no answer to, whatever the model.
     fn check(&self, request: &Request) -> Result<()>;
 
@@ -131,6 +141,11 @@ pub trait Target: Debug + Send + Sync {
     /// The recipe that takes a model that [has its layout](Self::has_layout_of) to transformers'.
     fn reverse_recipe(&self, _model: &Model, _request: &Request) -> Result<Option<Recipe>> {
         Ok(None)
+    }
+
+    /// A model that [has its layout](Self::has_layout_of), as `recipe` expects to find it.
+    fn prepare_for(&self, _recipe: &Recipe, model: Model) -> Result<Model> {
+        Ok(model)
     }
 
     /// Whether it applies adapters as it runs, so that one need not be merged.

@@ -103,7 +103,7 @@ impl Request {
     /// For a runtime whose models have one dtype each: fails if several are asked for.
     pub fn refuse_several_dtypes(&self) -> Result<()> {
         if self.has_several_dtypes {
-            let message = "several dtypes at once are for GGUF and GGML";
+            let message = "several dtypes at once are for GGUF, GGML and ComfyUI";
             return Err(Error::unsupported(message).with_help("convert once for each"));
         }
         Ok(())

@@ -27,11 +27,13 @@
 //! option by its place in [`ConvertOptions`], as in `options.dtype = f16` or `options.writer.overwrite`.
 #![forbid(unsafe_code)]
 
+mod compare;
 mod convert;
 mod format;
 mod open;
 pub mod targets;
 
+pub use compare::{diff, inspect};
 pub use convert::{
     Conversion, ConvertOptions, Distance, PlannedFile, PlannedOutput, PlannedTensor, RecipeChoice,
     Report, convert, save, transform, verify,
@@ -40,7 +42,7 @@ pub use format::Format;
 pub use open::{Opener, open};
 pub use tensorferry_compare::{
     DTypeTotal, Diff, DiffOptions, Fault, Finding, InferOptions, Inference, InspectOptions,
-    Inspection, KeyDiff, Stats, TensorDiff, TensorInfo, TypeTotal, Verdict, diff, infer, inspect,
+    Inspection, KeyDiff, Stats, TensorDiff, TensorInfo, TypeTotal, Verdict, infer,
 };
 pub use tensorferry_llama_cpp::builtins;
 pub use tensorferry_quant as quant;

@@ -33,6 +33,9 @@ fn heading(inspection: &Inspection) -> String {
     if !inspection.variant.is_empty() {
         file += &format!(" ({})", inspection.variant);
     }
+    if let Some(family) = &inspection.family {
+        file += &format!(", of the family {family}");
+    }
     if let Some(scheme) = &inspection.quantisation {
         file += &format!(", quantised by {scheme}");
     }

@@ -43,7 +43,12 @@ pub(crate) fn evaluate(ast: &Ast, context: &dyn Context) -> Result<Val> {
         Ast::For(name, parts) => {
             let [item, list, condition] = &**parts;
             let mut items = Vec::new();
-            for value in eval(list)?.as_list()? {
+            // As in Python, a table stands for its keys.
+            let list = match eval(list)? {
+                Val::Map(entries) => Val::List(entries.keys().map(|key| Val::text(key)).collect()),
+                other => other,
+            };
+            for value in list.as_list()? {
                 if context.bind(name, value.clone(), &|| eval(condition))?.is_true() {
                     items.push(context.bind(name, value.clone(), &|| part(item))?);
                 }

@@ -99,6 +99,12 @@ impl Recipe {
         catalog::CATALOG.iter().map(|(name, _)| *name)
     }
 
+    /// Each one's name and TOML, for a search that has no time to parse them.
+    #[doc(hidden)]
+    pub fn built_in_texts() -> impl Iterator<Item = (&'static str, &'static str)> {
+        catalog::CATALOG.iter().copied()
+    }
+
     /// The names of the built-in recipes that have `word` in quotes, or extend one that has. Those
     /// are the likely ones for a model of that type, and finding them takes no parsing.
     #[doc(hidden)]

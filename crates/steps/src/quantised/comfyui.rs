@@ -7,6 +7,7 @@
 //! |---|---|---|
 //! | `float8_e4m3fn`, `float8_e5m2` | One | Older files call it `scale_weight`, and have no markers |
 //! | `int8_tensorwise` | One, or one for each row | With `convrot`, the rows are rotated |
+//! | `convrot_w4a4` | One for each row | Signed, with the low nibble first. The rows are rotated |
 //! | `mxfp8` | One for 32 codes, swizzled | |
 //! | `nvfp4` | One for 16 codes, swizzled | Times `weight_scale_2`. The high nibble is first |
 
@@ -15,7 +16,8 @@ use std::collections::BTreeSet;
 use serde_json::{Value as Json, json};
 use tensorferry_quant::Importance;
 use tensorferry_quant::scaled::{Block, Codes, Format, Offset, Scale, peak, quantise};
-use tensorferry_store::{DType, Error, Result, Tensor, TensorMap, TensorStore};
+use tensorferry_store::text::list;
+use tensorferry_store::{DType, Error, Notice, Result, Tensor, TensorMap, TensorStore};
 
 use super::{Named, Parts, Scheme, fp8, mxfp4, positive, require_one_of};
 use crate::arithmetic::{Packing, Scales, matrix_shape, rotate, swizzle, unswizzle};
@@ -34,11 +36,29 @@ pub(super) const HEADER: &str = "_quantization_metadata";
 pub(super) const MARKER: &str = "comfy_quant";
 /// The last part of the name of an older file's only marker.
 pub(super) const OLD_MARKER: &str = "scaled_fp8";
-/// What the tensors of a whole checkpoint begin with, and the header's names may lack.
-const PREFIX: &str = "model.diffusion_model.";
+/// What a denoiser's tensors may begin with, the usual one first. The header's names may lack it.
+pub const PREFIXES: [&str; 5] =
+    ["model.diffusion_model.", "model.model.", "diffusion_model.", "net.", "model."];
 /// A marker is a few dozen bytes.
 const LONGEST_MARKER: u64 = 1 << 16;
-const FORMATS: [&str; 5] = ["float8_e4m3fn", "float8_e5m2", "int8_tensorwise", "mxfp8", "nvfp4"];
+const FORMATS: [&str; 6] =
+    ["float8_e4m3fn", "float8_e5m2", INT8_FORMAT, INT4_FORMAT, "mxfp8", "nvfp4"];
+const INT8_FORMAT: &str = "int8_tensorwise";
+const INT4_FORMAT: &str = "convrot_w4a4";
+/// A marker's fields that are read here, and then those that say nothing new about the weight.
+const FIELDS: [&str; 11] = [
+    "format",
+    "params",
+    "convrot",
+    "convrot_groupsize",
+    "orig_shape",
+    "full_precision_matrix_mult",
+    "linear_dtype",
+    "num_experts",
+    "orig_dtype",
+    "group_size",
+    "per_row",
+];
 
 /// FP8 with one scale.
 pub const FP8: Format = Format::fp8(Block::Tensor, DType::F32);
@@ -64,11 +84,13 @@ pub fn pack(
     let name = match format {
         Format::NVFP4 => "nvfp4",
         Format::MXFP8 => "mxfp8",
-        Format { codes: Codes::I8, .. } => "int8_tensorwise",
+        Format { codes: Codes::I8, .. } => INT8_FORMAT,
         _ => "float8_e4m3fn",
     };
     let marker = match rotated {
         Some(group) => json!({"format": name, "convrot": true, "convrot_groupsize": group}),
+        // Without a measured `input_scale`, ComfyUI would clip the activations at 448.
+        None if format == FP8 => json!({"format": name, "full_precision_matrix_mult": true}),
         None => json!({"format": name}),
     };
     let marker = marker.to_string().into_bytes();
@@ -126,9 +148,12 @@ pub(super) fn settings(tensors: &TensorMap) -> Result<Option<Json>> {
     }
     if let Some(header) = tensors.metadata().get(HEADER) {
         let header = parse(header.to_string().as_bytes())?;
-        for (layer, marker) in header["layers"].as_object().into_iter().flatten() {
-            let has_prefix = tensors.get(&format!("{PREFIX}{layer}.weight")).is_some();
-            let prefix = if has_prefix { PREFIX } else { "" };
+        let Some(listed) = header["layers"].as_object() else {
+            return Err(damaged("has no `layers`"));
+        };
+        for (layer, marker) in listed {
+            let fits = |prefix: &&str| tensors.get(&format!("{prefix}{layer}.weight")).is_some();
+            let prefix = [""].into_iter().chain(PREFIXES).find(fits).unwrap_or_default();
             layers.insert(format!("{prefix}{layer}"), marker.clone());
         }
     } else if !is_marked {
@@ -137,7 +162,7 @@ pub(super) fn settings(tensors: &TensorMap) -> Result<Option<Json>> {
 
     let mut formats = BTreeSet::new();
     for marker in layers.values() {
-        let rotation = if rotated(marker).is_some() { " with convrot" } else { "" };
+        let rotation = if *setting(marker, "convrot") == true { " with convrot" } else { "" };
         formats.insert(format!("{}{rotation}", marker["format"].as_str().unwrap_or("unnamed")));
     }
     let formats =
@@ -153,19 +178,54 @@ fn read_marker(tensor: &Tensor) -> Result<Json> {
 }
 
 fn parse(text: &[u8]) -> Result<Json> {
-    serde_json::from_slice(text).map_err(|error| {
-        Error::malformed(format!("ComfyUI's record of its quantisation is not JSON: {error}"))
-            .with_help("the file is damaged; download or quantise it again")
-    })
+    serde_json::from_slice(text).map_err(|error| damaged(&format!("is not JSON: {error}")))
 }
 
-/// The size of ConvRot's groups, if the layer is rotated. Its settings may be one level down.
-fn rotated(marker: &Json) -> Option<usize> {
-    let setting = |key: &str| marker.get(key).unwrap_or(&marker["params"][key]);
-    if *setting("convrot") != true {
+fn damaged(how: &str) -> Error {
+    Error::malformed(format!("ComfyUI's record of its quantisation {how}"))
+        .with_help("the file is damaged; download or quantise it again")
+}
+
+/// The flaw of markers with a field that is not known. It may change what the codes mean, as
+/// `convrot` did when it was new.
+pub(super) fn unknown_fields(settings: &Json) -> Option<Notice> {
+    let mut unknown = BTreeSet::new();
+    for marker in settings["layers"].as_object()?.values() {
+        for table in [marker, &marker["params"]].into_iter().filter_map(Json::as_object) {
+            unknown.extend(table.keys().filter(|key| !FIELDS.contains(&key.as_str())));
+        }
+    }
+    if unknown.is_empty() {
         return None;
     }
-    Some(positive(setting("convrot_groupsize")).unwrap_or(ROTATED_GROUP))
+    let message = format!(
+        "its quantised layers have settings that are not known, and may change their weights: {}",
+        list(unknown)
+    );
+    Some(Notice::inexact(message).with_code("unknown-settings"))
+}
+
+/// A marker's field, which may be one level down.
+fn setting<'a>(marker: &'a Json, key: &str) -> &'a Json {
+    marker.get(key).unwrap_or(&marker["params"][key])
+}
+
+/// The size of ConvRot's groups, if the layer is rotated.
+fn rotated(marker: &Json) -> Result<Option<usize>> {
+    let unsupported = |key: &str| {
+        let (value, format) = (setting(marker, key), &marker["format"]);
+        Error::unsupported(format!("`{key}` = {value} is not supported for {format}"))
+            .with_help("dequantise it with the tool that made it")
+    };
+    match (marker["format"].as_str(), setting(marker, "convrot")) {
+        (Some(INT4_FORMAT), _) | (Some(INT8_FORMAT), Json::Bool(true)) => {}
+        (_, Json::Null | Json::Bool(false)) => return Ok(None),
+        _ => return Err(unsupported("convrot")),
+    }
+    match setting(marker, "convrot_groupsize") {
+        Json::Null => Ok(Some(ROTATED_GROUP)),
+        size => positive(size).map(Some).ok_or_else(|| unsupported("convrot_groupsize")),
+    }
 }
 
 fn decode(parts: &mut Parts<'_>, settings: &Json) -> Result<Option<Named>> {
@@ -178,30 +238,37 @@ fn decode(parts: &mut Parts<'_>, settings: &Json) -> Result<Option<Named>> {
     if codes.dtype().is_plain_float() {
         return Ok(None);
     }
+    let Some(format) = marker["format"].as_str() else {
+        return Err(Error::unsupported("its marker names no `format`, so ComfyUI cannot load it")
+            .with_help("dequantise it with the tool that made it"));
+    };
     require_one_of(marker, "format", &FORMATS)?;
     let scales = parts.required(module, "weight_scale")?;
-    let mut values = match (marker["format"].as_str(), codes.dtype()) {
-        (Some("nvfp4"), DType::U8) => {
+    let mut values = match (format, codes.dtype()) {
+        ("nvfp4", DType::U8) => {
             let codes = mxfp4::fp4_values(&codes.map_bytes(swap_nibbles)?)?;
             let scales = block_scales(&scales, &codes, Format::NVFP4)?;
             let global = parts.required(module, "weight_scale_2")?;
             let scales = Scales::broadcast(&global, scales.shape())?.apply(&scales)?;
-            Scales::new(scales, &[1, 16]).apply(&codes)?
+            let values = Scales::new(scales, &[1, 16]).apply(&codes)?;
+            unpadded(&values, marker, parts)?
         }
-        (Some("mxfp8"), DType::F8E4M3) => {
-            Scales::new(block_scales(&scales, codes, Format::MXFP8)?, &[1, 32]).apply(codes)?
+        ("mxfp8", DType::F8E4M3) => {
+            let scales = block_scales(&scales, codes, Format::MXFP8)?;
+            unpadded(&Scales::new(scales, &[1, 32]).apply(codes)?, marker, parts)?
         }
-        (Some("float8_e4m3fn"), DType::F8E4M3)
-        | (Some("float8_e5m2"), DType::F8E5M2)
-        | (Some("int8_tensorwise"), DType::I8) => {
-            Scales::broadcast(&scales, codes.shape())?.apply(codes)?
+        (INT4_FORMAT, DType::I8) => {
+            let codes = signed_nibbles(codes)?;
+            Scales::broadcast(&scales, codes.shape())?.apply(&codes)?
         }
+        ("float8_e4m3fn", DType::F8E4M3)
+        | ("float8_e5m2", DType::F8E5M2)
+        | (INT8_FORMAT, DType::I8) => Scales::broadcast(&scales, codes.shape())?.apply(codes)?,
         (_, dtype) => {
-            let format = &marker["format"];
             return Err(Error::malformed(format!("it is {dtype}, and marked as {format}")));
         }
     };
-    if let Some(group) = rotated(marker) {
+    if let Some(group) = rotated(marker)? {
         values = rotate(&values, group)?;
     }
     if let Some(smoothing) = parts.optional(module, "pre_quant_scale") {
@@ -210,20 +277,45 @@ fn decode(parts: &mut Parts<'_>, settings: &Json) -> Result<Option<Named>> {
     Ok(Some((parts.name.to_owned(), values)))
 }
 
-/// FP8 in the older form, where a tensor that has no scale is its values.
+fn signed_nibbles(packed: &Tensor) -> Result<Tensor> {
+    let [_, bytes] = matrix_shape(packed)?;
+    let values: Vec<f32> = (0..8i8).chain(-8..0).map(f32::from).collect();
+    let table = Tensor::from_vec(values, &[16])?;
+    Packing::dense(4)?.look_up(&packed.bitcast(DType::U8)?, bytes.saturating_mul(2), &table)
+}
+
+/// A matrix without the zeros that fill its last blocks. ComfyUI has the true shape from its own
+/// model, and a file shows it only in some markers, and in the length of a bias.
+fn unpadded(values: &Tensor, marker: &Json, parts: &Parts<'_>) -> Result<Tensor> {
+    /// No format fills up to a multiple of more than this.
+    const BLOCK: usize = 32;
+    let stated = setting(marker, "orig_shape");
+    let bias = parts.beside("bias").and_then(|bias| bias.shape().first().copied());
+    let mut values = values.clone();
+    for (axis, extent) in
+        [positive(&stated[0]).or(bias), positive(&stated[1])].into_iter().enumerate()
+    {
+        let stored = values.shape()[axis];
+        if let Some(extent) = extent.filter(|&it| it < stored && stored - it < BLOCK) {
+            values = values.slice(axis, 0..extent)?;
+        }
+    }
+    Ok(values)
+}
+
+/// The older form, where a tensor in FP8 that has no scale is its values.
 fn decode_unmarked(parts: &mut Parts<'_>) -> Result<Option<Named>> {
     let (name, codes) = (parts.name, parts.tensor);
     let last = &name[parts.module().len()..];
-    if !fp8::is_fp8(codes.dtype())
-        || last.contains("scale_")
-        || last.ends_with("_scale")
-        || last == OLD_MARKER
-    {
+    let is_scale = last.ends_with("_scale") || ["scale_weight", "scale_input"].contains(&last);
+    if is_scale || last == OLD_MARKER || !codes.dtype().is_float() {
         return Ok(None);
     }
+    // ComfyUI applies this scale to a weight of any float, and some files have one in every layer.
     let values = match old_scale(parts) {
         Some(scale) => Scales::broadcast(&scale, codes.shape())?.apply(codes)?,
-        None => codes.cast(DType::F32)?,
+        None if fp8::is_fp8(codes.dtype()) => codes.cast(DType::F32)?,
+        None => return Ok(None),
     };
     Ok(Some((name.to_owned(), values)))
 }
@@ -245,6 +337,10 @@ fn encode(parts: &mut Parts<'_>, settings: &Json, values: &Tensor) -> Result<Vec
         let Some(old) = old_scale(parts) else {
             return Ok(vec![(name.to_owned(), values.cast(parts.tensor.dtype())?)]);
         };
+        if parts.tensor.dtype().is_plain_float() {
+            let unscaled = Scales::broadcast(&fp8::reciprocal(&old)?, values.shape())?;
+            return Ok(vec![(name.to_owned(), unscaled.apply(values)?)]);
+        }
         let new = fp8::quantise_like(values, parts.tensor.dtype(), &old, &[])?;
         return Ok(vec![
             (name.to_owned(), new.codes),
@@ -259,13 +355,17 @@ fn encode(parts: &mut Parts<'_>, settings: &Json, values: &Tensor) -> Result<Vec
     let format = match marker["format"].as_str() {
         Some("nvfp4") => Format::NVFP4,
         Some("mxfp8") => Format::MXFP8,
+        Some(INT4_FORMAT) => {
+            let error = Error::unsupported(format!("{INT4_FORMAT} is read, and not written"));
+            return Err(error.with_help("choose another `options.dtype`"));
+        }
         _ => Format {
             codes: fp8::codes_of(parts.tensor.dtype())?,
             block: if has_one_scale { Block::Tensor } else { Block::Row },
             ..FP8
         },
     };
-    codes_and_scales(module, &values, format, rotated(marker), None)
+    codes_and_scales(module, &values, format, rotated(marker)?, None)
 }
 
 fn swap_nibbles(bytes: &mut [u8]) {

@@ -159,6 +159,9 @@ pub fn dequantize(mut model: Model) -> Result<Model> {
     };
     let decoded = decode(&model.tensors, &settings).map_err(|e| e.in_file(model.path()))?;
     decoded.put_in(&mut model, &settings.describe())?;
+    if comfyui::SCHEME.methods.contains(&&*settings.method) {
+        model.notices.extend(comfyui::unknown_fields(&settings.json));
+    }
     settings::remove(&mut model)?;
     Ok(model)
 }

@@ -31,6 +31,11 @@ impl<'a> Parts<'a> {
         self.name.strip_suffix(last).filter(|module| module.is_empty() || module.ends_with('.'))
     }
 
+    /// Another tensor of the same module, which is not taken.
+    pub(super) fn beside(&self, last: &str) -> Option<Tensor> {
+        self.all.get(&format!("{}{last}", self.module()))
+    }
+
     /// Takes the tensor called `start` and then `end`, if there is one.
     pub(super) fn optional(&mut self, start: &str, end: &str) -> Option<Tensor> {
         let name = format!("{start}{end}");

@@ -46,8 +46,11 @@ impl<'a> Job<'a> {
         };
         let (mut dtypes, half) = (model.dtypes(std::iter::repeat(float)), half_of(model));
         // The runtime reads neither ggml's blocks nor 8-bit floats that have no scale.
-        for dtype in dtypes.iter_mut().filter(|it| it.is_real() && !it.is_plain_float()) {
-            *dtype = half;
+        for (name, dtype) in model.names().zip(&mut dtypes) {
+            let is_meant = model.fixed_dtype(name).is_some_and(|it| !it.is_quantised());
+            if dtype.is_real() && !dtype.is_plain_float() && !is_meant {
+                *dtype = half;
+            }
         }
         let (tensors, estimates) = (model.tensors.iter().collect(), HashMap::new());
         Self { model, request, packer, layers, wanted, tensors, dtypes, estimates }

@@ -96,6 +96,7 @@ impl<'a> Chain<'a> {
             // The recipe makes a config from the metadata, so the user's changes have to come first.
             self.request.edit_metadata(&mut model, runtime.key_types())?;
             self.request.metadata.retain(|edit| !edit.removes());
+            model = runtime.prepare_for(recipe, model)?;
         }
         let further = self.open_further_inputs(recipe, &mut model, is_last)?;
         for name in recipe.sub_folders(&self.request.inputs(&model), &self.job.options.builtins)? {

@@ -126,8 +126,13 @@ impl Destination {
         if let Some(format) = job.options.format {
             return Ok(format);
         }
+        let implied = targets::ALL.iter().find(|it| it.is_implied_by(job.request()));
+        let implied = implied.map(|target| target.format().parse()).transpose()?;
         if let Some(target) = job.options.target.or(of_recipe.and_then(targets::named)) {
-            let named = self.file().and_then(Format::from_extension);
+            let named = match self.file() {
+                Some(file) => Format::from_extension(file),
+                None => implied.filter(|_| job.options.target.is_none()),
+            };
             return match named.filter(|format| target.reads(format.name())) {
                 Some(format) => Ok(format),
                 None => target.format().parse(),
@@ -137,10 +142,7 @@ impl Destination {
             return name.parse();
         }
         if self.is_folder {
-            return match targets::ALL.iter().find(|it| it.is_implied_by(job.request())) {
-                Some(target) => target.format().parse(),
-                None => Ok(Format::Safetensors),
-            };
+            return Ok(implied.unwrap_or(Format::Safetensors));
         }
         Format::for_output(&self.path).ok_or_else(|| {
             let help = "end it in .safetensors, .pt, .pdparams, .gguf or .ggml, or in / for a \

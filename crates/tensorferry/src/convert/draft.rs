@@ -178,7 +178,13 @@ fn finish(
     job: &Job<'_>,
     destination: &Destination,
 ) -> Result<(Format, Model)> {
-    let (format, target) = destination.target(job, model.hints.format.as_deref())?;
+    let (mut format, target) = destination.target(job, model.hints.format.as_deref())?;
+    if let Some(needed) = request.dtype.as_deref().and_then(|dtype| target.format_for(dtype))
+        && destination.is_folder
+        && job.options.format.is_none()
+    {
+        format = needed.parse()?;
+    }
     check(&model, format, job.options)?;
     if job.options.wrap.is_some() {
         model.hints.wrap.clone_from(&job.options.wrap);

@@ -145,6 +145,7 @@ fn plan_model(
     // A recipe's outputs may each have a format of their own, so none need be known yet.
     let of_recipe = job.recipes.last().and_then(Recipe::format).or(model.hints.format.as_deref());
     let target: &dyn Target = match destination.target(job, of_recipe) {
+        Ok((_, usual)) if is_copy(model, usual, job, destination) => usual,
         Ok((format, usual)) if job.request().chooses_recipe && job.options.target.is_none() => {
             let mut all = targets::ALL.iter().copied();
             all.find(|target| target.claims(model, format.name())).unwrap_or(usual)
@@ -174,6 +175,14 @@ fn plan_model(
         draft.add(chain.run(prepared.clone())?, &chain.request, job, destination)?;
     }
     Ok(())
+}
+
+/// Whether `target` can take the model as it is, and no type is to change.
+fn is_copy(model: &Model, target: &dyn Target, job: &Job<'_>, destination: &Destination) -> bool {
+    target.takes_as_it_is(model)
+        && job.options.dtype.is_none()
+        && job.request().quantiser_option().is_none()
+        && destination.promised_dtype(model, target).is_none()
 }
 
 /// Runs the steps on the input or, where that is an adapter with a base, on the base.

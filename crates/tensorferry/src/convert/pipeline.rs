@@ -1,4 +1,4 @@
-//! Converting a diffusers pipeline as a whole, each component in its folder.
+//! Converting a diffusers pipeline as a whole, each component in its folder, or only its denoiser.
 
 use tensorferry_store::text::list;
 
@@ -7,7 +7,7 @@ use super::destination::Destination;
 use super::draft::Draft;
 use super::job::Job;
 use crate::open::pipeline::component_folders;
-use crate::{ConvertOptions, Error, Model, NameFilter, RecipeChoice, Result};
+use crate::{ConvertOptions, Error, Model, NameFilter, Notice, RecipeChoice, Result, targets};
 
 pub(super) fn plan(
     pipeline: &Model,
@@ -22,6 +22,16 @@ pub(super) fn plan(
         Err(error.in_file(pipeline.path()).with_help(help))
     };
     let options = job.options;
+    if let Some(component) = sole_component(pipeline, job, destination)? {
+        let mut rest = options.filter.apply(pipeline.clone())?;
+        let mut model = take_component(component, &mut rest)?;
+        let message = format!("of the pipeline's models, only `{}` is converted", component.name);
+        (model.name, model.notices) = (rest.name, rest.notices);
+        model.notify(Notice::note(message).with_code("one-component"));
+        let unfiltered = ConvertOptions { filter: NameFilter::new(), ..options.clone() };
+        let job = Job::resolve(&unfiltered, &pipeline.limits)?;
+        return super::plan_model(&model, &job, destination, draft);
+    }
     if !destination.is_folder {
         return is_for_one_model("only an output that ends in / can hold them");
     }
@@ -54,6 +64,27 @@ pub(super) fn plan(
     let files = companions::gather(pipeline, &weightless, &names, &job.opener, notices)?;
     draft.add_files(destination, files);
     Ok(())
+}
+
+/// The one model that the output is for, if its runtime takes only one of a pipeline.
+fn sole_component<'a>(
+    pipeline: &'a Model,
+    job: &Job<'_>,
+    destination: &Destination,
+) -> Result<Option<&'a Model>> {
+    if let Some(target) = job.options.target {
+        return target.component(pipeline);
+    }
+    // A folder has room for them all.
+    let (Some(_), Ok((format, _))) = (destination.file(), destination.target(job, None)) else {
+        return Ok(None);
+    };
+    for target in targets::ALL {
+        if pipeline.components.iter().any(|model| target.claims(model, format.name())) {
+            return target.component(pipeline);
+        }
+    }
+    Ok(None)
 }
 
 /// `component` with the tensors that `pipeline` has for it, which are moved out of that.

@@ -169,7 +169,10 @@ impl Layout {
         let mut request = Request::default();
         (request.allowed.incomplete, request.allowed.inexact) = (true, true);
         let run = |recipe: Option<crate::Recipe>, model: Model| match recipe {
-            Some(recipe) => recipe.run(&request.inputs(&model), &options.builtins)?.into_model(),
+            Some(recipe) => {
+                let model = target.prepare_for(&recipe, model)?;
+                recipe.run(&request.inputs(&model), &options.builtins)?.into_model()
+            }
             None => Ok(model),
         };
         let mut plain = run(target.reverse_recipe(found, &request)?, found.clone())?;

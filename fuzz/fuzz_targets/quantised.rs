@@ -1,4 +1,4 @@
-//! A quantised model's config and tensors, bitsandbytes' state among them.
+//! A quantised model's config and tensors, bitsandbytes' state and ComfyUI's markers among them.
 #![no_main]
 
 use tensorferry_fuzz::{ok, read_tensors, steps};

@@ -1,7 +1,7 @@
 //! Models written as text, for the targets of the steps, which read configs and shapes.
 //!
 //! The first line is a JSON file. Each further line is a tensor: `NAME DTYPE EXTENT...` with
-//! arbitrary values, or `NAME = TEXT` for bytes.
+//! arbitrary values, or `NAME = TEXT` for bytes. `KEY : TEXT` is metadata.
 
 use std::sync::Arc;
 
@@ -17,7 +17,9 @@ pub fn model(file: &'static str, text: &str) -> Model {
     let (json, lines) = text.split_once('\n').unwrap_or((text, ""));
     let mut tensors = TensorMap::new();
     for (name, rest) in lines.lines().filter_map(|line| line.split_once(' ')) {
-        if let Some(tensor) = tensor(rest) {
+        if let Some(value) = rest.strip_prefix(": ") {
+            tensors.metadata_mut().insert(name, value);
+        } else if let Some(tensor) = tensor(rest) {
             tensors.set(name, tensor);
         }
     }

@@ -356,7 +356,8 @@ FAMILIES = {
     "ernie-image": Family(
         "ernie-image",
         "ErnieImageTransformer2DModel",
-        {},
+        {"hidden_size": 4096, "num_attention_heads": 32, "num_layers": 36, "ffn_hidden_size": 12288}
+        | {"text_in_dim": 3072},
         {"hidden_size": 256, "num_attention_heads": 2, "num_layers": 2, "ffn_hidden_size": 512, "text_in_dim": TEXT},
         ernie_inputs,
     ),

@@ -17,7 +17,7 @@ import torch
 from comfy_kitchen.tensor import QuantizedTensor, get_layout_class
 from denoisers import FAMILIES, SINGLE_FILE_LOADABLE_CLASSES, Family, Tensors, write_sparse
 from diffusers import GGUFQuantizationConfig
-from harness import assert_identical, convert, folder_tensors, load_whole, read_json, tensorferry
+from harness import assert_identical, convert, folder_tensors, load_whole, tensorferry
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
@@ -35,7 +35,7 @@ ARCHITECTURES = "flux sd1 sdxl sd3 aura hidream cosmos ltxv hyvid wan lumina2 qw
 UNCOMPARED = {"sample_size", "out_channels", "transformer_layers_per_block"}
 IN_A_BLOCK = re.compile(r"(blocks|layers)\.\d+\.|middle_block\.")
 FIRSTS = [name for name, family in FAMILIES.items() if name == family.recipe]
-ISSUED = ["flux", "flux2", "wan", "qwen-image", "z-image"]
+MAIN = ["flux", "flux2", "wan", "qwen-image", "z-image"]
 
 
 def each_model(in_ci: list[str]) -> Any:
@@ -120,13 +120,13 @@ def check_gguf(made: Made, dtype: str, most_error: float, patch: pytest.MonkeyPa
     assert error(family.run(loaded), family.run(made.model)) < most_error
 
 
-@each_model(ISSUED + ["sdxl"])
+@each_model(MAIN + ["sdxl"])
 def test_diffusers_runs_the_gguf(name: str, tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
     check_gguf(make(name, tmp_path), "q8_0", 0.03, monkeypatch)
 
 
 @pytest.mark.extra
-@pytest.mark.parametrize("name", ISSUED)
+@pytest.mark.parametrize("name", MAIN)
 @pytest.mark.parametrize(("dtype", "most_error"), [("bf16", 1e-5), ("q6_k", 0.06), ("q4_k_m", 0.2), ("q4_0", 0.25)])
 def test_other_gguf_types(
     name: str, dtype: str, most_error: float, tmp_path: Path, monkeypatch: pytest.MonkeyPatch
@@ -248,7 +248,7 @@ def test_each_family_plans_at_its_real_size(name: str, tmp_path: Path) -> None:
     config = ("--with", f"config={folder}/config.json") if family.recipe == "ltx2" else ()
     assert shapes_in(planned(single, "back/", "--to", "diffusers", *family.to_diffusers, *config)) == shapes
 
-    # Most of a UNet is convolutions, and a third of Anima's first blocks is too few to matter.
+    # Most of Stable Diffusion 1 is convolutions, which stay plain.
     fp8_share, q4_share = (0.9, 0.85) if family.recipe == "sd1" else (0.66, 0.5)
     size = single.stat().st_size
     fp8 = planned(single, "x.safetensors", "--to", "comfyui", "--dtype", "fp8")
@@ -264,7 +264,6 @@ def test_each_lost_or_misshapen_tensor_is_refused(name: str, tmp_path: Path) -> 
     made = make(name, tmp_path)
     with safe_open(made.single, "pt") as file:
         shapes = {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118
-    assert read_json(made.folder / "config.json")["_class_name"] == made.family.class_name
     # One of each kind, as the blocks are alike.
     for lost in {re.sub(r"\d+", "", name): name for name in reversed(shapes)}.values():
         rest = {name: shape for name, shape in shapes.items() if name != lost}

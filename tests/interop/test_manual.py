@@ -67,6 +67,16 @@ def inputs(tmp_path_factory: pytest.TempPathFactory) -> Path:
     return root
 
 
+def add_flux(folder: Path) -> None:
+    """Only one page needs diffusers, which is slow to import."""
+    from denoisers import FAMILIES
+
+    pipeline = folder / "FLUX.1-dev"
+    FAMILIES["flux"].build().save_pretrained(pipeline / "transformer")
+    write_json(pipeline / "model_index.json", {"transformer": ["diffusers", "FluxTransformer2DModel"]})
+    convert(pipeline, folder / "flux1-dev.safetensors", "--to", "comfyui")
+
+
 @pytest.mark.parametrize("name", BLOCKS)
 def test_block(name: str, inputs: Path, tmp_path: Path) -> None:
     folder, lines = shutil.copytree(inputs, tmp_path / "inputs", symlinks=True), BLOCKS[name]
@@ -77,6 +87,8 @@ def test_block(name: str, inputs: Path, tmp_path: Path) -> None:
                 assert "Usage" in tensorferry(*words[1:], "--help")
         return
 
+    if "diffusion.md" in name:
+        add_flux(folder)
     for program, *words in commands:
         path = os.environ["TENSORFERRY"] if program == "tensorferry" else Path(sys.prefix) / "bin" / program
         # The lines of a block may be choices, with one output.

@@ -59,6 +59,7 @@ pub(crate) fn finish(mut model: Model, request: &Request, size_of: SizeOf<'_>) -
     };
     let mut unedited = request.clone();
     unedited.metadata.clear();
+    unedited.fitting_types = Some(&USUAL_TYPES);
     let mut model = LlamaCpp.finish(model, &unedited, &size_of)?;
     describe(&mut model.tensors);
     model.notices.retain(|notice| notice.code() != "uneven-rows");
@@ -73,6 +74,9 @@ fn description(model: &mut Model, request: &Request) -> Metadata {
     let mut new = Metadata::new();
     new.extend(old.remove(ARCHITECTURE).map(|name| (ARCHITECTURE, name)));
     new.insert("general.quantization_version", 2u32);
+    if let Some(name) = &request.name {
+        old.insert("general.name", name.as_str());
+    }
     let file_type = match request.dtype.as_deref() {
         Some("f32") => Some(0),
         Some("f16") => Some(1),
@@ -99,8 +103,10 @@ fn fix_types(model: &mut Model, request: &Request) -> Result<()> {
     if marked.is_empty() && request.quantises() {
         return Err(packing::unmarked(model));
     }
-    let half = packing::half_of(model);
-    for (name, tensor) in &model.tensors.clone() {
+    let is_chosen_later = request.target_size.is_some() || request.types_from.is_some();
+    let (half, mut again) = (packing::half_of(model), Vec::new());
+    let tensors = model.tensors.clone();
+    for (name, tensor) in &tensors {
         if !tensor.dtype().is_real() || model.fixed_dtype(name).is_some() {
             continue;
         }
@@ -116,13 +122,17 @@ fn fix_types(model: &mut Model, request: &Request) -> Result<()> {
                 let fitting = fitting_type(type_in(mix, is_sensitive), tensor.shape());
                 if fitting.is_quantised() { fitting } else { plain }
             }
-            (true, true, None) if request.target_size.is_some() || stored.is_quantised() => {
+            (true, true, None) if is_chosen_later || stored.is_quantised() => {
                 continue;
             }
             (true, true, None) => plain,
         };
+        if stored.is_quantised() && dtype.is_quantised() && dtype != stored {
+            again.push(name);
+        }
         model.fix_dtype(name, dtype);
     }
+    model.notices.extend(quant::requantised(&again));
     Ok(())
 }
 

@@ -33,6 +33,7 @@ pub(crate) fn file_name(model: &Model, request: &Request) -> String {
         let recipe = model.recipes.last().and_then(|name| Path::new(name).file_stem()?.to_str());
         stem = recipe.unwrap_or("model");
     }
+    let stem = request.name.as_deref().unwrap_or(stem);
     match (request.dtype.as_deref(), request.format.as_str()) {
         (Some(dtype), "gguf") => format!("{stem}-{}.gguf", dtype.to_uppercase()),
         (Some(dtype), extension) => format!("{stem}-{dtype}.{extension}"),

@@ -33,6 +33,8 @@ pub struct Request {
     pub types_from: Option<Arc<Model>>,
     /// The most bytes that the output may have.
     pub target_size: Option<u64>,
+    /// The block types that a GGUF may have for that, where its runtime lacks some of ggml's.
+    pub fitting_types: Option<&'static [DType]>,
     /// Whether the vision or audio projector is wanted, and not the language model.
     pub mmproj: bool,
     /// Whether the target is to choose a recipe, and so may go by its runtime's conventions.

@@ -4,6 +4,7 @@
 mod adapter_files;
 mod adapters;
 mod average;
+mod comfyui;
 mod damage;
 mod follow;
 mod quantised;

@@ -75,7 +75,7 @@ impl Sizing<'_> {
             choices: &choices,
             is_weighted: self.weights.has_matrix(),
             alignment: alignment.unwrap_or(32u64).max(1),
-            way_to_less: match self.weights.has_matrix() {
+            way_to_less: match self.weights.has_matrix() || self.request.fitting_types.is_some() {
                 true => "",
                 false => ", or `options.imatrix = FILE`, which allows smaller types",
             },
@@ -103,7 +103,8 @@ impl Sizing<'_> {
             if stored.is_quantised() || stored == DType::BF16 { stored } else { DType::F16 };
         let mut types = Vec::new();
         for &dtype in if row.is_multiple_of(256) { SUPER_BLOCKS } else { SMALL_BLOCKS } {
-            let is_allowed = self.weights.is_measured(name) || !needs_imatrix(dtype);
+            let is_allowed = (self.weights.is_measured(name) || !needs_imatrix(dtype))
+                && self.request.fitting_types.is_none_or(|types| types.contains(&dtype));
             let is_whole = row.is_multiple_of(dtype.block_len());
             if is_allowed && is_whole && bytes_as(dtype) < bytes_as(largest) {
                 types.push(Encoding::DType(dtype));

@@ -6,6 +6,7 @@ mod chains;
 mod companions;
 mod compare;
 mod damage;
+mod diffusion;
 mod flaws;
 mod folders;
 mod gguf_bases;

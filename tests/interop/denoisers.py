@@ -1,4 +1,4 @@
-"""Image and video models that diffusers builds: each family, small and at its real size, and how to run it."""
+"""Image and video models that diffusers builds: each family, small and real, and how to run it."""
 
 import inspect
 import json
@@ -27,7 +27,7 @@ TOKENS = 5
 class Family:
     recipe: str
     class_name: str
-    # What a published model has besides the class's defaults, and what makes that small. The heads keep their size.
+    # What a published model has besides the defaults, and what makes it small. Heads keep their size.
     real: Settings
     small: Settings
     inputs: Inputs
@@ -36,7 +36,7 @@ class Family:
     # What no file says, for the conversions to diffusers and from it.
     to_diffusers: tuple[str, ...] = ()
     from_diffusers: tuple[str, ...] = ()
-    # Parts of names that diffusers' converter does not know, from ComfyUI's model, and diffusers' own for them.
+    # Parts of ComfyUI's names that diffusers' converter does not know, and diffusers' own for them.
     unconverted: Mapping[str, str] = field(default_factory=dict)
 
     @property
@@ -112,7 +112,11 @@ def picture(config: Any, *sizes: int) -> Settings:
 
 
 def patches(config: Any) -> Settings:
-    return {"hidden_states": torch.randn(1, 16, config.in_channels), "timestep": time(), "encoder_hidden_states": text()}
+    return {
+        "hidden_states": torch.randn(1, 16, config.in_channels),
+        "timestep": time(),
+        "encoder_hidden_states": text(),
+    }
 
 
 def flux_inputs(config: Any) -> Settings:
@@ -127,7 +131,9 @@ def flux_inputs(config: Any) -> Settings:
 
 def wan_inputs(config: Any) -> Settings:
     # Beside a picture, the text is taken to be 512 tokens.
-    inputs = picture(config, 2, 4, 6) | {"encoder_hidden_states": text(tokens=512 if config.image_dim else TOKENS)}
+    inputs = picture(config, 2, 4, 6) | {
+        "encoder_hidden_states": text(tokens=512 if config.image_dim else TOKENS)
+    }
     if config.image_dim:
         frames = 2 if config.pos_embed_seq_len else 1
         inputs["encoder_hidden_states_image"] = torch.randn(frames, 3, config.image_dim)
@@ -145,7 +151,10 @@ def qwen_inputs(config: Any) -> Settings:
 
 def qwen_2_1_inputs(config: Any) -> Settings:
     # Each of the last places stands for four patches.
-    return patches(config) | {"img_shapes": [[(1, 4, 4)]], "img_mask": torch.arange(TOKENS + 4)[None] >= TOKENS}
+    return patches(config) | {
+        "img_shapes": [[(1, 4, 4)]],
+        "img_mask": torch.arange(TOKENS + 4)[None] >= TOKENS,
+    }
 
 
 def z_image_inputs(config: Any) -> Settings:
@@ -153,11 +162,16 @@ def z_image_inputs(config: Any) -> Settings:
 
 
 def masked_picture_inputs(*sizes: int) -> Inputs:
-    return lambda config: picture(config, *sizes) | {"encoder_hidden_states": text(), "encoder_attention_mask": mask()}
+    return lambda config: (
+        picture(config, *sizes) | {"encoder_hidden_states": text(), "encoder_attention_mask": mask()}
+    )
 
 
 def sd3_inputs(config: Any) -> Settings:
-    return picture(config, 8, 8) | {"encoder_hidden_states": text(), "pooled_projections": torch.randn(1, TEXT)}
+    return picture(config, 8, 8) | {
+        "encoder_hidden_states": text(),
+        "pooled_projections": torch.randn(1, TEXT),
+    }
 
 
 def hunyuan_inputs(config: Any) -> Settings:
@@ -176,7 +190,10 @@ def hidream_inputs(config: Any) -> Settings:
 
 
 def cosmos_inputs(config: Any) -> Settings:
-    return picture(config, 2, 4, 4) | {"encoder_hidden_states": text(), "padding_mask": torch.zeros(1, 1, 4, 4)}
+    return picture(config, 2, 4, 4) | {
+        "encoder_hidden_states": text(),
+        "padding_mask": torch.zeros(1, 1, 4, 4),
+    }
 
 
 def ernie_inputs(config: Any) -> Settings:
@@ -216,7 +233,9 @@ def flux(recipe: str, name: str, small: Settings, **real: object) -> Family:
 def wan(small: Settings, name: str = "Wan", **real: object) -> Family:
     sizes = {"num_attention_heads": 2, "num_layers": 2, "text_dim": TEXT, "ffn_dim": 512}
     unconverted = {"img_emb.emb_pos": "condition_embedder.image_embedder.pos_embed"}
-    return Family("wan", f"{name}Transformer3DModel", real, sizes | small, wan_inputs, unconverted=unconverted)
+    return Family(
+        "wan", f"{name}Transformer3DModel", real, sizes | small, wan_inputs, unconverted=unconverted
+    )
 
 
 def qwen(**real: object) -> Family:
@@ -226,7 +245,12 @@ def qwen(**real: object) -> Family:
 
 def sd3(small: Settings, **real: Any) -> Family:
     real["caption_projection_dim"] = 64 * real["num_attention_heads"]
-    sizes = {"num_attention_heads": 4, "num_layers": 3, "caption_projection_dim": 256, "pos_embed_max_size": 12}
+    sizes = {
+        "num_attention_heads": 4,
+        "num_layers": 3,
+        "caption_projection_dim": 256,
+        "pos_embed_max_size": 12,
+    }
     texts = {"joint_attention_dim": TEXT, "pooled_projection_dim": TEXT}
     return Family("sd3", "SD3Transformer2DModel", real, sizes | texts | small, sd3_inputs)
 
@@ -245,7 +269,12 @@ def cosmos(**real: object) -> Family:
 
 
 def ltx2(**real: object) -> Family:
-    sizes = {"num_attention_heads": 2, "audio_num_attention_heads": 2, "num_layers": 2, "caption_channels": TEXT}
+    sizes = {
+        "num_attention_heads": 2,
+        "audio_num_attention_heads": 2,
+        "num_layers": 2,
+        "caption_channels": TEXT,
+    }
     sizes |= {"cross_attention_dim": 256, "audio_cross_attention_dim": 128}
     return Family(
         "ltx2",
@@ -261,7 +290,9 @@ def ltx2(**real: object) -> Family:
 def unet(recipe: str, widths: list[int], **real: Any) -> Family:
     small: Settings = {"block_out_channels": widths}
     if real.get("use_linear_projection"):
-        real["attention_head_dim"] = [width // 64 for width in real.get("block_out_channels", [320, 640, 1280, 1280])]
+        real["attention_head_dim"] = [
+            width // 64 for width in real.get("block_out_channels", [320, 640, 1280, 1280])
+        ]
         small["attention_head_dim"] = [width // 64 for width in widths]
     if recipe == "sdxl":
         real |= {"addition_embed_type": "text_time", "addition_time_embed_dim": 256}
@@ -273,7 +304,9 @@ def unet(recipe: str, widths: list[int], **real: Any) -> Family:
 PLAIN, ATTENDING = "DownBlock2D", "CrossAttnDownBlock2D"
 WAN_PICTURE = {"in_channels": 36, "image_dim": 1280, "added_kv_proj_dim": 5120}
 SMALL_PICTURE = {"image_dim": 32, "added_kv_proj_dim": 256}
-LTX_2_3 = dict.fromkeys(["gated_attn", "audio_gated_attn", "cross_attn_mod", "audio_cross_attn_mod", "perturbed_attn"], True)
+LTX_2_3 = dict.fromkeys(
+    ["gated_attn", "audio_gated_attn", "cross_attn_mod", "audio_cross_attn_mod", "perturbed_attn"], True
+)
 
 # The first model of each recipe has the recipe's name.
 FAMILIES = {
@@ -287,7 +320,9 @@ FAMILIES = {
     "wan-i2v": wan(SMALL_PICTURE, "Wan", **WAN_PICTURE),
     "wan-flf2v": wan(SMALL_PICTURE | {"pos_embed_seq_len": 6}, "Wan", pos_embed_seq_len=514, **WAN_PICTURE),
     "wan-2.2-i2v": wan({}, in_channels=36),
-    "wan-2.2-5b": wan({}, in_channels=48, out_channels=48, num_attention_heads=24, num_layers=30, ffn_dim=14336),
+    "wan-2.2-5b": wan(
+        {}, in_channels=48, out_channels=48, num_attention_heads=24, num_layers=30, ffn_dim=14336
+    ),
     "wan-vace": wan({"num_layers": 4, "vace_layers": [0, 2]}, "WanVACE"),
     "qwen-image": qwen(),
     "qwen-image-edit-2511": qwen(zero_cond_t=True),
@@ -303,14 +338,27 @@ FAMILIES = {
         "z-image",
         "ZImageTransformer2DModel",
         {"axes_lens": [1536, 512, 512]},
-        {"dim": 384, "n_heads": 3, "n_kv_heads": 3, "n_layers": 2, "n_refiner_layers": 1, "cap_feat_dim": TEXT},
+        {
+            "dim": 384,
+            "n_heads": 3,
+            "n_kv_heads": 3,
+            "n_layers": 2,
+            "n_refiner_layers": 1,
+            "cap_feat_dim": TEXT,
+        },
         z_image_inputs,
     ),
     "lumina2": Family(
         "lumina2",
         "Lumina2Transformer2DModel",
         {"cap_feat_dim": 2304},
-        {"hidden_size": 192, "num_attention_heads": 2, "num_kv_heads": 1, "num_layers": 2, "cap_feat_dim": TEXT},
+        {
+            "hidden_size": 192,
+            "num_attention_heads": 2,
+            "num_kv_heads": 1,
+            "num_layers": 2,
+            "cap_feat_dim": TEXT,
+        },
         masked_picture_inputs(8, 8),
         {2304: 192, 768: 96},
     ),
@@ -358,7 +406,13 @@ FAMILIES = {
         "ErnieImageTransformer2DModel",
         {"hidden_size": 4096, "num_attention_heads": 32, "num_layers": 36, "ffn_hidden_size": 12288}
         | {"text_in_dim": 3072},
-        {"hidden_size": 256, "num_attention_heads": 2, "num_layers": 2, "ffn_hidden_size": 512, "text_in_dim": TEXT},
+        {
+            "hidden_size": 256,
+            "num_attention_heads": 2,
+            "num_layers": 2,
+            "ffn_hidden_size": 512,
+            "text_in_dim": TEXT,
+        },
         ernie_inputs,
     ),
     "krea2": Family(
@@ -380,7 +434,9 @@ FAMILIES = {
     ),
     "ltx2": ltx2(),
     "ltx2-2.3": ltx2(use_prompt_embeddings=False, **LTX_2_3),
-    "ltx2-2.5": ltx2(use_prompt_embeddings=False, ff_bias=False, use_keyframes_abs_pos_embedding=True, **LTX_2_3),
+    "ltx2-2.5": ltx2(
+        use_prompt_embeddings=False, ff_bias=False, use_keyframes_abs_pos_embedding=True, **LTX_2_3
+    ),
     "sd1": unet("sd1", [32, 64, 64, 64], cross_attention_dim=768),
     "sd2": unet("sd1", [64, 64, 128, 128], cross_attention_dim=1024, use_linear_projection=True),
     "sdxl": unet(

@@ -1,6 +1,6 @@
 """Image and video models: diffusers loads and runs what we write, and comfy-kitchen unpacks it.
 
-ComfyUI itself is not run. Each family's first model is in CI, and its variants and the other types are `extra`.
+ComfyUI itself is not run. A few checks of each family are in CI, and the whole sweep is `extra`.
 """
 
 import json
@@ -30,8 +30,8 @@ FORMATS: dict[str, tuple[str, str, dict[str, Any]]] = {
     "mxfp8": ("mxfp8", "TensorCoreMXFP8Layout", {}),
 }
 # The architectures that ComfyUI-GGUF's loader accepts.
-ARCHITECTURES = "flux sd1 sdxl sd3 aura hidream cosmos ltxv hyvid wan lumina2 qwen_image".split()
-# Settings that change nothing that a model computes, or that have two spellings. Running the model checks the latter.
+ARCHITECTURES = re.compile("flux|sd1|sdxl|sd3|aura|hidream|cosmos|ltxv|hyvid|wan|lumina2|qwen_image")
+# The first changes nothing that a model computes. The others have two spellings, and shapes check them.
 UNCOMPARED = {"sample_size", "out_channels", "transformer_layers_per_block"}
 IN_A_BLOCK = re.compile(r"(blocks|layers)\.\d+\.|middle_block\.")
 FIRSTS = [name for name, family in FAMILIES.items() if name == family.recipe]
@@ -66,7 +66,9 @@ def error(actual: torch.Tensor, expected: torch.Tensor) -> float:
 
 
 def refusal(*args: object) -> str:
-    done = subprocess.run([os.environ["TENSORFERRY"], *map(str, args)], capture_output=True, text=True, check=False)
+    done = subprocess.run(
+        [os.environ["TENSORFERRY"], *map(str, args)], capture_output=True, text=True, check=False
+    )
     assert done.returncode == 2, done.stderr
     return done.stderr
 
@@ -77,7 +79,9 @@ def settings(model: Any) -> Any:
 
 def assert_same_settings(ours: Any, theirs: Any) -> None:
     found, expected = settings(ours), settings(theirs)
-    assert {key: found[key] for key in expected if key not in UNCOMPARED and found[key] != expected[key]} == {}
+    assert {
+        key: found[key] for key in expected if key not in UNCOMPARED and found[key] != expected[key]
+    } == {}
 
 
 @each_model(FIRSTS + ["wan-vace", "qwen-image-edit-2511"])
@@ -86,7 +90,9 @@ def test_both_layouts(name: str, tmp_path: Path) -> None:
     family, original = made.family, folder_tensors(made.folder)
     assert json.loads(tensorferry("inspect", made.single, "--json"))["family"] == family.recipe
     single = load_file(made.single)
-    assert (single.pop("__index_timestep_zero__", None) is not None) == made.model.config.get("zero_cond_t", False)
+    assert (single.pop("__index_timestep_zero__", None) is not None) == made.model.config.get(
+        "zero_cond_t", False
+    )
     assert_identical(family.converter()(single, made.model.config), original)
 
     back = convert(made.single, tmp_path / "back", "--to", "diffusers", *family.to_diffusers)
@@ -100,13 +106,17 @@ def test_both_layouts(name: str, tmp_path: Path) -> None:
 def check_gguf(made: Made, dtype: str, most_error: float, patch: pytest.MonkeyPatch) -> None:
     family, file = made.family, convert(made.single, made.single.with_name(f"{dtype}.gguf"), "--dtype", dtype)
     reader = gguf.GGUFReader(file)
-    assert reader.fields["general.architecture"].contents() in ARCHITECTURES
+    assert ARCHITECTURES.fullmatch(reader.fields["general.architecture"].contents())
     assert reader.fields["general.file_type"].contents() == gguf.LlamaFileType[f"MOSTLY_{dtype.upper()}"]
-    packed = [tensor.name for tensor in reader.tensors if tensor.tensor_type.name not in ("F32", "F16", "BF16")]
+    packed = [
+        tensor.name for tensor in reader.tensors if tensor.tensor_type.name not in ("F32", "F16", "BF16")
+    ]
     assert all(IN_A_BLOCK.search(name) for name in packed)
     assert bool(packed) == (dtype != "bf16")
 
-    patch.setitem(SINGLE_FILE_LOADABLE_CLASSES[family.class_name], "checkpoint_mapping_fn", family.converter())
+    patch.setitem(
+        SINGLE_FILE_LOADABLE_CLASSES[family.class_name], "checkpoint_mapping_fn", family.converter()
+    )
     loaded = family.model_class.from_single_file(
         str(file),
         config=str(made.folder),
@@ -127,7 +137,9 @@ def test_diffusers_runs_the_gguf(name: str, tmp_path: Path, monkeypatch: pytest.
 
 @pytest.mark.extra
 @pytest.mark.parametrize("name", MAIN)
-@pytest.mark.parametrize(("dtype", "most_error"), [("bf16", 1e-5), ("q6_k", 0.06), ("q4_k_m", 0.2), ("q4_0", 0.25)])
+@pytest.mark.parametrize(
+    ("dtype", "most_error"), [("bf16", 1e-5), ("q6_k", 0.06), ("q4_k_m", 0.2), ("q4_0", 0.25)]
+)
 def test_other_gguf_types(
     name: str, dtype: str, most_error: float, tmp_path: Path, monkeypatch: pytest.MonkeyPatch
 ) -> None:
@@ -153,7 +165,9 @@ def unpack_layer(stored: Tensors, layer: str, dtype: str, source: torch.Tensor) 
         fields = {"scale": parts["_scale_2"], "block_scale": parts["_scale"]}
     if marker.get("convrot"):
         fields |= {"convrot": marker["convrot"], "convrot_groupsize": marker["convrot_groupsize"]}
-    params = get_layout_class(layout).Params(**fields, orig_dtype=torch.float32, orig_shape=tuple(source.shape))
+    params = get_layout_class(layout).Params(
+        **fields, orig_dtype=torch.float32, orig_shape=tuple(source.shape)
+    )
     values: torch.Tensor = QuantizedTensor(parts[""], layout, params).dequantize()
     assert error(values, source) < 1.05 * error(theirs.dequantize(), source), layer
     return values
@@ -161,13 +175,17 @@ def unpack_layer(stored: Tensors, layer: str, dtype: str, source: torch.Tensor) 
 
 def check_packing(made: Made, dtypes: list[str]) -> None:
     family, single = made.family, load_file(made.single)
-    folder = convert(made.single, made.single.with_name("packed"), "--to", "comfyui", "--dtype", ",".join(dtypes))
+    folder = convert(
+        made.single, made.single.with_name("packed"), "--to", "comfyui", "--dtype", ",".join(dtypes)
+    )
     for dtype in dtypes:
         file = folder / f"single-{dtype}.safetensors"
         stored, unpacked = load_file(file), {}
         for layer in [name.removesuffix(".comfy_quant") for name in stored if name.endswith(".comfy_quant")]:
             assert IN_A_BLOCK.search(layer)
-            unpacked[f"{layer}.weight"] = unpack_layer(stored, layer, dtype, single[f"{layer}.weight"].float())
+            unpacked[f"{layer}.weight"] = unpack_layer(
+                stored, layer, dtype, single[f"{layer}.weight"].float()
+            )
         assert unpacked
         assert_identical(stored, {name: tensor for name, tensor in single.items() if name not in unpacked})
 

@@ -35,7 +35,11 @@ PAGES = {page.name: page.read_text() for page in [REPOSITORY / "README.md", *sor
     for path in git("ls-tree", "-r", "--name-only", RELEASE, "README.md", "docs").split()
 }
 BLOCKS = {
-    f"{name}
+    f"{name}-{number}": block.splitlines()
+    for name, page in PAGES.items()
+    for number, block in enumerate(re.findall(r"```sh\n(.*?)```", page, re.DOTALL))
+    if re.search(r"^(tensorferry|llama-)", block, re.MULTILINE)
+}
 
 
 @pytest.fixture(scope="module")

@@ -122,8 +122,8 @@ impl Target for LlamaCpp {
         recipes::reverse(model, request)
     }
 
-    fn with_plain_weights(&self, model: Model) -> Result<Model> {
-        codes::scales::multiply_in(model)
+    fn prepare_for(&self, recipe: &Recipe, model: Model) -> Result<Model> {
+        if recipe.is_reversed() { codes::scales::multiply_in(model) } else { Ok(model) }
     }
 
     fn has_adapters(&self) -> bool {

@@ -58,6 +58,11 @@ pub trait Target: Debug + Send + Sync {
         format == self.format()
     }
 
+    /// The one of its formats that can hold `dtype`, unless all can.
+    fn format_for(&self, _dtype: &str) -> Option<&'static str> {
+        None
+    }
+
     /// The schemes that it runs as they are published, by their [methods](steps::quantisation_method).
     fn schemes(&self) -> &'static [&'static str] {
         &[]
@@ -97,6 +102,11 @@ pub trait Target: Debug + Send + Sync {
         false
     }
 
+    /// The one model that it takes of a pipeline, unless it takes them all.
+    fn component<'a>(&self, _pipeline: &'a Model) -> Result<Option<&'a Model>> {
+        Ok(None)
+    }
+
     /// Refuses a request that the runtime has no answer to, whatever the model.
     fn check(&self, request: &Request) -> Result<()>;
 
@@ -134,9 +144,8 @@ pub trait Target: Debug + Send + Sync {
         Ok(None)
     }
 
-    /// A model that has its layout, with whatever else scales its weights multiplied into them, as
-    /// its [reverse recipe](Self::reverse_recipe) expects.
-    fn with_plain_weights(&self, model: Model) -> Result<Model> {
+    /// A model that [has its layout](Self::has_layout_of), as `recipe` expects to find it.
+    fn prepare_for(&self, _recipe: &Recipe, model: Model) -> Result<Model> {
         Ok(model)
     }
 

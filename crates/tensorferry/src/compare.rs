@@ -6,6 +6,7 @@
 use std::collections::HashSet;
 
 use tensorferry_compare as compare;
+use tensorferry_diffusion::{family, in_one_layout};
 
 use crate::targets::{self, Target};
 use crate::{ConvertOptions, Diff, DiffOptions, InspectOptions, Inspection, Model, Notice, Result};
@@ -14,8 +15,12 @@ use crate::{TensorStore, steps, transform};
 /// Compares two models in any formats, streaming, and explains what differs.
 ///
 /// A model in FP8, GPTQ or the like is dequantised first, unless the other is packed alike. An MLX
-/// folder is given transformers' layout, unless the other is one too.
+/// folder is given transformers' layout, unless the other is one too. Image or video models of one
+/// family are compared in one layout.
 pub fn diff(a: &Model, b: &Model, options: &DiffOptions) -> Result<Diff> {
+    if let Some([a, b]) = in_one_layout(a, b) {
+        return compare::diff(&a, &b, options);
+    }
     match (hidden_layout(a), hidden_layout(b)) {
         (Some(runtime), None) => compare::diff(&undone(a, runtime, "A"), b, options),
         (None, Some(runtime)) => compare::diff(a, &undone(b, runtime, "B"), options),
@@ -26,7 +31,20 @@ pub fn diff(a: &Model, b: &Model, options: &DiffOptions) -> Result<Diff> {
 /// Describes a model. An MLX folder's tensors are given in transformers' layout, and its size and
 /// its dtypes as they are stored.
 pub fn inspect(model: &Model, options: &InspectOptions) -> Result<Inspection> {
-    let Some(runtime) = hidden_layout(model) else { return compare::inspect(model, options) };
+    let mut inspection = match hidden_layout(model) {
+        Some(runtime) => inspect_undone(model, runtime, options)?,
+        None => compare::inspect(model, options)?,
+    };
+    let recipe = [model].into_iter().chain(&model.components).find_map(family);
+    inspection.family = recipe.map(|recipe| recipe.name().to_owned());
+    Ok(inspection)
+}
+
+fn inspect_undone(
+    model: &Model,
+    runtime: &dyn Target,
+    options: &InspectOptions,
+) -> Result<Inspection> {
     let mut plain = undone(model, runtime, "the model");
     plain.tensors.metadata_mut().clone_from(model.tensors.metadata());
     let mut inspection = compare::inspect(&plain, options)?;

@@ -6,6 +6,7 @@ mod chains;
 mod companions;
 mod compare;
 mod damage;
+mod diffusion;
 mod fine_tunes;
 mod flaws;
 mod folders;

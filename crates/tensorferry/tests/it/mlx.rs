@@ -47,7 +47,8 @@ fn to_mlx(
     edit: impl FnOnce(&mut ConvertOptions),
 ) -> Result<Report> {
     scratch.convert("model", "mlx/", |options| {
-        (options.target, options.dtype) = (Some(&Mlx), dtype.map(str::to_owned));
+        options.target = Some(&Mlx);
+        options.dtype = dtype.map(str::to_owned);
         edit(options);
     })
 }

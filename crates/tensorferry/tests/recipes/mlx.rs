@@ -40,7 +40,8 @@ fn line_of(name: &str) -> Result<Option<String>, Failed> {
     Outline::named(name).write(&model);
     let mut options = ConvertOptions::default();
     // A setting that mlx-lm ignores does not change where the tensors go.
-    (options.target, options.allow_inexact) = (Some(&Mlx), true);
+    options.target = Some(&Mlx);
+    options.allow_inexact = true;
     let forward = match convert(&model, &mlx, &options) {
         Err(error) if error.kind() == ErrorKind::Unsupported => return Ok(None),
         forward => forward?,

@@ -14,14 +14,20 @@
 //! | `layers` | ComfyUI's own quantisations |
 //! | `gguf` | The types and keys that ComfyUI-GGUF and diffusers load |
 //! | `names` | The file's name in an output folder |
+//! | `lora` | Finding a LoRA's layers in either layout, and merging it |
+//! | `encoders` | A LoRA's part for text encoders |
+//! | `dialect` | Writing a LoRA for either runtime |
 //! | `compare` | One layout for two models that are to be compared |
 
 #![forbid(unsafe_code)]
 
 mod compare;
+mod dialect;
+mod encoders;
 mod family;
 mod gguf;
 mod layers;
+mod lora;
 mod names;
 mod single_file;
 
@@ -30,11 +36,12 @@ use tensorferry_remap::Recipe;
 use tensorferry_steps as steps;
 use tensorferry_store::text::list;
 use tensorferry_store::{DType, Error, Model, Notice, Result, TensorStore};
-use tensorferry_target::{Request, SizeOf, Target, Transformers, packing};
+use tensorferry_target::{Remap, Request, SizeOf, Target, Transformers, packing};
 
 pub use self::compare::in_one_layout;
 pub use self::family::family;
 use self::family::{class_of, unknown};
+pub use self::lora::{is_lora_for, merge_lora, share_out};
 
 /// The key that names a family in a GGUF. The recipes always write it.
 const ARCHITECTURE: &str = "general.architecture";
@@ -174,7 +181,24 @@ impl Target for ComfyUi {
         }
     }
 
+    fn has_adapters(&self) -> bool {
+        true
+    }
+
+    fn adapter(
+        &self,
+        adapter: &steps::Adapter,
+        base: &Model,
+        _: Remap<'_>,
+        request: &Request,
+    ) -> Result<Model> {
+        dialect::convert(self, adapter, base, request)
+    }
+
     fn finish(&self, mut model: Model, request: &Request, size_of: SizeOf<'_>) -> Result<Model> {
+        if steps::is_adapter(&model)? && request.format == self.format() {
+            return Transformers.finish(model, request, size_of);
+        }
         // No config is written, so it does not matter whether the one in passing was right.
         model.notices.retain(|notice| !notice.code().starts_with(DOUBT));
         let file = model.hints.file.clone().unwrap_or_else(|| names::file_name(&model, request));
@@ -220,6 +244,20 @@ impl Target for Diffusers {
             Some(_) if !family::has_a_single_files_names(model) => Ok(None),
             _ => Err(unknown(model)),
         }
+    }
+
+    fn has_adapters(&self) -> bool {
+        true
+    }
+
+    fn adapter(
+        &self,
+        adapter: &steps::Adapter,
+        base: &Model,
+        _: Remap<'_>,
+        request: &Request,
+    ) -> Result<Model> {
+        dialect::convert(self, adapter, base, request)
     }
 
     fn finish(&self, mut model: Model, request: &Request, size_of: SizeOf<'_>) -> Result<Model> {

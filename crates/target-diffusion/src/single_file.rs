@@ -67,14 +67,19 @@ pub(crate) fn unwrap(mut model: Model, prefix: &str) -> Result<Model> {
 }
 
 /// A whole checkpoint with its own names again. A denoiser alone stays bare.
-pub(crate) fn wrap(mut model: Model) -> Result<Model> {
+pub(crate) fn wrap(model: Model) -> Result<Model> {
     if !model.names().any(|name| name.starts_with(OTHERS)) {
         return Ok(model);
     }
+    with_prefix(model, USUAL_PREFIX)
+}
+
+/// The model as it was before [`unwrap`] took `prefix` off.
+pub(crate) fn with_prefix(mut model: Model, prefix: &str) -> Result<Model> {
     let whole_name = |name: &str| match name.strip_prefix(OTHERS) {
         Some(other) => other.to_owned(),
         None if name.starts_with(USUAL_PREFIX) => name.to_owned(),
-        None => format!("{USUAL_PREFIX}{name}"),
+        None => format!("{prefix}{name}"),
     };
     let old = model.take_tensors();
     for (name, tensor) in &old.tensors {

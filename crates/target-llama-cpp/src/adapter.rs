@@ -8,15 +8,14 @@ use std::collections::{BTreeSet, HashSet};
 use tensorferry_steps::adapter::{Adapter, Change, Factors, follow, is_merged};
 use tensorferry_store::text::{folded_list, list};
 use tensorferry_store::{
-    DType, Error, ErrorKind, Metadata, Model, Notice, Origin, Result, TensorMap, TensorStore,
+    DType, Error, Metadata, Model, Notice, Origin, Result, TensorMap, TensorStore,
 };
+use tensorferry_target::adapters::{self, MERGE_INSTEAD};
 use tensorferry_target::{Remap, Request};
 
-use crate::ARCHITECTURE;
+use crate::{ARCHITECTURE, LlamaCpp};
 
 const EMBEDDING: &str = "token_embd.weight";
-const MERGE_INSTEAD: &str =
-    "merge it instead: give its base as the input, and pass it with `options.lora`";
 
 /// The tensors that llama.cpp uses without looking for an adapter's pair. The file says how it is read.
 const UNADAPTED: &str = include_str!("unadapted.txt");
@@ -39,7 +38,7 @@ pub(crate) fn convert(
     remap: Remap<'_>,
     request: &Request,
 ) -> Result<Model> {
-    let dtype = dtype(request)?;
+    let dtype = adapters::dtype(&LlamaCpp, request)?.unwrap_or(DType::F32);
     let converted = remap(base.clone())?;
     let Some(architecture) =
         converted.metadata().get(ARCHITECTURE).filter(|_| !converted.recipes.is_empty())
@@ -54,10 +53,7 @@ pub(crate) fn convert(
     let adapter = &adapter.within(base)?;
     // What the base's conversion says is about a file that is not being written.
     let mut output = adapter.source.successor();
-    let refuse = |error: Error| match error.kind() {
-        ErrorKind::Unsupported => error.in_file(adapter.source.path()).with_help(MERGE_INSTEAD),
-        _ => error,
-    };
+    let refuse = |error| adapters::merge_instead(error, adapter);
     let mut changes = adapter.products(base).map_err(refuse)?;
     for change in &mut changes {
         change.scale *= request.lora_scale;
@@ -118,21 +114,6 @@ pub(crate) fn rounded_away(model: &Model) -> Option<Notice> {
         folded_list(names)
     );
     Some(Notice::inexact(message).with_code("adapter-rounded-away"))
-}
-
-/// The dtype of the matrices. It refuses the options that mean nothing for an adapter.
-fn dtype(request: &Request) -> Result<DType> {
-    let projector = Some("`options.mmproj`").filter(|_| request.mmproj);
-    if let Some(option) = request.quantiser_option().or(projector) {
-        let error = Error::invalid(format!("{option} is not for an adapter for llama.cpp"));
-        return Err(error.with_help(MERGE_INSTEAD));
-    }
-    match request.dtype.as_deref() {
-        None => Ok(DType::F32),
-        Some(name @ ("f32" | "f16" | "bf16")) if !request.has_several_dtypes => name.parse(),
-        _ => Err(Error::invalid("an adapter for llama.cpp has one dtype: f32, f16 or bf16")
-            .with_help("leave out `options.dtype`; the adapter fits its base in any quantisation")),
-    }
 }
 
 /// Removes the changes to tensors that the base's GGUF lacks, such as a vision tower's. Training on
@@ -207,7 +188,7 @@ fn other_tokenizer(base: &Metadata, trained: &Metadata) -> Option<Notice> {
 }
 
 fn add_pairs(output: &mut Model, all: Vec<Factors>, dtype: DType) -> Result<()> {
-    for Factors { tensor, left, right, sources } in all {
+    for Factors { tensor, left, right, sources, .. } in all {
         // llama.cpp looks a token's row up in A, and multiplies that by B.
         let (a, b) =
             if tensor == EMBEDDING { (left, right.permute(&[1, 0])?) } else { (right, left) };

@@ -11,9 +11,9 @@ mod layers;
 
 use tensorferry_remap::Recipe;
 use tensorferry_steps as steps;
-use tensorferry_store::{Error, Model, Result, TensorStore, Value};
+use tensorferry_store::{Error, Model, Notice, Result, TensorMap, TensorStore, Value};
 use tensorferry_target::recipes::{for_runtime, model_types};
-use tensorferry_target::{Request, SizeOf, Target, packing};
+use tensorferry_target::{Remap, Request, SizeOf, Target, Transformers, adapters, packing};
 
 use self::layers::Layers;
 
@@ -86,8 +86,44 @@ impl Target for Mlx {
         recipe.map(Some).ok_or_else(|| unknown(model, "back from MLX's layout"))
     }
 
+    fn has_adapters(&self) -> bool {
+        true
+    }
+
+    fn adapter(
+        &self,
+        adapter: &steps::Adapter,
+        base: &Model,
+        remap: Remap<'_>,
+        request: &Request,
+    ) -> Result<Model> {
+        let dtype = adapters::dtype(self, request)?;
+        let convert = |tensors: &TensorMap| {
+            let mut probe = base.clone();
+            probe.tensors = tensors.clone();
+            Ok(remap(probe)?.tensors)
+        };
+        let adapter = adapter.within(base)?;
+        let mut output = adapter.source.successor();
+        if adapter.changes_prompts(base)? {
+            let message = format!(
+                "it was trained with its own chat template or end token, and mlx-lm would use the \
+                 base's; {}",
+                adapters::MERGE_INSTEAD
+            );
+            output.notify(Notice::incomplete(message).with_code("adapter-tokenizer"));
+        }
+        let written = adapter
+            .factors(base, request.lora_scale, convert)
+            .and_then(|factors| steps::adapter::mlx::write(&factors, output));
+        written.map_err(|error| adapters::merge_instead(error, &adapter))?.rounded(dtype)
+    }
+
     fn finish(&self, mut model: Model, request: &Request, size_of: SizeOf<'_>) -> Result<Model> {
         request.require_folder("mlx-lm")?;
+        if steps::is_adapter(&model)? {
+            return Transformers.finish(model, request, size_of);
+        }
         request.check_group_size(&steps::schemes::mlx::GROUP_SIZES)?;
         model.tensors.metadata_mut().insert(FRAMEWORK, self.name());
         request.edit_metadata(&mut model, self.key_types())?;

@@ -14,6 +14,7 @@
 
 #![forbid(unsafe_code)]
 
+pub mod adapters;
 mod allocate;
 pub mod card;
 mod encoding;

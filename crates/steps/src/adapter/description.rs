@@ -3,7 +3,7 @@
 //! A dialect's reader makes one of these from the adapter alone. It resolves all that its library
 //! keeps in a config or in names, so each pair has its own scale and its axes in one order.
 
-use tensorferry_store::{Metadata, Model, Tensor};
+use tensorferry_store::{Metadata, Model, Result, Tensor};
 
 /// What an adapter does to its base.
 #[derive(Clone, Debug)]
@@ -13,6 +13,8 @@ pub struct Adapter {
     pub source: Model,
     /// The products to add.
     pub pairs: Vec<Pair>,
+    /// The other changes to add.
+    pub differences: Vec<Difference>,
     /// The tensors to replace, before the products are added.
     pub wholes: Vec<Whole>,
     /// The rows to replace, after the whole tensors and before the products.
@@ -25,6 +27,9 @@ pub struct Adapter {
     pub alpha: Option<f64>,
     /// The runtime whose names and layouts it has, unless they are those of transformers.
     pub runtime: Option<&'static str>,
+    /// Whether its names are `MODEL/LAYER`, for the models of an image or video pipeline, and have yet
+    /// to be looked up there and [renamed](Self::renamed).
+    pub is_for_pipeline: bool,
     /// What its base's metadata must say.
     pub expects: Metadata,
 }
@@ -35,22 +40,67 @@ impl Adapter {
         Self {
             source,
             pairs: Vec::new(),
+            differences: Vec::new(),
             wholes: Vec::new(),
             token_rows: Vec::new(),
             keeps_tie: false,
             class: None,
             alpha: None,
             runtime: None,
+            is_for_pipeline: false,
             expects: Metadata::new(),
         }
     }
 
     /// The names of the layers and tensors that it changes.
-    pub(super) fn targets(&self) -> impl Iterator<Item = &str> {
+    pub fn targets(&self) -> impl Iterator<Item = &str> {
         let pairs = self.pairs.iter().map(|pair| pair.name.as_str());
+        let differences = self.differences.iter().map(|it| it.name.as_str());
         let wholes = self.wholes.iter().map(|whole| whole.name.as_str());
-        pairs.chain(wholes).chain(self.token_rows.iter().map(|rows| rows.module.as_str()))
+        let rows = self.token_rows.iter().map(|rows| rows.module.as_str());
+        pairs.chain(differences).chain(wholes).chain(rows)
     }
+
+    /// What it has for those of its [targets](Self::targets) that are `wanted`.
+    pub fn only(&self, wanted: impl Fn(&str) -> bool) -> Self {
+        let mut kept = self.clone();
+        kept.pairs.retain(|pair| wanted(&pair.name));
+        kept.differences.retain(|difference| wanted(&difference.name));
+        kept.wholes.retain(|whole| wanted(&whole.name));
+        kept.token_rows.retain(|rows| wanted(&rows.module));
+        kept
+    }
+
+    /// What it has for those of its [targets](Self::targets) whose tensor `find` names in a base.
+    pub fn renamed(&self, find: impl Fn(&str) -> Option<String>) -> Self {
+        let rename = |name: &mut String, ending: &str| {
+            let found = find(name).unwrap_or_default();
+            *name = found.strip_suffix(ending).unwrap_or(&found).to_owned();
+        };
+        let mut kept = self.only(|name| find(name).is_some());
+        kept.is_for_pipeline = false;
+        for pair in &mut kept.pairs {
+            let names_a_tensor = matches!(pair.layer, Layer::Tensor(_));
+            rename(&mut pair.name, if names_a_tensor { "" } else { ".weight" });
+        }
+        kept.differences.iter_mut().for_each(|it| rename(&mut it.name, ""));
+        kept.wholes.iter_mut().for_each(|it| rename(&mut it.name, ""));
+        kept.token_rows.iter_mut().for_each(|it| rename(&mut it.module, ".weight"));
+        kept
+    }
+}
+
+/// `scale * values`, to add to a tensor.
+#[derive(Clone, Debug)]
+pub struct Difference {
+    /// The base's name for the tensor.
+    pub name: String,
+    /// In its shape, or with the axes after the first as one.
+    pub values: Tensor,
+    /// What they are multiplied by.
+    pub scale: f64,
+    /// The adapter's tensors that they come from.
+    pub sources: Vec<String>,
 }
 
 /// The two matrices for one layer, whose outputs gain `scale * b @ a` times its inputs.
@@ -86,6 +136,16 @@ impl Pair {
         sources: Vec<String>,
     ) -> Self {
         Self { name: name.into(), layer, a, b, scale, bias: None, magnitudes: None, sources }
+    }
+
+    /// Adds the product of `other`, for the same linear layer. Its rank goes beside this one's.
+    pub fn join(&mut self, other: Self) -> Result<()> {
+        let ups = [self.b.affine(self.scale, 0.0)?, other.b.affine(other.scale, 0.0)?];
+        self.b = Tensor::concat(&ups, 1)?;
+        self.a = Tensor::concat(&[self.a.clone(), other.a], 0)?;
+        self.scale = 1.0;
+        self.sources.extend(other.sources);
+        Ok(())
     }
 }
 

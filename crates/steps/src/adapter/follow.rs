@@ -25,22 +25,9 @@ use std::ops::Range;
 
 use tensorferry_store::{DType, Error, Result, Tensor, TensorMap};
 
-use super::Change;
 use super::probe::{self, Cell, Probed, lost};
+use super::{Change, Factors};
 use crate::arithmetic::{Pick, Picks, pick_rows, transposed};
-
-/// `left @ right`, times its reader's scale, to add to a converted matrix, or to each of a stack.
-#[derive(Debug)]
-pub struct Factors {
-    /// The converted tensor.
-    pub tensor: String,
-    /// A row for each of the matrix's, and a column for each rank.
-    pub left: Tensor,
-    /// A row for each rank, and a column for each of the matrix's.
-    pub right: Tensor,
-    /// The adapter's tensors that they come from.
-    pub sources: Vec<String>,
-}
 
 /// What `changes` to the tensors of `base` add to those that `convert` makes from them.
 ///
@@ -129,7 +116,7 @@ impl Follower<'_> {
         let mut seen = HashSet::new();
         let sources = sources.into_iter().filter(|source| seen.insert(*source)).cloned().collect();
         let (left, right) = (stacked(&lefts)?, stacked(&rights)?);
-        Ok(Some(Factors { tensor: name.to_owned(), left, right, sources }))
+        Ok(Some(Factors { tensor: name.to_owned(), left, right, magnitudes: None, sources }))
     }
 
     fn rank(&self, blocks: &[Block]) -> usize {

@@ -1,4 +1,5 @@
-//! Merging an adapter with transformers' names into a base that has a runtime's layout.
+//! Merging an adapter into a base that has another layout, as peft's into a GGUF. The *plain* layout
+//! is the adapter's, which is mostly that of transformers.
 //!
 //! Converting the base back and forth would lose whatever in it no recipe writes, and requantise it.
 //! So the base stays as it is, and the two conversions only show what is to change in it:
@@ -80,7 +81,8 @@ impl Adapter {
             Err(error) => return Err(error),
         };
         let mut followed = Self::new(self.source.successor());
-        for Factors { tensor, left, right, sources } in all {
+        (followed.runtime, followed.keeps_tie) = (self.runtime, self.keeps_tie);
+        for Factors { tensor, left, right, sources, .. } in all {
             let layer = Layer::Tensor(Order::OutputsFirst);
             followed.pairs.push(Pair::new(tensor, layer, [right, left], 1.0, sources));
         }

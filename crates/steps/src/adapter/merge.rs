@@ -14,8 +14,8 @@ use super::fit::{self, Change};
 use super::head::{self, NewHead};
 use super::names::{Names, misfit};
 use super::vocabulary::{Tie, Vocabulary};
-use super::{Adapter, TokenRows, Whole, tokenizer};
-use crate::arithmetic::{PanelCache, add_product, finite, matrix_shape, normalise};
+use super::{Adapter, Difference, TokenRows, Whole, tokenizer};
+use crate::arithmetic::{PanelCache, add_product, add_scaled, finite, matrix_shape, normalise};
 use crate::{dequantize, quantisation};
 
 /// What a tensor's origin says of each thing that an adapter can do to it.
@@ -86,13 +86,19 @@ fn merge(model: &mut Model, adapter: &Adapter, scale: f64) -> Result<()> {
     for stack in changes.chunk_by(|one, next| one.tensor == next.tensor) {
         merger.add(stack, scale).map_err(|error| error.in_tensor(&stack[0].tensor))?;
     }
+    for difference in &adapter.differences {
+        let added = merger.add_difference(difference, scale);
+        added.map_err(|error| error.in_tensor(&difference.name))?;
+    }
     merger.settle_vocabulary(adapter.keeps_tie)?;
 
     let Merger { names, vocabulary, changed, .. } = merger;
     let text = format!("merged the adapter {path} into {}", count(changed.len(), "tensor"));
     model.notify(Notice::note(text).with_code("adapter-merged"));
     let has_magnitudes = adapter.pairs.iter().any(|pair| pair.magnitudes.is_some());
-    if scale != 1.0 && (has_magnitudes || adapter.targets().count() > adapter.pairs.len()) {
+    if scale != 1.0
+        && (has_magnitudes || !adapter.wholes.is_empty() || !adapter.token_rows.is_empty())
+    {
         let text =
             "the scale does not weigh the tensors, rows and magnitudes that the adapter has whole";
         model.notify(Notice::note(text).with_code("adapter-scale-partial"));
@@ -271,6 +277,26 @@ impl Merger<'_> {
             self.add_bias(name, bias, first.scale * weight)?;
             self.model.record(name, &[std::slice::from_ref(name), &first.sources].concat(), step);
         }
+        Ok(())
+    }
+
+    fn add_difference(&mut self, difference: &Difference, weight: f64) -> Result<()> {
+        let name = self.names.require(&difference.name)?.to_owned();
+        let (old, values) = (self.values(&name)?, &difference.values);
+        let (shape, given) = (old.shape(), values.shape());
+        if given.first() != shape.first() || values.element_count() != old.element_count() {
+            return Err(misfit(format!("{given:?} cannot be added to `{name}`, of {shape:?}")));
+        }
+        let scale = difference.scale * weight;
+        if !(scale as f32).is_finite() {
+            return Err(Error::invalid(format!("an adapter cannot be weighed by {scale}")));
+        }
+        self.set(&name, &add_scaled(&old, &values.reshape(shape)?, scale as f32)?)?;
+        self.model.record(
+            &name,
+            &[std::slice::from_ref(&name), &difference.sources].concat(),
+            LORA,
+        );
         Ok(())
     }
 

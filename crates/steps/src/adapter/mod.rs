@@ -14,6 +14,7 @@ mod compare;
 mod description;
 mod dialects;
 mod experts;
+mod factors;
 mod fit;
 mod follow;
 mod head;
@@ -27,12 +28,14 @@ mod settings;
 mod tokenizer;
 mod vocabulary;
 
-pub use self::description::{Adapter, Class, Layer, Order, Pair, TokenRows, Whole};
+pub use self::description::{Adapter, Class, Difference, Layer, Order, Pair, TokenRows, Whole};
 pub(crate) use self::dialects::is_factor;
 pub use self::dialects::peft::{
     adapter_alone, adapter_beside, is_adapter, merge_wrapped, unmerged_adapter,
 };
+pub use self::dialects::{diffusion, mlx};
+pub use self::factors::Factors;
 pub use self::fit::Change;
-pub use self::follow::{Factors, follow};
+pub use self::follow::follow;
 pub use self::layout::{Recipes, Scope};
 pub use self::merge::{is_merged, merge_adapter};

@@ -12,7 +12,11 @@ impl Adapter {
     /// What it adds to the tensors of `base`. If it does anything else to them, that is an error
     /// of the kind [`Unsupported`](tensorferry_store::ErrorKind::Unsupported).
     pub fn products(&self, base: &Model) -> Result<Vec<Change>> {
-        products(self, base.clone()).map_err(|error| error.in_file(self.source.path()))
+        let products = match self.pairs.iter().any(|pair| pair.magnitudes.is_some()) {
+            true => refuse("DoRA's magnitudes (`use_dora`)"),
+            false => products(self, base.clone()),
+        };
+        products.map_err(|error| error.in_file(self.source.path()))
     }
 
     /// The adapter without what it has for whole parts that `base` lacks, such as a vision tower. If
@@ -26,6 +30,13 @@ impl Adapter {
         Ok(self.runtime.is_none() && !tokenizer::files_of(&self.source)?.is_empty())
     }
 
+    /// Whether it was trained with another chat template or end token than those of `base`.
+    pub fn changes_prompts(&self, base: &Model) -> Result<bool> {
+        Ok(self.has_tokenizer()?
+            && tokenizer::prompting(&self.with_tokenizer(base.clone())?)?
+                != tokenizer::prompting(base)?)
+    }
+
     /// `base` with its own tensors, and the tokenizer that a merge would give it.
     pub fn with_tokenizer(&self, mut base: Model) -> Result<Model> {
         tokenizer::take(&mut base, &self.source, None)?;
@@ -33,12 +44,14 @@ impl Adapter {
     }
 }
 
-fn products(adapter: &Adapter, mut base: Model) -> Result<Vec<Change>> {
-    let refuse = |what: &str| {
-        Err(Error::unsupported(format!("it is more than pairs of matrices, as it has {what}")))
-    };
-    if adapter.pairs.iter().any(|pair| pair.magnitudes.is_some()) {
-        return refuse("DoRA's magnitudes (`use_dora`)");
+fn refuse(what: &str) -> Result<Vec<Change>> {
+    Err(Error::unsupported(format!("it is more than pairs of matrices, as it has {what}")))
+}
+
+/// Like [`Adapter::products`], but they may have magnitudes.
+pub(super) fn products(adapter: &Adapter, mut base: Model) -> Result<Vec<Change>> {
+    if !adapter.differences.is_empty() {
+        return refuse("LoKr's factors or whole differences");
     }
     if adapter.pairs.iter().any(|pair| pair.bias.is_some()) {
         return refuse("biases (`lora_bias`)");

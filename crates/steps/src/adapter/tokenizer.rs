@@ -90,6 +90,17 @@ pub(super) fn take(model: &mut Model, adapter: &Model, rows: Option<usize>) -> R
     Ok(())
 }
 
+/// What a prompt and the end of a reply depend on: the chat template, and the end token.
+pub(super) fn prompting(model: &Model) -> Result<[Json; 2]> {
+    let config = model.json(CONFIG)?.unwrap_or_default();
+    let template = match model.files.open(TEMPLATE)? {
+        Some(file) => file.read_text(&model.limits)?.into(),
+        None => config["chat_template"].clone(),
+    };
+    let end = &config["eos_token"];
+    Ok([template, end.get("content").unwrap_or(end).clone()])
+}
+
 fn named_templates(model: &Model) -> Result<Vec<String>> {
     let names = model.files.list(NAMED_TEMPLATES)?;
     let templates = names.iter().filter(|name| name.ends_with(".jinja"));
@@ -102,10 +113,7 @@ fn make_way_for_templates(model: &mut Model, taken: &[String], inline: &Json) ->
     let has_named = taken.iter().any(|path| path.starts_with(NAMED_TEMPLATES));
     let has_files = has(TEMPLATE) || has(PROCESSOR_TEMPLATE) || has_named;
     let old_file = model.files.open(TEMPLATE)?;
-    let old = match &old_file {
-        Some(file) => file.read_text(&model.limits)?.into(),
-        None => model.json(CONFIG)?.unwrap_or_default()["chat_template"].clone(),
-    };
+    let [old, _] = prompting(model)?;
     if !has_files && (inline.is_null() || *inline == old) {
         return Ok(());
     }

@@ -6,6 +6,7 @@
 //! A value's bits depend on nothing but the inputs: every sum has a fixed order, whatever the tile,
 //! and no multiplication is fused with an addition, which not every processor can do.
 
+mod dense;
 mod finite;
 mod gather;
 mod held;
@@ -22,6 +23,7 @@ use std::ops::Range;
 
 use tensorferry_store::{Error, Result, Tensor};
 
+pub(crate) use dense::{add_scaled, kronecker};
 pub(crate) use finite::finite;
 pub(crate) use gather::gather_columns;
 pub(crate) use held::Held;

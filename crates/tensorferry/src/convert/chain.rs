@@ -12,6 +12,7 @@ use tensorferry_steps::Adapter;
 use tensorferry_store::Folder;
 use tensorferry_target::{Request, Target};
 
+use super::adapters;
 use super::job::Job;
 use crate::{Error, Model, Recipe, Result, targets};
 
@@ -120,7 +121,8 @@ impl<'a> Chain<'a> {
         }
         let mut plan = recipe.run(&inputs, &self.job.options.builtins)?;
         for (adapter, scale) in std::mem::take(&mut self.unmerged) {
-            plan.outputs[0] = adapter.merge_into(plan.outputs[0].clone(), scale)?;
+            plan.outputs[0] =
+                adapters::merge_one(plan.outputs[0].clone(), &adapter, scale, self.job)?;
         }
         self.done.push(recipe.clone());
         Ok(plan)

@@ -6,6 +6,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use tensorferry_quant::Imatrix;
+use tensorferry_steps::Adapter;
 use tensorferry_store::text::count;
 use tensorferry_target::{ImatrixFile, Request, Target};
 
@@ -23,6 +24,8 @@ pub(super) struct Job<'a> {
     pub(super) recipes: Vec<Recipe>,
     /// Whether the dtype is `same`.
     pub(super) keeps_scheme: bool,
+    /// For one model of a pipeline: its shares of the adapters that the options name, and their scales.
+    pub(super) shares: Option<Vec<(Adapter, f64)>>,
     /// What the target is asked, but for the dtype.
     request: Request,
 }
@@ -56,7 +59,7 @@ impl<'a> Job<'a> {
         request.allowed.incomplete = options.allow_incomplete;
         request.allowed.inexact = options.allow_inexact;
         request.workers = options.writer.workers().clone();
-        let mut job = Self { options, opener, recipes, keeps_scheme: false, request };
+        let mut job = Self { options, opener, recipes, keeps_scheme: false, shares: None, request };
         job.check()?;
         if same::is_asked_for(options) {
             same::check_options(options)?;

@@ -24,6 +24,7 @@ mod options;
 mod parts;
 mod pipeline;
 mod report;
+mod route;
 mod same;
 mod set_card;
 mod steps;
@@ -244,13 +245,15 @@ fn as_adapter(input: &Model, chain: &Chain<'_>) -> Result<Option<Model>> {
     }
     let mut exact = chain.clone();
     exact.request.dtype = Some("f32".to_owned());
+    let adapter = tensorferry_steps::Adapter::read(&options.filter.apply(input.clone())?)?;
     let base = steps::prepare_base(chain.job.opener.open(path)?, &mut exact)?;
+    let base = adapters::in_layout_of(&adapter, base, chain)?;
     let remap =
         |base| match <[Model; 1]>::try_from(exact.clone().run(base)?) {
             Ok([model]) => Ok(model),
             Err(_) => Err(Error::invalid("the recipe makes several models of the base")
                 .in_file(path.display())),
         };
-    let adapter = tensorferry_steps::Adapter::read(&options.filter.apply(input.clone())?)?;
+
     chain.target.adapter(&adapter, &base, &remap, &chain.request).map(Some)
 }

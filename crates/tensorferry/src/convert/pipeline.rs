@@ -1,11 +1,13 @@
 //! Converting a diffusers pipeline as a whole, each component in its folder, or only its denoiser.
 
+use std::collections::HashMap;
+
 use tensorferry_store::text::list;
 
-use super::companions;
 use super::destination::Destination;
 use super::draft::Draft;
 use super::job::Job;
+use super::{adapters, companions, identity};
 use crate::open::pipeline::component_folders;
 use crate::{ConvertOptions, Error, Model, NameFilter, Notice, RecipeChoice, Result, targets};
 
@@ -35,20 +37,30 @@ pub(super) fn plan(
     if !destination.is_folder {
         return is_for_one_model("only an output that ends in / can hold them");
     }
-    let adds_models =
-        options.base.is_some() || !options.lora.is_empty() || !options.average.is_empty();
+    let adds_models = options.base.is_some() || !options.average.is_empty();
     let has_recipe = !job.recipes.is_empty() || options.mmproj || !options.with.is_empty();
     if adds_models || has_recipe || options.target_size.is_some() {
-        return is_for_one_model("recipes, adapters, means and sizes are for one");
+        return is_for_one_model("recipes, bases, means and sizes are for one");
     }
 
     // The user's patterns are for the names that `inspect` shows, which begin with the folder.
     let mut rest = options.filter.apply(pipeline.clone())?;
+    let (mut shares, mut sources) = (HashMap::<_, Vec<_>>::new(), Vec::new());
+    for (adapter, scale) in adapters::named(None, job)? {
+        for (folder, share) in tensorferry_diffusion::share_out(&adapter, &mut rest)? {
+            shares.entry(folder).or_default().push((share, scale));
+        }
+        sources.push(adapter.source);
+    }
+    if !sources.is_empty() {
+        identity::of_fine_tune(&mut rest, &sources, options.name.as_deref())?;
+    }
     draft.report.notices.append(&mut rest.notices);
     let plain =
         ConvertOptions { filter: NameFilter::new(), recipe: RecipeChoice::None, ..options.clone() };
-    let plain = Job::resolve(&plain, &pipeline.limits)?;
+    let mut plain = Job::resolve(&plain, &pipeline.limits)?;
     for component in &pipeline.components {
+        plain.shares = Some(shares.remove(&component.name).unwrap_or_default());
         let component = take_component(component, &mut rest)?;
         if !component.tensors.is_empty() {
             super::plan_model(&component, &plain, &destination.join(&component.name), draft)?;
@@ -61,7 +73,7 @@ pub(super) fn plan(
     let mut weightless = component_folders(pipeline)?;
     weightless.retain(|name| !names.contains(&name.as_str()));
     let notices = &mut draft.report.notices;
-    let files = companions::gather(pipeline, &weightless, &names, &job.opener, notices)?;
+    let files = companions::gather(&rest, &weightless, &names, &job.opener, notices)?;
     draft.add_files(destination, files);
     Ok(())
 }

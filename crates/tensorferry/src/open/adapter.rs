@@ -1,8 +1,9 @@
-//! Opening an adapter that its trainer has saved in two files.
+//! Opening an adapter that its trainer has saved in several files.
 //!
 //! peft saves only what it manages. A trainer that also unfreezes a projector or the norms puts those
 //! in a file of its own, and loads that over the base before the adapter.
 
+use tensorferry_steps::adapter::mlx;
 use tensorferry_store::text::list;
 use tensorferry_store::{Folder, ReadOptions};
 
@@ -26,6 +27,12 @@ pub(super) fn read(folder: &dyn Folder, options: &ReadOptions) -> Result<Option<
     let names = folder.list("")?;
     let has = |wanted: &&str| names.iter().any(|name| name == wanted);
     let is_model = |name: &String| name.starts_with("model.") || name.starts_with("pytorch_model.");
+    // mlx-lm leaves its numbered checkpoints beside the last.
+    if has(&mlx::WEIGHTS) && has(&"adapter_config.json") && !names.iter().any(is_model) {
+        return Ok(Some(
+            read_file(folder.require(mlx::WEIGHTS)?, folder, mlx::WEIGHTS, options)?.0,
+        ));
+    }
     let Some(main) = ADAPTERS.into_iter().find(has).filter(|_| !names.iter().any(is_model)) else {
         return Ok(None);
     };

@@ -2,7 +2,9 @@
 //!
 //! To add one, write its `read`, and give it a row in [`DIALECTS`].
 
+pub mod diffusion;
 mod llama_cpp;
+pub mod mlx;
 pub(super) mod peft;
 
 use tensorferry_store::{Error, Model, Result};
@@ -14,14 +16,14 @@ use crate::arithmetic::finite;
 type Dialect = fn(&Model) -> Result<Option<Adapter>>;
 
 /// Those that the weights' own file announces come before those that a file beside it does.
-const DIALECTS: [Dialect; 2] = [llama_cpp::read, peft::read];
+const DIALECTS: [Dialect; 4] = [llama_cpp::read, diffusion::read, mlx::read, peft::read];
 
 /// What the libraries call the two matrices of a pair, in lower case.
 const FACTORS: [&str; 6] =
     ["lora_a", "lora_b", "lora_down", "lora_up", "lora_embedding_a", "lora_embedding_b"];
 
 impl Adapter {
-    /// Reads an adapter that peft saved, or one for llama.cpp.
+    /// Reads an adapter that peft or mlx-lm saved, one for llama.cpp, or an image model's LoRA.
     pub fn read(model: &Model) -> Result<Self> {
         for dialect in DIALECTS {
             if let Some(adapter) = dialect(model).map_err(|error| error.in_file(model.path()))? {
@@ -30,7 +32,9 @@ impl Adapter {
         }
         Err(Error::not_found(format!("there is no {} beside its weights", peft::CONFIG))
             .in_file(model.path())
-            .with_help("give the folder in which peft saved the adapter, or a GGUF adapter"))
+            .with_help(
+                "give the folder in which peft or mlx-lm saved the adapter, or a GGUF adapter",
+            ))
     }
 
     /// Has the factors fail when they are read, if the training had diverged.
@@ -41,6 +45,9 @@ impl Adapter {
             for tensor in tensors.chain(&mut pair.bias).chain(&mut pair.magnitudes) {
                 *tensor = finite(tensor, path, &pair.name)?;
             }
+        }
+        for difference in &mut self.differences {
+            difference.values = finite(&difference.values, path, &difference.name)?;
         }
         for trained in &mut self.token_rows {
             trained.rows = finite(&trained.rows, path, &trained.source)?;

@@ -39,7 +39,7 @@ const PLAIN_STARTS: [&str; 5] = ["gaussian", "eva", "orthogonal", "mica", "nora"
 const WITH_PEFT: &str = "merge it with peft, and convert the result";
 
 /// What an adapter's tensors do not say about it.
-pub(super) struct Config {
+pub(crate) struct Config {
     pub(super) alpha: f64,
     pub(super) is_dora: bool,
     /// Whether it is AdaLoRA, which prunes each layer's rank as it trains.
@@ -57,7 +57,7 @@ pub(super) struct Config {
 }
 
 impl Config {
-    pub(super) fn new(json: Json, adapter: &Model) -> Result<Self> {
+    pub(crate) fn new(json: Json, adapter: &Model) -> Result<Self> {
         let Some(method) = json["peft_type"].as_str() else {
             let message = format!("{CONFIG} has no `peft_type`, so it is not peft's");
             return Err(Error::unsupported(message));
@@ -94,7 +94,7 @@ impl Config {
     }
 
     /// Fails if the adapter's initialisation altered the base that it was then trained on.
-    pub(super) fn check_start(&self) -> Result<()> {
+    pub(crate) fn check_start(&self) -> Result<()> {
         if let Some(start) = self.json["init_lora_weights"].as_str()
             && !PLAIN_STARTS.iter().any(|plain| plain.eq_ignore_ascii_case(start))
         {
@@ -108,7 +108,7 @@ impl Config {
     }
 
     /// The flaw of settings that are switched on, and may be a variant of a later peft or of a fork.
-    pub(super) fn unknown_settings(&self) -> Option<Notice> {
+    pub(crate) fn unknown_settings(&self) -> Option<Notice> {
         let release = self.release();
         let is_known_release = release.len() > 1 && release[..2] <= KNOWN_RELEASE[..];
         let mut unknown = Vec::new();
@@ -140,7 +140,7 @@ impl Config {
     }
 
     /// What the product of the module's matrices is multiplied by. They have the rank `found`.
-    pub(super) fn scale(&self, module: &str, found: usize) -> Result<f64> {
+    pub(crate) fn scale(&self, module: &str, found: usize) -> Result<f64> {
         let rank = self.rank(module);
         let fits = if self.is_adaptive { found as f64 <= rank } else { found as f64 == rank };
         if !fits || found == 0 {

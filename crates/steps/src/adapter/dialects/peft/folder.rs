@@ -3,23 +3,25 @@
 use tensorferry_store::{Error, Folder, Model, Notice, Result, TensorStore};
 
 use super::CONFIG;
+use crate::adapter::diffusion;
 
 /// What peft calls an adapter's weights, in the order in which it looks for them.
 const WEIGHTS: [&str; 2] = ["adapter_model.safetensors", "adapter_model.bin"];
 
-/// Whether these are the tensors of an adapter that peft saved, and not a whole model's.
+/// Whether these are the tensors of an adapter, and not a whole model's.
 pub fn is_adapter(model: &Model) -> Result<bool> {
     // A merged model's folder often keeps the adapter's config, so that alone does not tell.
     let is_wrapped = |name: &str| name.starts_with("base_model.");
     let has_factors = model.names().any(|name| name.contains(".lora_"));
     let is_like_one = has_factors || (!model.tensors.is_empty() && model.names().all(is_wrapped));
-    Ok(is_like_one && model.files.open(CONFIG)?.is_some())
+    Ok((is_like_one && model.files.open(CONFIG)?.is_some()) || diffusion::is_all_of(model))
 }
 
 /// The error for an adapter where a whole model is needed. It names the base, and the ways on.
 pub fn adapter_alone(adapter: &Model) -> Error {
     let config = adapter.json(CONFIG).ok().flatten().unwrap_or_default();
-    let named = config["base_model_name_or_path"].as_str().filter(|name| !name.is_empty());
+    let named = config["base_model_name_or_path"].as_str().or(config["model"].as_str());
+    let named = named.filter(|name| !name.is_empty());
     let message = match named {
         Some(base) => format!("it is an adapter for `{base}`, and not a whole model"),
         None => "it is an adapter, and not a whole model".to_owned(),

@@ -15,7 +15,7 @@ use indexmap::{IndexMap, IndexSet};
 use tensorferry_store::text::list;
 use tensorferry_store::{DType, Error, Model, Result, Tensor};
 
-use self::config::Config;
+pub(super) use self::config::Config;
 pub use self::folder::{adapter_alone, adapter_beside, is_adapter, unmerged_adapter};
 pub use self::wrapped::merge_wrapped;
 use crate::adapter::{Adapter, Layer, Pair, TokenRows, Whole};

@@ -94,7 +94,7 @@ pub(crate) struct Convert {
     pub(crate) output: PathBuf,
 
     /// A format (safetensors, torch, paddle, ggml, gguf, npz, npy) or a runtime (transformers,
-    /// llama.cpp, whisper.cpp, mlx, vllm, comfyui, diffusers) [default: the recipe's, else OUTPUT's extension]
+    /// llama.cpp, ollama, whisper.cpp, mlx, vllm, comfyui, diffusers) [default: the recipe's, else OUTPUT's extension]
     #[arg(long, value_name = "FORMAT|RUNTIME", value_parser = to, help_heading = "Output")]
     pub(crate) to: Option<To>,
     /// f32, f16, bf16, f64, or one of the runtime's quantisations, such as q4_k_m, int4, fp8 or

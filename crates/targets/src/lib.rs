@@ -134,6 +134,12 @@ pub trait Target: Debug + Send + Sync {
     /// The model without the packed weights that [`finish`](Self::finish) would take for numbers.
     fn dequantize(&self, model: Model, request: &Request) -> Result<Model>;
 
+    /// A request for each output that `request` makes of `model`, such as a projector beside the
+    /// language model. Each has a recipe of its own, and is finished apart.
+    fn outputs(&self, _model: &Model, request: Request) -> Vec<Request> {
+        vec![request]
+    }
+
     /// The built-in recipe that gives `model` the runtime's layout, if it needs one.
     fn recipe(&self, _model: &mut Model, _request: &Request) -> Result<Option<Recipe>> {
         Ok(None)

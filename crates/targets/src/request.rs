@@ -23,6 +23,8 @@ pub struct Request {
     pub format: String,
     /// Whether the output is a folder, and so has room for a config and a tokenizer.
     pub is_folder: bool,
+    /// Whether the weights are split into files of a bounded size.
+    pub is_sharded: bool,
     /// How many neighbouring integers share a scale.
     pub group_size: Option<usize>,
     /// The importance matrix.
@@ -37,6 +39,10 @@ pub struct Request {
     pub fitting_types: Option<&'static [DType]>,
     /// Whether the vision or audio projector is wanted, and not the language model.
     pub mmproj: bool,
+    /// Whether the projector is [another output](crate::Target::outputs) of this conversion.
+    pub has_projector: bool,
+    /// The model as the recipes get it, if its target has [kept it](crate::Target::outputs).
+    pub source: Option<Arc<Model>>,
     /// Whether the target is to choose a recipe, and so may go by its runtime's conventions.
     pub chooses_recipe: bool,
     /// Whether the user asked for no recipe at all.

@@ -5,6 +5,7 @@ use tensorferry_remap::suggest;
 pub use tensorferry_diffusion::{ComfyUi, Diffusers};
 pub use tensorferry_llama_cpp::{LlamaCpp, WhisperCpp};
 pub use tensorferry_mlx::Mlx;
+pub use tensorferry_ollama::Ollama;
 pub use tensorferry_target::{Request, Target, Transformers};
 pub use tensorferry_vllm::Vllm;
 
@@ -13,7 +14,7 @@ use crate::{Error, Format, Result};
 /// Every built-in target. Where two know a model's layout, as with a diffusion model's GGUF, the
 /// first is right.
 pub static ALL: &[&dyn Target] =
-    &[&Transformers, &Mlx, &Vllm, &ComfyUi, &Diffusers, &LlamaCpp, &WhisperCpp];
+    &[&Transformers, &Mlx, &Vllm, &ComfyUi, &Diffusers, &LlamaCpp, &WhisperCpp, &Ollama];
 
 /// A longer list of dtypes would hide the rest of a message.
 const MOST_LISTED: usize = 10;

@@ -42,6 +42,7 @@ pub use export::Exported;
 pub use export::special::ConfigIds;
 pub use extend::{Extended, add_special_tokens};
 pub use options::{Kind, Options};
+pub use stops::is_known_stop;
 pub use tensorferry_store as store;
 pub use tensorferry_store::{Error, Result};
 

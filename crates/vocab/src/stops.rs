@@ -41,6 +41,11 @@ fn is_stop(text: &str, ty: Type) -> bool {
     END_OF_TURN.contains(&text) || END_OF_TEXT.contains(&text) || OTHERS.contains(&text)
 }
 
+/// Whether llama.cpp stops at a control token with this text, though no key names it.
+pub fn is_known_stop(text: &str) -> bool {
+    is_stop(text, Type::Control)
+}
+
 /// The ids of the stop tokens in a vocabulary.
 pub(crate) fn by_name<'a>(tokens: impl Iterator<Item = (&'a String, Type)>) -> Vec<usize> {
     let mut stops = Vec::new();

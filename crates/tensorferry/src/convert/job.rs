@@ -43,6 +43,7 @@ impl<'a> Job<'a> {
             request.types_from = Some(Arc::new(open_gguf(path, &opener)?));
         }
         request.name.clone_from(&options.name);
+        request.is_sharded = options.max_shard_size.is_some();
         request.group_size = options.group_size;
         request.tensor_types.clone_from(&options.tensor_types);
         request.target_size = options.target_size;

@@ -204,7 +204,7 @@ fn plan_model(
     let mut prepared = prepare(model, &mut chain)?;
     prepared.hints.format = prepared.hints.format.or(of_copy.map(|it| it.name().to_owned()));
     adapters::check_destination(&prepared, &chain, destination)?;
-    for request in requests {
+    for request in requests.into_iter().flat_map(|request| target.outputs(&prepared, request)) {
         let mut chain = chain.clone();
         chain.request = request;
         draft.add(chain.run(prepared.clone())?, &chain.request, job, destination)?;

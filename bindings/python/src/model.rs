@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
-use tensorferry::store::Folder;
+use tensorferry::store::{Folder, text};
 use tensorferry::{Limits, NoticeKind, TensorMap, TensorStore, Value};
 use tensorferry_cli::Spelling;
 
@@ -71,6 +71,11 @@ impl Model {
 
     fn get(&self, name: &str) -> Option<Tensor> {
         self.0.get(name).map(Tensor)
+    }
+
+    /// The name of the tensor that `name` was probably meant to be.
+    fn closest(&self, name: &str) -> Option<String> {
+        text::closest(name, self.0.names()).map(str::to_owned)
     }
 
     /// Each one's kind, code and message.

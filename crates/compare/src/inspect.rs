@@ -6,12 +6,13 @@ use tensorferry_store::text::{count, folded_list, list};
 use tensorferry_store::{Callable, Checksum, Outline, Workers, confirm_reads};
 
 use crate::numbers::{Summary, map_in_source_order, real};
+use crate::{AdapterInfo, Overview};
 use tensorferry_remap::NameFilter;
 use tensorferry_store::{
     Array, DType, Error, Metadata, Model, Notice, Result, Tensor, TensorStore,
 };
 
-/// What to [`inspect`], and how deeply. By default only headers are read.
+/// What to [`inspect`], and how deeply. By default no tensor is read.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct InspectOptions {
@@ -43,6 +44,10 @@ pub struct Inspection {
     pub family: Option<String>,
     /// The scheme by which its weights are packed, such as `gptq (4-bit)`. GGUF's are dtypes.
     pub quantisation: Option<String>,
+    /// What a folder's config and tokenizer say, and what it can be converted to.
+    pub model: Option<Overview>,
+    /// Its rank and its base, if it is an adapter.
+    pub adapter: Option<AdapterInfo>,
     /// The key that the tensors are under.
     pub root: Option<String>,
     /// The elements of all tensors. Tied ones count under each name.
@@ -143,6 +148,8 @@ pub fn inspect(model: &Model, options: &InspectOptions) -> Result<Inspection> {
         variant: checkpoint.variant.clone(),
         family: None,
         quantisation: tensorferry_steps::scheme_of_codes(model),
+        model: None,
+        adapter: None,
         root: checkpoint.root.clone(),
         parameters: dtypes.iter().map(|total| total.parameters).fold(0, u64::saturating_add),
         bytes: dtypes.iter().map(|total| total.bytes).fold(0, u64::saturating_add),

@@ -10,6 +10,7 @@
 
 #![forbid(unsafe_code)]
 
+mod adapter_info;
 mod dequantize;
 mod diff;
 mod entry;
@@ -21,14 +22,17 @@ mod matcher;
 mod measure;
 mod movement;
 mod numbers;
+mod overview;
 mod relation;
 mod reorder;
 mod sample;
 mod verify;
 
+pub use adapter_info::AdapterInfo;
 pub use diff::{Diff, DiffOptions, TensorDiff, diff, distance};
 pub use explain::Finding;
 pub use infer::{InferOptions, Inference, infer};
 pub use inspect::{DTypeTotal, InspectOptions, Inspection, Stats, TensorInfo, inspect};
 pub use keys::KeyDiff;
+pub use overview::{Overview, TokenizerInfo};
 pub use verify::{Fault, Sides, Stored, TypeTotal, Verdict, Views, lone_names, verify};

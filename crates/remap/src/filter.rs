@@ -2,10 +2,12 @@
 
 use std::collections::HashMap;
 
-use tensorferry_store::text::{count, folded_list};
-use tensorferry_store::{Error, Model, Notice, Result};
+use tensorferry_store::text::{closest, count, folded_list};
+use tensorferry_store::{Error, Model, Notice, Result, TensorStore};
 
 use crate::pattern::{Bindings, Pattern, shown};
+
+const WHOLE_NAMES: &str = "patterns match whole names, so use `*` for the rest";
 
 /// Includes, excludes and renames, in the recipes' pattern language.
 ///
@@ -112,13 +114,15 @@ impl NameFilter {
             kept.insert_from(&new, tensor, old, name)?;
         }
 
-        let hint = "patterns match whole names, so use `*` for the rest";
+        let unmatched = patterns.iter().filter(|(_, matched)| !matched);
+        let mut unmatched = unmatched.map(|(pattern, _)| pattern.fill(&Bindings::new()));
         if kept.tensors.is_empty() && !left_out.is_empty() {
+            let help = unmatched.next().map_or(WHOLE_NAMES.to_owned(), |it| advice(&it, old));
             return Err(Error::invalid(format!("no tensor is left of {}", folded_list(left_out)))
-                .with_help(hint));
+                .with_help(help));
         }
-        for (pattern, _) in patterns.iter().filter(|(_, matched)| !matched) {
-            let message = format!("`{}` matches no tensor; {hint}", pattern.fill(&Bindings::new()));
+        for pattern in unmatched {
+            let message = format!("`{pattern}` matches no tensor; {}", advice(&pattern, old));
             kept.notify(Notice::warning(message).with_code("pattern-unmatched"));
         }
         if !left_out.is_empty() {
@@ -127,5 +131,13 @@ impl NameFilter {
             kept.notify(Notice::note(message).with_code("filtered"));
         }
         Ok(())
+    }
+}
+
+/// What to say of a pattern that matches none of the model's tensors.
+fn advice(pattern: &str, model: &Model) -> String {
+    match closest(pattern, model.names().filter(|name| *name != pattern)) {
+        Some(near) => format!("{WHOLE_NAMES}; did you mean `{near}`?"),
+        None => WHOLE_NAMES.to_owned(),
     }
 }

@@ -42,20 +42,8 @@ pub use pattern::escape;
 pub use plan::Plan;
 pub use recipe::{InputKind, InputSpec, Recipe, RecipeBuilder, RuleBuilder, Setting, Variable};
 pub use tensorferry_store as store;
+use tensorferry_store::text::closest;
 pub use tensorferry_store::{Error, Result};
-
-/// The candidate most like `word`, if any is near enough to be what was meant.
-fn closest<'a>(word: &str, candidates: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
-    let comparable = |text: &str| text.len() <= 200;
-    let scored =
-        candidates.into_iter().filter(|candidate| comparable(candidate) && comparable(word));
-    let scored = scored
-        .map(|candidate| (strsim::normalized_damerau_levenshtein(word, candidate), candidate));
-    scored
-        .filter(|(score, _)| *score >= 0.6)
-        .max_by(|a, b| a.0.total_cmp(&b.0))
-        .map(|(_, candidate)| candidate)
-}
 
 /// The help for a `word` that is none of the `known` ones.
 #[doc(hidden)]

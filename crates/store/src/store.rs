@@ -5,6 +5,7 @@ use std::sync::Arc;
 use indexmap::IndexMap;
 use indexmap::map::Entry;
 
+use crate::text::closest;
 use crate::{Error, Metadata, Model, Result, Tensor};
 
 /// Named tensors and their metadata. No method does I/O.
@@ -18,11 +19,18 @@ pub trait TensorStore: Send + Sync {
     /// A handle on the tensor called `name`.
     fn get(&self, name: &str) -> Option<Tensor>;
 
-    /// Like [`get`](Self::get), with an error that names the tensor. Conversions call this one, so a store
-    /// in which making a handle can fail should override it with its own error.
+    /// Like [`get`](Self::get), with an error that names the tensor and searches for the one that was meant.
+    /// Conversions call this one, so a store in which making a handle can fail should override it with its
+    /// own error.
     fn tensor(&self, name: &str) -> Result<Tensor> {
-        self.get(name)
-            .ok_or_else(|| Error::not_found("there is no tensor of that name").in_tensor(name))
+        if let Some(tensor) = self.get(name) {
+            return Ok(tensor);
+        }
+        let error = Error::not_found("there is no tensor of that name").in_tensor(name);
+        match closest(name, self.names().filter(|other| *other != name)) {
+            Some(near) => Err(error.with_help(format!("did you mean `{near}`?"))),
+            None => Err(error),
+        }
     }
 
     /// Every name with its tensor, in order. Fails if a listed name has no tensor.

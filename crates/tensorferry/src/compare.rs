@@ -5,12 +5,12 @@
 
 use std::collections::HashSet;
 
-use tensorferry_compare as compare;
+use tensorferry_compare::{self as compare, AdapterInfo, Overview};
 use tensorferry_diffusion::{family, in_one_layout};
 
 use crate::targets::{self, Target};
 use crate::{ConvertOptions, Diff, DiffOptions, InspectOptions, Inspection, Model, Notice, Result};
-use crate::{TensorStore, steps, transform};
+use crate::{TensorStore, reach, steps, transform};
 
 /// Compares two models in any formats, streaming, and explains what differs.
 ///
@@ -37,6 +37,14 @@ pub fn inspect(model: &Model, options: &InspectOptions) -> Result<Inspection> {
     };
     let recipe = [model].into_iter().chain(&model.components).find_map(family);
     inspection.family = recipe.map(|recipe| recipe.name().to_owned());
+    // One key is shown alone, so the tokenizer need not be read for it.
+    if options.key.is_none() {
+        inspection.adapter = AdapterInfo::of(model, &mut inspection.notices);
+        inspection.model = Overview::of(model, &mut inspection.notices);
+    }
+    if let (Some(overview), None) = (&mut inspection.model, &inspection.adapter) {
+        reach::add_targets(overview, model);
+    }
     Ok(inspection)
 }
 

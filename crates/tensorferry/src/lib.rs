@@ -31,6 +31,7 @@ mod compare;
 mod convert;
 mod format;
 mod open;
+mod reach;
 pub mod targets;
 
 pub use compare::{diff, inspect};
@@ -41,8 +42,9 @@ pub use convert::{
 pub use format::Format;
 pub use open::{Opener, open};
 pub use tensorferry_compare::{
-    DTypeTotal, Diff, DiffOptions, Fault, Finding, InferOptions, Inference, InspectOptions,
-    Inspection, KeyDiff, Stats, TensorDiff, TensorInfo, TypeTotal, Verdict, infer,
+    AdapterInfo, DTypeTotal, Diff, DiffOptions, Fault, Finding, InferOptions, Inference,
+    InspectOptions, Inspection, KeyDiff, Overview, Stats, TensorDiff, TensorInfo, TokenizerInfo,
+    TypeTotal, Verdict, infer,
 };
 pub use tensorferry_llama_cpp::builtins;
 pub use tensorferry_quant as quant;

@@ -90,6 +90,11 @@ impl Vocab {
         })
     }
 
+    /// Its algorithm, unless the metadata names none that is known.
+    pub fn kind(&self) -> Option<Kind> {
+        Kind::of_model(self.metadata.get(keys::MODEL)?.as_str()?)
+    }
+
     /// The number of tokens, padding included.
     pub fn len(&self) -> usize {
         self.metadata.get(keys::TOKENS).and_then(Value::as_array).map_or(0, Array::len)

@@ -38,7 +38,8 @@ const NAMES: [(&str, Kind); 6] = [
 ];
 
 impl Kind {
-    pub(crate) fn name(self) -> &'static str {
+    /// Its name, which it is also parsed from.
+    pub fn name(self) -> &'static str {
         NAMES[self as usize].0
     }
 

@@ -47,9 +47,18 @@ class Model(Mapping[str, Tensor]):
 
     def __getitem__(self, name: str) -> Tensor:
         tensor = self._native.get(name) if isinstance(name, str) else None
-        if tensor is None:
-            raise KeyError(name)
-        return Tensor(tensor)
+        if tensor is not None:
+            return Tensor(tensor)
+        near = self._native.closest(name) if isinstance(name, str) else None
+        raise KeyError(name if near is None else f"{name}: did you mean `{near}`?")
+
+    # Mapping's own two go through `__getitem__`, and would search for a near name at every miss.
+    def __contains__(self, name: object) -> bool:
+        return isinstance(name, str) and self._native.get(name) is not None
+
+    def get(self, name: str, default: Any = None) -> Any:
+        """The tensor called `name`, or else `default`."""
+        return self[name] if name in self else default
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._names)

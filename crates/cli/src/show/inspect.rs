@@ -2,7 +2,7 @@
 
 use tensorferry::store::text::{count, printable, size};
 use tensorferry::store::{Callable, Outline};
-use tensorferry::{DTypeTotal, Inspection, Metadata, Stats, TensorInfo};
+use tensorferry::{AdapterInfo, DTypeTotal, Inspection, Metadata, Overview, Stats, TensorInfo};
 
 use super::table::Table;
 use super::{figure, folded, parameters};
@@ -12,6 +12,12 @@ const SHOWN: usize = 72;
 
 pub(crate) fn inspection(inspection: &Inspection, with_stats: bool) -> String {
     let mut text = heading(inspection);
+    if let Some(info) = &inspection.adapter {
+        text += &adapter(info).to_string();
+    }
+    if let Some(overview) = &inspection.model {
+        text += &model(overview).to_string();
+    }
     for table in [
         dtypes(&inspection.dtypes),
         keys(&inspection.keys),
@@ -55,6 +61,45 @@ fn heading(inspection: &Inspection) -> String {
         text += &format!("verified: every tensor below was read, and {checked}\n");
     }
     text
+}
+
+fn adapter(info: &AdapterInfo) -> Table {
+    let mut table = Table::new("Adapter", "ll");
+    match info.ranks[..] {
+        [] => {}
+        [rank] => table.row(["rank".to_owned(), rank.to_string()]),
+        [least, .., most] => table.row(["rank".to_owned(), format!("{least} to {most}")]),
+    }
+    if let Some(alpha) = info.alpha {
+        table.row(["alpha".to_owned(), alpha.to_string()]);
+    }
+    table.row(["base", info.base.as_deref().unwrap_or("not stated")].map(str::to_owned));
+    table
+}
+
+fn model(overview: &Overview) -> Table {
+    let mut table = Table::new("Model", "ll");
+    let mut row = |label: &str, value: String| table.row([label.to_owned(), value]);
+    match (&overview.architecture, &overview.class) {
+        (Some(kind), Some(class)) => row("architecture", format!("{kind} ({class})")),
+        (Some(name), None) | (None, Some(name)) => row("architecture", name.clone()),
+        (None, None) => {}
+    }
+    if let Some(context) = overview.context {
+        row("context", format!("{context} tokens"));
+    }
+    if let Some(tokenizer) = &overview.tokenizer {
+        let template = if tokenizer.chat_template { "with a" } else { "no" };
+        let tokens = count(tokenizer.tokens, "token");
+        row("tokenizer", format!("{}, {tokens}, {template} chat template", tokenizer.kind));
+    }
+    if !overview.targets.is_empty() {
+        row("converts --to", overview.targets.join(", "));
+    }
+    if overview.projector {
+        row("projector", "for llama.cpp, with --mmproj".to_owned());
+    }
+    table
 }
 
 fn dtypes(totals: &[DTypeTotal]) -> Table {

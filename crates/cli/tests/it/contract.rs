@@ -114,7 +114,7 @@ fn the_json_of_inspect() {
     let found = parse(&Workspace::new(), "inspect samples/checkpoint.pt --json --verify");
     assert_eq!(
         keys(&found),
-        "path format variant quantisation root parameters bytes dtypes metadata tensors keys callables verified_checksums notices"
+        "path format variant family quantisation model adapter root parameters bytes dtypes metadata tensors keys callables verified_checksums notices"
     );
     assert_eq!(
         found["dtypes"],
@@ -131,6 +131,21 @@ fn the_json_of_inspect() {
         parse(&Workspace::new(), "inspect samples/tiny-llama --json")["metadata"],
         json!({"format": {"type": "string", "value": "pt"}})
     );
+}
+
+#[test]
+fn inspect_shows_an_adapters_rank_and_base() {
+    let workspace = Workspace::new();
+    std::fs::create_dir(workspace.path("tune")).unwrap();
+    let config = json!({"peft_type": "LORA", "r": 2, "lora_alpha": 4, "base_model_name_or_path": "org/base"});
+    std::fs::write(workspace.path("tune/adapter_config.json"), config.to_string()).unwrap();
+    let header = json!({
+        "base_model.model.fc.lora_A.weight": {"dtype": "F32", "shape": [2, 4], "data_offsets": [0, 32]},
+        "base_model.model.fc.lora_B.weight": {"dtype": "F32", "shape": [4, 2], "data_offsets": [32, 64]},
+    });
+    workspace.write_safetensors("tune/adapter_model.safetensors", &header.to_string(), 64);
+    let shown = workspace.run("inspect tune").out;
+    assert!(shown.contains("Adapter\n  rank   2\n  alpha  4\n  base   org/base\n"), "{shown}");
 }
 
 #[test]

@@ -6,7 +6,8 @@
 //! fails, or the rule would take a tensor that goes another way, the family is split by one column
 //! and each share is tried again.
 
-use std::collections::{BTreeSet, HashMap};
+use std::borrow::Cow;
+use std::collections::{BTreeSet, HashMap, HashSet};
 
 use indexmap::{IndexMap, IndexSet};
 use tensorferry_remap::escape;
@@ -42,14 +43,21 @@ enum Column<'a> {
     Captured { capture: usize, shift: i64 },
 }
 
-/// The numbers of each tensor of A, by its outline.
+/// The numbers of each tensor, by its outline.
 type Numbering<'a> = HashMap<&'a [&'a str], Vec<&'a [&'a str]>>;
+
+/// The tensors that a rule could take by mistake.
+struct Sides<'a> {
+    sources: Numbering<'a>,
+    /// For the way back, where two stacks of layers may have become one.
+    targets: Numbering<'a>,
+}
 
 /// The fewest rules found that take from `a` exactly what the drafts do.
 pub(super) fn generalise<'a>(drafts: &[Draft<'a>], a: &[Entry<'_>]) -> Vec<Rule<'a>> {
-    let mut numbering = Numbering::new();
+    let mut sides = Sides { sources: Numbering::new(), targets: renumbered_targets(drafts) };
     for entry in a {
-        numbering.entry(&entry.name.outline).or_default().push(&entry.name.numbers);
+        sides.sources.entry(&entry.name.outline).or_default().push(&entry.name.numbers);
     }
     let mut families: IndexMap<_, Vec<&Draft<'a>>> = IndexMap::new();
     for draft in drafts {
@@ -58,22 +66,39 @@ pub(super) fn generalise<'a>(drafts: &[Draft<'a>], a: &[Entry<'_>]) -> Vec<Rule<
     }
     let mut rules = Vec::new();
     for family in families.into_values() {
-        add_rules(&Family::new(family), &numbering, &mut rules);
+        add_rules(&Family::new(family), &sides, &mut rules);
     }
     rules
+}
+
+/// The targets of each outline in which some tensor has other numbers than its source. The others
+/// are left out, since a condition on their layers would only tie a recipe to one depth.
+fn renumbered_targets<'d>(drafts: &'d [Draft<'_>]) -> Numbering<'d> {
+    let (mut targets, mut renumbered) = (Numbering::new(), HashSet::new());
+    for draft in drafts {
+        let source = draft.from.iter().flatten().next();
+        for target in draft.to.iter().flatten() {
+            targets.entry(&target.outline).or_default().push(&target.numbers);
+            if source.is_some_and(|source| source.numbers.first() != target.numbers.first()) {
+                renumbered.insert(&target.outline[..]);
+            }
+        }
+    }
+    targets.retain(|outline, _| renumbered.contains(outline));
+    targets
 }
 
 fn outlines<'n>(names: &'n [Option<Name<'_>>]) -> Vec<Option<&'n [&'n str]>> {
     names.iter().map(|name| name.as_ref().map(|name| &name.outline[..])).collect()
 }
 
-fn add_rules<'a>(family: &Family<'_, 'a>, numbering: &Numbering<'_>, rules: &mut Vec<Rule<'a>>) {
-    if let Some(rule) = family.rule(numbering) {
+fn add_rules<'a>(family: &Family<'_, 'a>, sides: &Sides<'_>, rules: &mut Vec<Rule<'a>>) {
+    if let Some(rule) = family.rule(sides) {
         rules.push(rule);
         return;
     }
     for share in family.split() {
-        add_rules(&Family::new(share), numbering, rules);
+        add_rules(&Family::new(share), sides, rules);
     }
 }
 
@@ -111,7 +136,7 @@ impl<'d, 'a> Family<'d, 'a> {
     }
 
     /// One rule for the whole family, if there is one. There always is for a single draft.
-    fn rule(&self, numbering: &Numbering<'_>) -> Option<Rule<'a>> {
+    fn rule(&self, sides: &Sides<'_>) -> Option<Rule<'a>> {
         let first = self.drafts[0];
         let captures: Vec<&[&str]> =
             self.table[0].iter().filter(|values| varies(values)).map(Vec::as_slice).collect();
@@ -131,11 +156,18 @@ impl<'d, 'a> Family<'d, 'a> {
         }
         let mut operations = first.operations.clone();
         if let Some(layers) = captures.first() {
-            let sources: Vec<_> = first.names().zip(&columns).take(source_count).collect();
+            let names: Vec<_> = first.names().zip(&columns).collect();
+            let (sources, targets) = names.split_at(source_count);
             let wanted = self.drafts.iter().map(|draft| draft.sources).sum::<usize>();
-            if count_matches(&sources, numbering, None) != wanted {
+            let takes_only_its_own = |layers: Option<&IndexSet<&str>>| {
+                let is_own =
+                    |target| count_matches(target, &sides.targets, layers) <= self.drafts.len();
+                count_matches(sources, &sides.sources, layers) == wanted
+                    && targets.chunks(1).all(is_own)
+            };
+            if !takes_only_its_own(None) {
                 let layers = distinct(layers);
-                if count_matches(&sources, numbering, Some(&layers)) != wanted {
+                if !takes_only_its_own(Some(&layers)) {
                     return None;
                 }
                 operations.push(Operation::When(condition(&layers)?));
@@ -198,23 +230,33 @@ fn shift(from: &[&str], to: &[&str]) -> Option<i64> {
     if shifts.all(|shift| shift == Some(first)) { Some(first) } else { None }
 }
 
-/// How many tensors of A the sources match, with the first capture among `layers` if given.
+/// How many tensors the names match, with the first capture among `layers` if given.
 fn count_matches(
-    sources: &[(&Name<'_>, &Vec<Column<'_>>)],
+    names: &[(&Name<'_>, &Vec<Column<'_>>)],
     numbering: &Numbering<'_>,
     layers: Option<&IndexSet<&str>>,
 ) -> usize {
     let fits = |(column, number): (&Column<'_>, &&str)| match *column {
         Column::Fixed(fixed) => fixed == *number || fixed == STACKED,
-        Column::Captured { capture: 0, .. } => layers.is_none_or(|layers| layers.contains(number)),
-        Column::Captured { .. } => true,
+        Column::Captured { capture, shift } => unshifted(number, shift).is_some_and(|value| {
+            capture != 0 || layers.is_none_or(|layers| layers.contains(&*value))
+        }),
     };
     let mut count = 0;
-    for (name, columns) in sources {
+    for (name, columns) in names {
         let tensors = numbering.get(&name.outline[..]).into_iter().flatten();
         count += tensors.filter(|numbers| columns.iter().zip(**numbers).all(fits)).count();
     }
     count
+}
+
+/// The value of a capture that `shift` turns into `number`.
+fn unshifted(number: &str, shift: i64) -> Option<Cow<'_, str>> {
+    if shift == 0 {
+        return Some(number.into());
+    }
+    let value = plain_number(number)? - shift;
+    if value >= 0 { Some(value.to_string().into()) } else { None }
 }
 
 /// The `when` that keeps a rule to some layers. Fewer than three are plainer as rules of their own.

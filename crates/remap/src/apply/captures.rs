@@ -10,7 +10,7 @@ use std::rc::Rc;
 use tensorferry_store::Result;
 
 use super::scope::Scope;
-use crate::expr::Val;
+use crate::expr::{Ast, Val};
 use crate::pattern::{Bindings, Kind};
 use crate::recipe::Expr;
 
@@ -27,6 +27,10 @@ impl<T: Clone> PerCapture<T> {
         expr.ast.collect_names(&mut names);
         let captures = scope.undefined_among(names)?;
         Ok(Self { expr: expr.clone(), captures, known: RefCell::default() })
+    }
+
+    pub(super) fn ast(&self) -> &Ast {
+        &self.expr.ast
     }
 
     /// Whether `bindings` have all that it reads of `captures`.

@@ -2,10 +2,8 @@
 
 use std::fmt::Write as _;
 
-use tensorferry_store::text::{count, fold, printable};
+use tensorferry_store::text::{closest, count, fold, printable};
 use tensorferry_store::{Error, Notice, Result};
-
-use crate::closest;
 
 /// Rows shown of each kind, after folding.
 const SHOWN: usize = 100;

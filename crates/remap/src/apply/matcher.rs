@@ -230,11 +230,15 @@ fn group_of<'r>(
     scope: &Scope<'_>,
 ) -> Result<((&'r str, String), BTreeSet<String>)> {
     let prefix = naming.prefix(scope)?;
-    let mut open = BTreeSet::new();
+    let (mut open, mut shifts) = (BTreeSet::new(), Bindings::new());
     for (name, _) in prefix.captures() {
-        if !naming.is_closed(name, scope)? {
+        if let Some(shift) = naming.shifts.get(name) {
+            open.insert(shift.capture.clone());
+            // Prefixes that differ only in their shifts are of different groups.
+            shifts.insert(name.to_owned(), format!("{{{}{:+}}}", shift.capture, shift.by));
+        } else if !naming.is_closed(name, scope)? {
             open.insert(name.to_owned());
         }
     }
-    Ok(((&naming.rule.input, prefix.fill(&Bindings::new())), open))
+    Ok(((&naming.rule.input, prefix.fill(&shifts)), open))
 }

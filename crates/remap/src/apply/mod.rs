@@ -19,6 +19,7 @@ mod output;
 mod queries;
 mod renames;
 mod scope;
+mod shift;
 mod template;
 mod tensors;
 mod transforms;
@@ -77,6 +78,13 @@ impl Recipe {
         };
         let detect = self.base.detect.as_ref();
         Ok(self.ask(inputs, |scope| scope.eval_optional(detect, level))?.unwrap_or(0.0))
+    }
+
+    /// Whether its `variable` is true for the inputs, if it has one of that name.
+    #[doc(hidden)]
+    pub fn flag(&self, variable: &str, inputs: &Inputs<'_>) -> Result<Option<bool>> {
+        let expr = self.base.vars.get(variable);
+        self.ask(inputs, |scope| scope.eval_optional(expr, |value| Ok(value.is_true())))
     }
 
     /// The sub-folders whose weights it wants among the main input's, as `folder/name`.

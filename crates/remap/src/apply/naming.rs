@@ -23,7 +23,7 @@
 //! A reverse conversion has the two sides swapped. Now `block1.bias` binds `computed_0 = 1`, and
 //! `s` is wanted. An expression cannot be solved in general, so it is tabulated: step 4 computes
 //! `s - 1` for every `s` in the range, and a match looks `computed_0 = 1` up to find `s = 2`. That
-//! is why such a capture needs an entry in `[ranges]`.
+//! is why such a capture needs an entry in `[ranges]`, unless the expression is a mere [`Shift`].
 //!
 //! To find missing tensors, [`Naming::combinations`] lists what the ranges and choices allow, here
 //! six pairs of `s` and `p`. The `when` holds for four of them, and those four must be there.
@@ -34,6 +34,7 @@ use tensorferry_store::{Limit, Result};
 
 use super::captures::{Numbers, PerCapture, only};
 use super::scope::Scope;
+use super::shift::Shift;
 use crate::pattern::{Bindings, Kind, Pattern, escape, shown, size_of_bindings};
 use crate::recipe::Text;
 use crate::recipe::rule::{Rule, Side, Slot};
@@ -58,6 +59,8 @@ pub(super) struct Naming {
     /// By the slot of each source that has such a `${…}`: a table from what a name shows, such as
     /// `computed_0 = 1`, to the captures that give it, such as `s = 2`.
     solutions: HashMap<usize, HashMap<Bindings, Bindings>>,
+    /// Those of the sources' `${…}` that shift a capture without a range, and so have no table.
+    pub(super) shifts: HashMap<String, Shift>,
 }
 
 impl Naming {
@@ -87,11 +90,22 @@ impl Naming {
         let optional =
             rule.optional.as_ref().map(|expr| PerCapture::new(expr, scope)).transpose()?;
 
-        let (kinds, ranges, solutions) = Default::default();
-        let mut naming =
-            Self { rule, from, to, kinds, ranges, conditions, optional, computed, solutions };
+        let (kinds, ranges, solutions, shifts) = Default::default();
+        let mut naming = Self {
+            rule,
+            from,
+            to,
+            kinds,
+            ranges,
+            conditions,
+            optional,
+            computed,
+            solutions,
+            shifts,
+        };
         naming.constrain_captures(scope)?;
         naming.check_captures()?;
+        naming.find_shifts(scope)?;
         naming.solve_sources(scope)?;
         Ok(naming)
     }
@@ -190,6 +204,19 @@ impl Naming {
         Ok(())
     }
 
+    fn find_shifts(&mut self, scope: &Scope<'_>) -> Result<()> {
+        for (name, _) in patterns(&self.from).flat_map(Pattern::captures) {
+            if let Some(computed) = self.computed.get(name)
+                && let Some(capture) = computed.captures.first()
+                && !self.is_closed(capture, scope)?
+                && let Some(shift) = Shift::of(computed, scope)?
+            {
+                self.shifts.insert(name.to_owned(), shift);
+            }
+        }
+        Ok(())
+    }
+
     /// Fills [`solutions`](Self::solutions), by trying every value that the ranges allow.
     fn solve_sources(&mut self, scope: &Scope<'_>) -> Result<()> {
         for (slot, from) in self.from.iter().enumerate() {
@@ -216,7 +243,8 @@ impl Naming {
     }
 
     fn is_read_by_computed(&self, capture: &str, among: &BTreeSet<String>) -> bool {
-        let mut computed = among.iter().filter_map(|name| self.computed.get(name));
+        let tabulated = among.iter().filter(|name| !self.shifts.contains_key(*name));
+        let mut computed = tabulated.filter_map(|name| self.computed.get(name));
         computed.any(|computed| computed.captures.contains(capture))
     }
 
@@ -346,6 +374,15 @@ impl Naming {
 
     /// Replaces what a source's `${…}` matched by the captures that give it.
     fn solved(&self, slot: usize, mut found: Bindings) -> Option<Bindings> {
+        for (name, shift) in &self.shifts {
+            let Some(shown) = found.get(name) else { continue };
+            let value = shift.undo(shown)?;
+            found.retain(|other| other != name);
+            // A name may tell one capture twice.
+            if found.insert(shift.capture.clone(), value.clone()).is_some_and(|it| it != value) {
+                return None;
+            }
+        }
         let Some(table) = self.solutions.get(&slot) else { return Some(found) };
         // Every row has the same captures.
         let visible: BTreeSet<String> = table.keys().next()?.keys().cloned().collect();

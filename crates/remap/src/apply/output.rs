@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use tensorferry_store::{Files, Folder, Model, Notice, Result, TensorMap};
+use tensorferry_store::{Files, Folder, Model, Notice, Result, TensorMap, TensorStore};
 
 use super::metadata::{self, MetadataAndFiles};
 use super::scope::Scope;
@@ -26,6 +26,10 @@ pub(super) fn assemble(
     *model.tensors.metadata_mut() = metadata;
     if let Some(carried) = carried_files(scope) {
         model.files = carried;
+    }
+    let writes_config = files.iter().any(|(path, _)| path == "config.json");
+    if !writes_config {
+        model.hints.renamed_by = renamed_by(&made, scope);
     }
     for (path, content) in files {
         model.files.write(&path, content);
@@ -57,6 +61,18 @@ pub(super) fn assemble(
     }
     outputs.insert(0, model);
     Ok(outputs)
+}
+
+/// The recipe, this or an earlier one, whose new names the input's config only happens to go with.
+fn renamed_by(made: &[OutputTensor], scope: &Scope<'_>) -> Option<String> {
+    if scope.section.carry.is_some() || scope.inputs.further.contains_key("config") {
+        return None;
+    }
+    let input = scope.inputs.main.model()?;
+    if made.iter().any(|tensor| input.get(&tensor.name).is_none()) {
+        return Some(scope.recipe.name().to_owned());
+    }
+    input.hints.renamed_by.clone()
 }
 
 /// The files of the input that `carry` names.

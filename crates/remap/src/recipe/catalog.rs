@@ -3,10 +3,10 @@
 use std::collections::HashSet;
 use std::sync::{Arc, OnceLock};
 
+use tensorferry_store::text::nearest;
 use tensorferry_store::{Error, Result};
 
 use super::table::{Content, Document, Node};
-use crate::suggest;
 
 /// Each one's name and text, sorted by name.
 pub(super) const CATALOG: &[(&str, &str)] = include!(concat!(env!("OUT_DIR"), "/catalog.rs"));
@@ -17,8 +17,7 @@ pub(super) fn tree(name: &str) -> Result<Arc<Node>> {
     static TREES: [OnceLock<Arc<Node>>; CATALOG.len()] = [const { OnceLock::new() }; CATALOG.len()];
 
     let Some(index) = CATALOG.iter().position(|(known, _)| *known == name) else {
-        return Err(Error::not_found(format!("there is no built-in recipe `{name}`"))
-            .with_help(suggest(name, CATALOG.iter().map(|(known, _)| *known))));
+        return Err(unknown(name));
     };
     if let Some(tree) = TREES[index].get() {
         return Ok(tree.clone());
@@ -34,6 +33,18 @@ pub(super) fn tree(name: &str) -> Result<Arc<Node>> {
     find_private_names(&tree, &mut private);
     qualify(&mut tree, &private, &format!("_{}", name.replace(['-', '.'], "_")));
     Ok(TREES[index].get_or_init(|| Arc::new(tree)).clone())
+}
+
+/// There are too many recipes to list, so the error names the likeliest.
+fn unknown(name: &str) -> Error {
+    let error = Error::not_found(format!("there is no built-in recipe `{name}`"));
+    let names = CATALOG.iter().map(|(known, _)| *known);
+    match nearest(&name.to_lowercase(), names, 3)[..] {
+        [first, second, third] => {
+            error.with_help(format!("did you mean `{first}`, `{second}` or `{third}`?"))
+        }
+        _ => error,
+    }
 }
 
 /// The names of the recipes that contain `text`, and of their descendants.

@@ -196,6 +196,10 @@ impl Section {
             let overrides = std::mem::replace(own, shared.clone());
             own.extend(overrides);
         }
+        // Files that fit the names on both sides do so on the way back too.
+        if own.carry.is_none() && self.carry == Some(Some(MAIN.to_owned())) {
+            own.carry.clone_from(&self.carry);
+        }
         own.template = own.template.or_else(|| self.template.clone());
         own.sub_folders = own.sub_folders.or_else(|| self.sub_folders.clone());
         own.renames.splice(..0, self.renames.clone());

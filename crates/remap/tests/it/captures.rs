@@ -112,3 +112,39 @@ fn a_rename_changes_nothing_but_the_name() {
     let error = recipe("rename.a = { to = 'b', transpose = true }").unwrap_err();
     assert!(error.message().contains("unknown key `transpose`"), "{error}");
 }
+
+#[test]
+fn a_shift_is_undone_without_a_range() {
+    for (shift, made) in [
+        ("i + 2", ["blk.3", "blk.12"]),
+        ("2 + i", ["blk.3", "blk.12"]),
+        ("i - first", ["blk.0", "blk.9"]),
+        ("i - 3 + first", ["blk.-1", "blk.8"]),
+    ] {
+        let body = format!("vars.first = 1\ntensors.'l.{{i:#}}' = 'blk.${{{shift}}}'");
+        let output = run(&body, &scalars(&["l.1", "l.10"])).unwrap();
+        assert_eq!(names(&output), made);
+        assert_eq!(names(&back(&body, &output).unwrap()), ["l.1", "l.10"]);
+    }
+}
+
+#[test]
+fn a_shift_takes_only_the_names_that_it_could_have_made() {
+    let body = "tensors.'l.{i}' = 'blk.${i + 2}'";
+    for stray in ["blk.1", "blk.03", "blk.norm", "blk.-9223372036854775808"] {
+        let error = back(body, &scalars(&["blk.2", stray])).unwrap_err().to_string();
+        assert!(error.contains(&format!("used by no rule:\n    {stray}")), "{error}");
+    }
+    for formula in ["2 * i", "9 - i", "i + i"] {
+        let body = format!("tensors.'l.{{i}}' = 'blk.${{{formula}}}'");
+        let error = back(&body, &scalars(&["blk.2"])).unwrap_err();
+        assert!(error.help().unwrap().contains("[ranges]"), "{error}");
+    }
+}
+
+#[test]
+fn a_shifted_group_wants_each_rule_in_each_layer_on_the_way_back() {
+    let body = "[[group]]\nfrom = 'l.{i}.'\nto = 'blk.${i + 1}.'\ntensors = { a = 'x', b = 'y' }";
+    let error = back(body, &scalars(&["blk.1.x", "blk.1.y", "blk.2.x"])).unwrap_err().to_string();
+    assert!(error.contains("1 tensor missing:\n    blk.2.y"), "{error}");
+}

@@ -30,12 +30,25 @@ impl Packing {
 
     /// The first `len` codes of each row, as the whole numbers `code + offset`.
     pub(crate) fn integers(self, packed: &Tensor, len: usize, offset: i16) -> Result<Tensor> {
-        let values = (0..1i16 << self.bits).map(|code| f32::from(code + offset)).collect();
-        self.look_up(packed, len, &Tensor::from_vec(values, &[1 << self.bits])?)
+        self.unpacked(packed, len, None, offset)
     }
 
     /// The first `len` codes of each row, each replaced by its entry in `table`.
     pub(crate) fn look_up(self, packed: &Tensor, len: usize, table: &Tensor) -> Result<Tensor> {
+        if table.shape() != [1 << self.bits] {
+            let (shape, bits) = (table.shape(), self.bits);
+            return Err(Error::malformed(format!("{shape:?} is no table for {bits}-bit codes")));
+        }
+        self.unpacked(packed, len, Some(table.cast(DType::F32)?), 0)
+    }
+
+    fn unpacked(
+        self,
+        packed: &Tensor,
+        len: usize,
+        table: Option<Tensor>,
+        offset: i16,
+    ) -> Result<Tensor> {
         let bytes = packed.bitcast(DType::U8)?;
         let mut shape = bytes.shape().to_vec();
         // A row is padded to a whole element of the packed tensor, and no further.
@@ -47,13 +60,9 @@ impl Packing {
                 "{dtype} {shape:?} does not hold rows of {len} codes of {bits} bits"
             )));
         }
-        if table.shape() != [1 << self.bits] {
-            let (shape, bits) = (table.shape(), self.bits);
-            return Err(Error::malformed(format!("{shape:?} is no table for {bits}-bit codes")));
-        }
-        let operation = Unpack { packing: self, last_axis: shape.len() };
+        let operation = Unpack { packing: self, last_axis: shape.len(), offset };
         shape.push(len);
-        Tensor::computed(DType::F32, &shape, vec![bytes, table.cast(DType::F32)?], operation)
+        Tensor::computed(DType::F32, &shape, [bytes].into_iter().chain(table).collect(), operation)
     }
 
     fn unpack_row(self, bytes: &[u8], table: &[f32; 256], values: &mut [f32]) {
@@ -86,16 +95,23 @@ impl Packing {
     }
 }
 
+/// Its inputs are the bytes and, unless the values are whole numbers, a table of them. A table for
+/// each of a large model's weights would take tens of megabytes.
 struct Unpack {
     packing: Packing,
     last_axis: usize,
+    /// What is added to each code, where there is no table.
+    offset: i16,
 }
 
 impl Operation for Unpack {
     fn fill(&self, inputs: &[Tensor], tile: Tile<'_>) -> Result<()> {
         let (packed, bits) = (&inputs[0], self.packing.bits);
-        let mut table = [0.0; 256];
-        inputs[1].read_into(&mut table[..1 << bits])?;
+        let mut table: [f32; 256] =
+            std::array::from_fn(|code| code as f32 + f32::from(self.offset));
+        if let Some(given) = inputs.get(1) {
+            given.read_into(&mut table[..1 << bits])?;
+        }
 
         let columns = &tile.region[self.last_axis];
         let end = (columns.end.div_ceil(GROUP) * bits).min(packed.shape()[self.last_axis]);

@@ -191,8 +191,8 @@ pub fn dequantize_keeping_codes(mut model: Model, carries: bool) -> Result<Model
 struct Decoded {
     /// By the name of their codes.
     weights: HashMap<String, Weight>,
-    /// Every tensor that went into a weight.
-    used: HashSet<String>,
+    /// The tensors that stay as they are. In a large model these are far fewer than the others.
+    plain: HashSet<String>,
     /// The scales of activations and of the attention cache.
     unneeded: Vec<String>,
 }
@@ -226,22 +226,23 @@ fn decode(tensors: &TensorMap, settings: &Settings) -> Result<Decoded> {
         let weight = (scheme.decode)(&mut parts, &settings.json).map_err(|e| e.in_tensor(name))?;
         if let Some((new_name, values)) = weight {
             let sources = parts.into_taken();
-            decoded.used.extend(sources.iter().cloned());
             decoded.weights.insert(name.to_owned(), Weight { name: new_name, values, sources });
         }
     }
 
+    let sources = decoded.weights.values().flat_map(|weight| &weight.sources);
+    let used: HashSet<&str> = sources.map(String::as_str).collect();
     let mut stray = Vec::new();
     for (name, tensor) in tensors {
-        if decoded.used.contains(name) {
+        if used.contains(name) || is_marker(name) {
             continue;
         }
-        if is_marker(name) {
-            decoded.used.insert(name.to_owned());
-        } else if is_for_activations(name) {
+        if is_for_activations(name) {
             decoded.unneeded.push(name.to_owned());
         } else if holds_codes(name, tensor) || scheme.endings.iter().any(|e| name.ends_with(e)) {
             stray.push(name);
+        } else {
+            decoded.plain.insert(name.to_owned());
         }
     }
     if !stray.is_empty() {
@@ -258,23 +259,25 @@ impl Decoded {
         self.weights.into_values().map(|weight| (weight.name.clone(), weight)).collect()
     }
     /// Puts each weight in the place of its codes.
-    fn put_in(self, model: &mut Model, scheme: &str) -> Result<()> {
+    fn put_in(mut self, model: &mut Model, scheme: &str) -> Result<()> {
         let old = model.take_tensors();
         let dtype = self.plain_dtype(&old.tensors);
         let step = format!("dequantise {scheme}");
+        let weights = self.weights.len();
         for (name, tensor) in &old.tensors {
-            if let Some(Weight { name, values, sources }) = self.weights.get(name) {
-                model.tensors.insert(name, values.clone())?;
-                model.set(name, values.clone(), dtype);
-                model.record(name, sources, &step);
-            } else if !self.used.contains(name) && !is_for_activations(name) {
+            // Taking it out frees its names, which the model copies.
+            if let Some(Weight { name, values, sources }) = self.weights.remove(name) {
+                model.tensors.insert(&name, values.clone())?;
+                model.set(&name, values, dtype);
+                model.record(&name, &sources, &step);
+            } else if self.plain.contains(name) {
                 model.insert_from(name, tensor, &old, name)?;
             }
         }
 
-        let text = match self.weights.len() {
+        let text = match weights {
             0 => format!("the config says {scheme}, but every weight is plain already"),
-            weights => format!("dequantised {} from {scheme}", count(weights, "weight")),
+            _ => format!("dequantised {} from {scheme}", count(weights, "weight")),
         };
         model.notify(Notice::note(text).with_code("dequantised"));
         if !self.unneeded.is_empty() {
@@ -289,8 +292,7 @@ impl Decoded {
     fn plain_dtype(&self, tensors: &TensorMap) -> DType {
         let plain = tensors.iter().filter(|(name, tensor)| {
             matches!(tensor.dtype(), DType::F16 | DType::BF16 | DType::F32)
-                && !self.used.contains(*name)
-                && !is_for_activations(name)
+                && self.plain.contains(*name)
         });
         match plain.max_by_key(|(_, tensor)| tensor.element_count()) {
             Some((_, largest)) => largest.dtype(),

@@ -66,6 +66,8 @@ pub struct OutputHints {
     pub wrap: Option<String>,
     /// For each of the recipe's marks, which its target gives a meaning, the tensors that have it.
     pub marks: HashMap<String, HashSet<String>>,
+    /// The recipe that gave its tensors new names, and did not say whether its config fits those.
+    pub renamed_by: Option<String>,
     /// Tensors whose distance from it is worth reporting, and what they are called.
     pub reference: Option<(String, TensorMap)>,
 }

@@ -47,6 +47,8 @@ impl Model {
     /// Records that `step` made the tensor `name` from `sources`, which earlier steps may have made.
     pub fn record<S: AsRef<str>>(&mut self, name: &str, sources: &[S], step: impl Into<String>) {
         let mut origin = self.trace(sources);
+        // A plain push would make room for four, in each of many tensors.
+        origin.steps.reserve_exact(1);
         origin.steps.push(step.into());
         self.set_origin(name, origin);
     }

@@ -1,10 +1,12 @@
 //! Text for people and from people: safe names, sizes, and files as editors save them.
 
 mod fold;
+mod near;
 
 use std::borrow::Cow;
 
 pub use fold::{fold, fold_places, folded_list};
+pub use near::{closest, nearest};
 
 use crate::{Error, Result};
 

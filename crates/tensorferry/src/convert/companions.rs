@@ -34,6 +34,17 @@ pub(super) fn gather(
         paths.extend(carried::in_sub_folder(folder, under)?);
     }
 
+    if let Some(recipe) = &model.hints.renamed_by
+        && paths.contains("config.json")
+    {
+        let message = format!(
+            "config.json is the input's, and may not fit the names that `{recipe}` gives the tensors; \
+             give the right one with `options.with = config=FILE`, or say in the recipe \
+             `carry = false` to leave it out, or `carry = true` if it fits"
+        );
+        notices.push(Notice::warning(message).with_code("config-of-input"));
+    }
+
     let mut left = Vec::new();
     for name in folder.list("")? {
         if name.starts_with('.') || paths.contains(&name) {

@@ -191,8 +191,22 @@ impl RecipeChoice {
                     false => error,
                 })
             }
-            _ => Recipe::open(path).map(Self::from),
+            _ if path.exists() => Recipe::open(path).map(Self::from),
+            _ => match path.to_str().filter(|name| !name.contains(['/', '\\'])) {
+                // A name such as `qwen2.5` has a dot, and is still no file's.
+                Some(name) if !name.ends_with(".toml") => Recipe::built_in(name).map(Self::from),
+                _ => Recipe::open(path).map(Self::from).map_err(|error| or_built_in(error, path)),
+            },
         }
+    }
+}
+
+/// Adds the way out to the error for a missing file that is called like a built-in recipe.
+fn or_built_in(error: Error, path: &Path) -> Error {
+    let stem = path.file_stem().unwrap_or_default();
+    match Recipe::built_in_names().find(|known| stem == *known) {
+        Some(name) => error.with_help(format!("for the built-in recipe, write `{name}`")),
+        None => error,
     }
 }
 

@@ -1,5 +1,6 @@
 //! From what the user typed to a folder, and perhaps a file in it.
 
+mod cache;
 #[cfg(feature = "hub")]
 mod hub;
 
@@ -10,7 +11,8 @@ use std::sync::atomic::AtomicBool;
 use tensorferry_store::{FileSource, Folder, LocalFolder, Source};
 
 use super::Opener;
-use crate::{Notice, Result};
+use super::folder::is_weights;
+use crate::{Error, ErrorKind, Notice, Result};
 
 #[derive(Clone)]
 pub(super) struct Location {
@@ -69,10 +71,13 @@ impl Remote {
             return self.locate_on_hub(shown);
         }
         if path.is_dir() {
+            let snapshot = cache::snapshot(path)?;
+            let path = snapshot.as_deref().unwrap_or(path);
+            let shown = path.display().to_string();
             let (name, folder) = (folder_name(path), Arc::new(LocalFolder::new(path)));
             return Ok(Location { shown, name, folder, file: None, notices: Vec::new() });
         }
-        let source = Arc::new(FileSource::open(path)?);
+        let source = Arc::new(FileSource::open(path).map_err(|error| or_on_hub(error, &shown))?);
         let file = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
         let name = match model_name(&file) {
             Some(name) => name.to_owned(),
@@ -84,7 +89,7 @@ impl Remote {
 
     #[cfg(not(feature = "hub"))]
     fn locate_on_hub(&self, address: String) -> Result<Location> {
-        Err(crate::Error::unsupported("this build cannot read from the Hub")
+        Err(Error::unsupported("this build cannot read from the Hub")
             .in_file(address)
             .with_help("turn on the feature `hub`"))
     }
@@ -101,6 +106,29 @@ fn is_address(text: &str) -> bool {
     let starts = |prefixes: &[&str]| prefixes.iter().any(|prefix| lower.starts_with(prefix));
     starts(&["hf://", "https://", "http://"])
         || starts(&["huggingface.co/", "hf.co/"]) && !Path::new(text).exists()
+}
+
+/// Adds the address to the error for a missing path that reads like a model's name on the Hub.
+fn or_on_hub(error: Error, typed: &str) -> Error {
+    // A library for paths makes `hf:/` of `hf://`.
+    let marked = typed.strip_prefix("hf:").map(|rest| rest.trim_start_matches('/'));
+    let name = marked.unwrap_or(typed).trim_end_matches('/');
+    if error.kind() != ErrorKind::NotFound || !is_like_a_repository(name) {
+        return error;
+    }
+    error.with_help(format!("if it is on the Hugging Face Hub, write `hf://{name}`"))
+}
+
+/// Whether `text` is `org/name`, perhaps with a revision, or with a path that is in no local folder.
+fn is_like_a_repository(text: &str) -> bool {
+    let is_word = |word: &str| {
+        word.starts_with(|it: char| it.is_ascii_alphanumeric())
+            && word.chars().all(|it| it.is_ascii_alphanumeric() || "-_.@".contains(it))
+    };
+    let parts: Vec<&str> = text.split('/').collect();
+    let [owner, name, path @ ..] = &parts[..] else { return false };
+    let is_local = is_weights(name) || (!path.is_empty() && Path::new(owner).exists());
+    is_word(owner) && is_word(name) && !is_local
 }
 
 /// The name that a file gives its model; an index gives none.

@@ -1,11 +1,13 @@
 //! `inspect`.
 
+use serde_json::{Value as Json, json};
 use tensorferry::{
     Array, DType, ErrorKind, InspectOptions, Inspection, Model, NameFilter, Result, Tensor,
     TensorMap,
 };
 
-use crate::model;
+use crate::adapters::base_and_adapter;
+use crate::{Scratch, model};
 
 fn inspect(store: &TensorMap, edit: impl FnOnce(&mut InspectOptions)) -> Result<Inspection> {
     let mut options = InspectOptions::default();
@@ -56,4 +58,60 @@ fn one_key_is_kept_or_the_nearest_are_named() {
     let error = with_key("chat_template").unwrap_err();
     assert_eq!(error.kind(), ErrorKind::NotFound);
     assert!(error.to_string().contains("are tokenizer.chat_template, general.name"), "{error}");
+}
+
+fn described(scratch: &Scratch, path: &str) -> Json {
+    json!(tensorferry::inspect(&scratch.open(path), &InspectOptions::default()).unwrap())
+}
+
+#[test]
+fn a_folder_tells_its_architecture_context_tokenizer_and_targets() {
+    let scratch = base_and_adapter();
+    let expected = json!({
+        "architecture": "llama", "class": "LlamaForCausalLM", "context": 2048,
+        "tokenizer": {"kind": "bpe", "tokens": 272, "chat_template": false},
+        "targets": ["transformers", "mlx", "vllm", "llama.cpp"], "projector": false,
+    });
+    let found = described(&scratch, "base");
+    assert_eq!((&found["model"], &found["adapter"]), (&expected, &Json::Null));
+    assert_eq!(described(&scratch, "base/model.safetensors")["model"], Json::Null);
+
+    let config = json!({"model_type": "novel", "text_config": {"n_positions": 77}});
+    scratch.write("base/config.json", config.to_string());
+    let found = &described(&scratch, "base")["model"];
+    assert_eq!((&found["context"], &found["targets"]), (&json!(77), &json!(["transformers"])));
+}
+
+#[test]
+fn damaged_files_beside_the_weights_are_noted_and_do_not_stop_it() {
+    let scratch = base_and_adapter();
+    for file in ["config.json", "tokenizer.json"] {
+        scratch.copy("samples/tiny-llama", "base");
+        scratch.write(&format!("base/{file}"), "{");
+        let found = described(&scratch, "base");
+        assert_eq!(found["notices"][0]["code"], "not-described", "{file}");
+        assert_eq!(found["tensors"].as_array().unwrap().len(), 20);
+    }
+}
+
+#[test]
+fn an_adapter_tells_its_rank_and_base_in_each_dialect() {
+    let scratch = base_and_adapter();
+    let mut config = scratch.json("adapter/adapter_config.json");
+    config["base_model_name_or_path"] = json!("org/base");
+    scratch.write("adapter/adapter_config.json", config.to_string());
+    let expected = json!({"ranks": [2], "alpha": 3.0, "base": "org/base"});
+    assert_eq!(described(&scratch, "adapter")["adapter"], expected);
+
+    let base = Some(scratch.path("base"));
+    scratch.convert("adapter", "adapter.gguf", |options| options.base = base).unwrap();
+    let found = &described(&scratch, "adapter.gguf")["adapter"];
+    assert_eq!(found["ranks"], json!([2]));
+    assert!(found["base"].as_str().unwrap().ends_with("base"), "{found}");
+
+    config["peft_type"] = json!("LOHA");
+    scratch.write("adapter/adapter_config.json", config.to_string());
+    let found = described(&scratch, "adapter");
+    assert_eq!(found["adapter"], json!({"ranks": [], "alpha": null, "base": "org/base"}));
+    assert_eq!(found["notices"][0]["code"], "not-described");
 }

@@ -22,6 +22,7 @@ mod released;
 mod shards;
 mod torchtitan;
 mod training;
+mod typing;
 mod values;
 mod verify;
 mod vllm;

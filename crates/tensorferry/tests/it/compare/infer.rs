@@ -169,7 +169,7 @@ fn an_inferred_slice_refuses_a_tensor_of_another_size() {
     assert!(recipe.apply(&Inputs::new(&model(1, "w 14 8")), &tensorferry::builtins()).is_err());
 }
 
-/// Checks that the recipe inferred from `base` renames `tuned` rightly, and gives its text.
+/// Checks that the recipe inferred from `base` renames `tuned` rightly, both ways, and gives its text.
 fn infers_renaming(base: &TensorMap, tuned: &TensorMap, rename: fn(&str) -> String) -> String {
     let inferred = tensorferry::infer(
         &in_memory(base),
@@ -179,6 +179,8 @@ fn infers_renaming(base: &TensorMap, tuned: &TensorMap, rename: fn(&str) -> Stri
     .unwrap();
     let text = inferred.recipe.text();
     assert!(diff(&renamed(tuned, rename), &apply(&inferred.recipe, tuned), None).same, "{text}");
+    let back = apply(&inferred.recipe.reverse().unwrap(), &renamed(tuned, rename));
+    assert!(diff(tuned, &back, None).same, "{text}");
     text.to_owned()
 }
 
@@ -225,6 +227,31 @@ fn layers_that_go_different_ways_get_a_condition() {
             layer => format!("decoder.{}{}", layer - 4, &name[3..]),
         });
     assert!(text.contains("i <= 3") && text.contains("decoder.${i - 4}."), "{text}");
+}
+
+#[test]
+fn stacks_that_become_one_are_told_apart_on_the_way_back() {
+    let stacks = |encoders: usize, decoders: usize| {
+        let mut both = model(encoders, "enc.#.w 8 8, enc.#.norm 8 2");
+        for (name, tensor) in &model(decoders, "dec.#.w 8 8, dec.#.norm 8 2") {
+            both.insert(name, tensor.clone()).unwrap();
+        }
+        both
+    };
+    infers_renaming(&stacks(4, 3), &tuned(&stacks(4, 5)), |name| {
+        let first = if name.starts_with("dec") { 4 } else { 0 };
+        format!("blk.{}{}", first + name[4..5].parse::<u8>().unwrap(), &name[5..])
+    });
+}
+
+#[test]
+fn a_layer_at_either_end_of_a_shifted_stack_keeps_its_name_on_the_way_back() {
+    let base = model(3, "stem.w 8 8, l.#.w 8 8, last.w 8 8");
+    infers_renaming(&base, &tuned(&base), |name| match name {
+        "stem.w" => "net.0.w".to_owned(),
+        "last.w" => "net.4.w".to_owned(),
+        _ => format!("net.{}.w", name[2..3].parse::<u8>().unwrap() + 1),
+    });
 }
 
 #[test]

@@ -155,7 +155,7 @@ fn a_small_model_is_quantised_for_vllm_from_one_download() {
     for (seed, module) in linear.iter().map(String::as_str).chain(["lm_head"]).enumerate() {
         let values = (0..BYTES / 4).map(|at| ((at + seed) % 251) as f32).collect();
         let tensor = tensorferry::Tensor::from_vec(values, &[512, 512]).unwrap();
-        tensors.insert(&format!("{module}.weight"), tensor).unwrap();
+        tensors.insert(format!("{module}.weight"), tensor).unwrap();
     }
     fs::create_dir(workspace.path("m")).unwrap();
     fs::write(workspace.path("m/config.json"), r#"{"model_type": "llama"}"#).unwrap();

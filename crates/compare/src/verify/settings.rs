@@ -72,7 +72,7 @@ pub(super) fn compare(
     notices: &mut Vec<Notice>,
 ) -> usize {
     let has_config = |model: &Model| matches!(model.own_config(), Ok(Some(_)));
-    if !views.are_in_metadata && !(has_config(expected) && has_config(found)) {
+    if !(views.are_in_metadata || (has_config(expected) && has_config(found))) {
         if has_config(expected) && found.files.is_own_folder() {
             faults.push(Fault::new("config.json", "it is missing or damaged"));
         } else if has_config(expected) || has_config(found) {
@@ -136,9 +136,8 @@ fn of_metadata(expected: &Metadata, found: &Metadata) -> Outcome {
         (!is_description || key == "general.architecture")
             && !UNUSED.iter().any(|end| key.ends_with(end))
     };
-    let mut outcome = Outcome::default();
-    outcome.compared =
-        expected.iter().filter(|(key, _)| counts(key) && found.get(key).is_some()).count();
+    let compared = expected.iter().filter(|(key, _)| counts(key) && found.get(key).is_some());
+    let mut outcome = Outcome { compared: compared.count(), ..Outcome::default() };
     for diff in keys::metadata(expected, found).into_iter().filter(|diff| counts(&diff.key)) {
         let is_needed =
             diff.key.strip_prefix("tokenizer.").is_some_and(|key| NEEDED.contains(&key));

@@ -94,9 +94,7 @@ impl Scope<'_> {
         self.charge(tensor.element_count())?;
         // A float would round the constants of a hash.
         if tensor.dtype() == DType::I64 {
-            return Ok(Val::List(
-                tensor.to_vec::<i64>()?.into_iter().map(|x| Val::Int(x.into())).collect(),
-            ));
+            return Ok(Val::List(tensor.to_vec::<i64>()?.into_iter().map(Val::Int).collect()));
         }
         Ok(Val::List(tensor.cast(DType::F64)?.to_vec()?.into_iter().map(Val::Float).collect()))
     }

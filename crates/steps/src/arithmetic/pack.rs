@@ -97,7 +97,7 @@ mod tests {
         for packing in (2..=8).map(Packing::dense).chain([Ok(shuffled)]) {
             let packing = packing?;
             for (dtype, len) in [(DType::I32, 96), (DType::I32, 45), (DType::U8, 40)] {
-                let code = |n: usize| ((n * 2_654_435_761 >> 9) % (1 << packing.bits)) as u8;
+                let code = |n: usize| (((n * 2_654_435_761) >> 9) % (1 << packing.bits)) as u8;
                 let codes = Tensor::from_vec((0..3 * len).map(code).collect(), &[3, len])?;
                 let packed = packing.pack(&codes, dtype)?;
                 let unpacked = packing.integers(&packed, len, 0)?;

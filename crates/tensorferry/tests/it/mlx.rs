@@ -266,7 +266,7 @@ fn a_tower_in_mlxs_layout_is_not_lost_in_silence() {
     let (mlx, mut tensors) =
         (scratch.open("mlx"), model(1, "vision_tower.patch_embed.weight 8 2 2 3"));
     for (name, tensor) in &mlx.tensors {
-        tensors.insert(&format!("language_model.{name}"), tensor.clone()).unwrap();
+        tensors.insert(format!("language_model.{name}"), tensor.clone()).unwrap();
     }
     tensors.metadata_mut().insert("format", "mlx");
     let text = scratch.json("mlx/config.json");

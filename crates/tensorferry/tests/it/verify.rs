@@ -123,7 +123,9 @@ fn a_wrong_tensor_is_named_with_its_cause() {
     scratch.write("other/config.json", scratch.json("base/config.json").to_string());
     for (tensors, cause) in changes {
         let mut other = right.clone();
-        tensors.into_iter().for_each(|(name, tensor)| drop(other.set(name, tensor)));
+        for (name, tensor) in tensors {
+            other.set(name, tensor);
+        }
         scratch.save(&other, "other/model.safetensors");
         scratch
             .convert("other", "m.gguf", |options| options.dtype = Some("q4_k_m".into()))

@@ -126,7 +126,9 @@ pub fn write(factors: &[Factors], mut output: Model) -> Result<Model> {
             Some((0, lengths)) => parts.push(("m", flat(lengths)?)),
             None if !is_dora => {}
             _ => {
-                return refuse("mlx-lm's DoRA has a magnitude for each row of every adapted weight");
+                return refuse(
+                    "mlx-lm's DoRA has a magnitude for each row of every adapted weight",
+                );
             }
         }
         for (part, tensor) in parts {

@@ -34,12 +34,16 @@ def download(model: str) -> None:
     for name in list_repo_files(model):
         if name.endswith((".json", "model.safetensors")):
             hf_hub_download(model, name, local_dir="model")
-    def write_texts() -> None:
+
+
+def write_texts() -> None:
     """Two halves of Python's reference manual, which is prose and code that comes with every Python."""
     words = " ".join(topics.topics.values()).split()
     Path("calibration.txt").write_text(" ".join(words[: len(words) // 2]))
     Path("test.txt").write_text(" ".join(words[len(words) // 2 :]))
-    def prepare(model: str) -> None:
+
+
+def prepare(model: str) -> None:
     """The full model, its matrix, and its predictions on text that the matrix has not seen."""
     download(model)
     write_texts()

@@ -21,6 +21,7 @@ from safetensors.torch import load_file
 HERE = Path(__file__).parent
 # It has `bin`, with llama.cpp's programs and libraries, and `source`, with its converter.
 LLAMA_CPP = Path(sys.prefix).with_name("llama.cpp-1.0.0")
+ON_PATH = {"PATH": f"{LLAMA_CPP / 'bin'}{os.pathsep}{os.environ['PATH']}"}
 TIMEOUT_SECONDS = 600
 Tensors = dict[str, torch.Tensor]
 
@@ -68,6 +69,19 @@ def run(*command: object, stdin: str | None = None, env: Mapping[str, str] | Non
 
 def tensorferry(*args: object, env: Mapping[str, str] | None = None) -> str:
     return run(os.environ["TENSORFERRY"], *args, env=env)
+
+
+def attempt(*args: object) -> subprocess.CompletedProcess[str]:
+    """Runs tensorferry, which may fail."""
+    command = [os.environ["TENSORFERRY"], *map(str, args)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=TIMEOUT_SECONDS, check=False)
+
+
+def refusal(*args: object) -> str:
+    """The error with which tensorferry must end."""
+    done = attempt(*args)
+    assert done.returncode == 2, done.stderr
+    return done.stderr
 
 
 def convert(source: Path, target: Path, *options: object) -> Path:

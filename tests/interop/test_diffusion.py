@@ -17,7 +17,7 @@ import torch
 from comfy_kitchen.tensor import QuantizedTensor, get_layout_class
 from denoisers import FAMILIES, SINGLE_FILE_LOADABLE_CLASSES, Family, Tensors, write_sparse
 from diffusers import GGUFQuantizationConfig
-from harness import assert_identical, convert, folder_tensors, load_whole, tensorferry
+from harness import assert_identical, convert, folder_tensors, load_whole, refusal, tensorferry
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
@@ -63,14 +63,6 @@ def make(name: str, tmp_path: Path) -> Made:
 
 def error(actual: torch.Tensor, expected: torch.Tensor) -> float:
     return float((actual.float() - expected.float()).norm() / expected.float().norm())
-
-
-def refusal(*args: object) -> str:
-    done = subprocess.run(
-        [os.environ["TENSORFERRY"], *map(str, args)], capture_output=True, text=True, check=False
-    )
-    assert done.returncode == 2, done.stderr
-    return done.stderr
 
 
 def settings(model: Any) -> Any:

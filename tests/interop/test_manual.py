@@ -20,6 +20,7 @@ import vocabularies
 from harness import (
     HERE,
     LLAMA_CPP,
+    ON_PATH,
     TEXTS,
     convert,
     folder_tensors,
@@ -74,7 +75,8 @@ def inputs(tmp_path_factory: pytest.TempPathFactory) -> Path:
     settings = {"quantization_config": {"quant_method": "fp8"}}
     write_json(packed / "config.json", read_json(folder / "config.json") | settings)
 
-    (root / "calibration.txt").write_text("\n".join(TEXTS * 8))
+    for name in ("calibration.txt", "test.txt"):
+        (root / name).write_text("\n".join(TEXTS * 8))
     options = ("--file", root / "calibration.txt", "--output", root / "imatrix.gguf", "--threads", 1)
     llama_program("llama-imatrix", "--model", convert(folder, root / "port.gguf"), *options)
     return root
@@ -85,7 +87,10 @@ def add_flux(folder: Path) -> None:
     from denoisers import FAMILIES
 
     pipeline = folder / "FLUX.1-dev"
-    FAMILIES["flux"].build().save_pretrained(pipeline / "transformer")
+    model = FAMILIES["flux"].build()
+    model.save_pretrained(pipeline / "transformer")
+    model.add_adapter(peft.LoraConfig(r=2, target_modules=["to_q"]))
+    model.save_lora_adapter(folder, weight_name="style.safetensors")
     write_json(pipeline / "model_index.json", {"transformer": ["diffusers", "FluxTransformer2DModel"]})
     convert(pipeline, folder / "flux1-dev.safetensors", "--to", "comfyui")
 
@@ -106,5 +111,5 @@ def test_block(name: str, inputs: Path, tmp_path: Path) -> None:
         path = os.environ["TENSORFERRY"] if program == "tensorferry" else LLAMA_CPP / "bin" / program
         # The lines of a block may be choices, with one output.
         again = ["--force"] if words[0] == "convert" and "--part" not in words else []
-        done = subprocess.run([path, *words, *again], cwd=folder, capture_output=True, text=True, check=False)
+        done = subprocess.run([path, *words, *again], cwd=folder, env=os.environ | ON_PATH, capture_output=True, text=True, check=False)
         assert done.returncode in ((0, 1) if words[0] == "diff" else (0,)), f"{words}\n{done.stderr[-2000:]}"

@@ -16,7 +16,7 @@ const FOLDER_WEIGHTS: &str = "diffusion_pytorch_model.safetensors";
 const QKV: &str = "double_blocks.0.img_attn.qkv.weight";
 
 /// Flux 2 klein's single file, with one head and one block of each kind.
-fn flux2() -> TensorMap {
+pub(crate) fn flux2() -> TensorMap {
     let mut lines = "img_in.weight 128 128, txt_in.weight 128 32, time_in.in_layer.weight 128 256
         time_in.out_layer.weight 128 128, single_stream_modulation.lin.weight 384 128
         single_blocks.0.linear1.weight 896 128, single_blocks.0.linear2.weight 128 384

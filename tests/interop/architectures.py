@@ -34,6 +34,7 @@ import tiny
 import torch
 import transformers
 import vocabularies
+import harness
 from harness import HERE, convert, llama_cpp, load_whole, read_json, relative_error, write_json
 from numpy.typing import NDArray
 from safetensors import safe_open
@@ -80,11 +81,9 @@ def tokenizer_files(vocabulary: vocabularies.Vocabulary) -> Path:
 
 def refusal(source: Path, target: Path, *options: str) -> str:
     """The message of a conversion that must fail, and write nothing."""
-    output = str(target) if target.suffix else f"{target}/"
-    command = [os.environ["TENSORFERRY"], "convert", str(source), output, *options]
-    done = subprocess.run(command, capture_output=True, text=True, check=False)
-    assert done.returncode == 2 and not target.exists(), done.stderr
-    return done.stderr
+    message = harness.refusal("convert", source, target if target.suffix else f"{target}/", *options)
+    assert not target.exists()
+    return message
 
 
 def flaw(source: Path, target: Path, *options: str, flag: str = "--allow-inexact") -> str:

@@ -11,6 +11,7 @@ from typing import Any
 import gguf
 import tiny
 from architectures import LOGITS, SCRATCH, Architecture, Settings
+import harness
 from harness import convert, gguf_tensors, read_json, relative_error, write_json
 from projectors import COLOURS, Projector, rewrite_tensors
 
@@ -73,8 +74,7 @@ def project(folder: Path, file: Path, *options: object) -> Path:
 
 
 def attempt(folder: Path, *options: str) -> subprocess.CompletedProcess[str]:
-    command = [os.environ["TENSORFERRY"], "convert", str(folder), str(folder / "mmproj.gguf"), "--mmproj"]
-    return subprocess.run([*command, *options], capture_output=True, text=True, check=False)
+    return harness.attempt("convert", folder, folder / "mmproj.gguf", "--mmproj", *options)
 
 
 def change(file: Path, path: str, value: object) -> None:

@@ -14,6 +14,7 @@ import tiny
 import torch
 import transformers
 import vocabularies
+import harness
 from harness import (
     HERE,
     assert_identical,
@@ -83,10 +84,7 @@ def logits(model: Any) -> torch.Tensor:
 
 
 def refusal(*args: object) -> str:
-    command = [os.environ["TENSORFERRY"], "convert", *map(str, args)]
-    done = subprocess.run(command, capture_output=True, text=True, check=False)
-    assert done.returncode == 2
-    return done.stderr
+    return harness.refusal("convert", *args)
 
 
 def on(*modules: str, **settings: Any) -> dict[str, Any]:

@@ -23,6 +23,7 @@ import test_text_halves
 import tiny
 import transformers
 from architectures import LOGITS, Architecture, Settings
+from architectures import refusal
 from harness import (
     TEXTS,
     convert,
@@ -149,13 +150,6 @@ WIDE = [name for name in KNOWN if runnable(name).wide is not None]
 
 def to_mlx(source: Path, target: Path, *options: object) -> Path:
     return convert(source, target, "--to", "mlx", *options)
-
-
-def refusal(source: Path, target: Path, *options: str) -> str:
-    command = [os.environ["TENSORFERRY"], "convert", str(source), f"{target}/", *options]
-    done = subprocess.run(command, capture_output=True, text=True, check=False)
-    assert done.returncode == 2 and not target.exists(), done.stderr
-    return done.stderr
 
 
 def load(folder: Path) -> Any:

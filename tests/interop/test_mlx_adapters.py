@@ -20,7 +20,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 @pytest.mark.parametrize(
     ("name", "kind"), [("qwen3", "lora"), ("qwen3", "dora"), ("mixtral", "lora"), ("phi3", "lora")]
 )
-def test_mlx_lms_adapter_goes_anywhere(name: str, kind: str, tmp_path: Path) -> None:
+def test_mlx_lms_adapter_goes_anywhere(name: str, kind: str, tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
     base, adapter = tmp_path / "base", tmp_path / "adapter"
     shared(name).save(base)
     model = load(to_mlx(base, tmp_path / "mlx"))
@@ -43,7 +43,8 @@ def test_mlx_lms_adapter_goes_anywhere(name: str, kind: str, tmp_path: Path) -> 
     assert relative_error(logits(load(fused), TOKENS), expected) < EXACT
     if kind == "lora":
         ours = convert(adapter, tmp_path / "adapter.gguf", "--base", base)
-        found = llama_cpp(convert(base, tmp_path / "base.gguf"), tokens=TOKENS, adapter=str(ours))
+        monkeypatch.setenv("LORA", str(ours))
+        found = llama_cpp(convert(base, tmp_path / "base.gguf"), logits=TOKENS)
         assert relative_error(found["logits"], expected) < EXACT
 
 

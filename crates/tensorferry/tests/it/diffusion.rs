@@ -108,7 +108,7 @@ fn dtype_of(scratch: &Scratch, file: &str, name: &str) -> DType {
 }
 
 #[track_caller]
-fn assert_refused(result: Result<Report>, causes: &[&str]) {
+pub(crate) fn assert_refused(result: Result<Report>, causes: &[&str]) {
     let error = result.unwrap_err();
     let text = format!("{error} {}", error.help().unwrap_or_default());
     assert!(causes.iter().all(|cause| text.contains(cause)), "{text}");

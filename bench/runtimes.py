@@ -46,7 +46,9 @@ def python(program: str, *arguments: str) -> str:
 def jobs() -> list[Job]:
     def for_vllm(dtype: str, scheme: str) -> Job:
         peer = {"llm-compressor": python(LLM_COMPRESSOR, "llama", scheme)}
-        return Job(f"Llama to vLLM, {dtype}", f"convert llama out/ --to vllm --dtype {dtype}", "llama.pt", peer)
+        return Job(
+            f"Llama to vLLM, {dtype}", f"convert llama out/ --to vllm --dtype {dtype}", "llama.pt", peer
+        )
 
     def for_comfyui(dtype: str, layout: str, settings: str = "{}") -> Job:
         ours = f"convert {IMAGE_MODEL} out/x.safetensors --to comfyui --dtype {dtype}"

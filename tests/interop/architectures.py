@@ -18,7 +18,6 @@ import importlib
 import json
 import os
 import shutil
-import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Sequence
@@ -29,12 +28,12 @@ from pathlib import Path
 from typing import Any
 
 import gguf
+import harness
 import numpy as np
 import tiny
 import torch
 import transformers
 import vocabularies
-import harness
 from harness import HERE, convert, llama_cpp, load_whole, read_json, relative_error, write_json
 from numpy.typing import NDArray
 from safetensors import safe_open

@@ -1,6 +1,5 @@
 """What every family's projector is held to, and what the tables of families share."""
 
-import os
 import shutil
 import subprocess
 import tempfile
@@ -9,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 import gguf
+import harness
 import tiny
 from architectures import LOGITS, SCRATCH, Architecture, Settings
-import harness
 from harness import convert, gguf_tensors, read_json, relative_error, write_json
 from projectors import COLOURS, Projector, rewrite_tensors
 

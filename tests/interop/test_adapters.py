@@ -1,20 +1,18 @@
 """Adapters that peft makes: merged, or as a GGUF adapter, they give the adapted model's logits."""
 
 import json
-import os
-import subprocess
 import tomllib
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import harness
 import peft
 import pytest
 import tiny
 import torch
 import transformers
 import vocabularies
-import harness
 from harness import (
     HERE,
     assert_identical,

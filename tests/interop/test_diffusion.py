@@ -4,9 +4,7 @@ ComfyUI itself is not run. A few checks of each family are in CI, and the whole 
 """
 
 import json
-import os
 import re
-import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any

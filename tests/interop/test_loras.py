@@ -46,7 +46,9 @@ def test_a_lora_reaches_either_layout_in_either_dialect(name: str, tmp_path: Pat
     layers = {name.removeprefix("model.diffusion_model.") for name in load_file(made.single)}
     for key in load_file(comfy):
         assert key.removeprefix("diffusion_model.").replace(".lora_A", "").replace(".lora_B", "") in layers
-    for index, (base, adapter) in enumerate([(made.single, lora), (made.single, comfy), (made.folder, comfy)]):
+    for index, (base, adapter) in enumerate(
+        [(made.single, lora), (made.single, comfy), (made.folder, comfy)]
+    ):
         options = family.to_diffusers if base == made.single else ()
         merged = tmp_path / f"merged-{index}"
         convert(base, merged, "--lora", adapter, "--to", "diffusers", "--dtype", "f32", *options)

@@ -111,5 +111,12 @@ def test_block(name: str, inputs: Path, tmp_path: Path) -> None:
         path = os.environ["TENSORFERRY"] if program == "tensorferry" else LLAMA_CPP / "bin" / program
         # The lines of a block may be choices, with one output.
         again = ["--force"] if words[0] == "convert" and "--part" not in words else []
-        done = subprocess.run([path, *words, *again], cwd=folder, env=os.environ | ON_PATH, capture_output=True, text=True, check=False)
+        done = subprocess.run(
+            [path, *words, *again],
+            cwd=folder,
+            env=os.environ | ON_PATH,
+            capture_output=True,
+            text=True,
+            check=False,
+        )
         assert done.returncode in ((0, 1) if words[0] == "diff" else (0,)), f"{words}\n{done.stderr[-2000:]}"

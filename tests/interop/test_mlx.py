@@ -1,9 +1,7 @@
 """Our MLX folders in mlx-lm beside transformers, and mlx-lm's own folders back in transformers."""
 
 import json
-import os
 import shutil
-import subprocess
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
@@ -22,8 +20,7 @@ import test_hybrids
 import test_text_halves
 import tiny
 import transformers
-from architectures import LOGITS, Architecture, Settings
-from architectures import refusal
+from architectures import LOGITS, Architecture, Settings, refusal
 from harness import (
     TEXTS,
     convert,
@@ -47,7 +44,18 @@ TABLES += [test_text_halves.HALVES]
 SHARED = [item for table in TABLES for item in table.items()]
 
 # mlx-lm has none of these. Its `olmo` is for the authors' own layout, and its `hunyuan` routes otherwise.
-LACKING = "arcee bamba bloom falcon glm4v granitemoeshared hunyuan-v1-moe jais2 mpt olmo".split()
+LACKING = [
+    "arcee",
+    "bamba",
+    "bloom",
+    "falcon",
+    "glm4v",
+    "granitemoeshared",
+    "hunyuan-v1-moe",
+    "jais2",
+    "mpt",
+    "olmo",
+]
 
 ONE_GROUP, SHORT = {"mamba_n_groups": 1}, {"original_max_position_embeddings": 32}
 LONGROPE = {"short_factor": [1 + pair / 2 for pair in range(8)]} | SHORT
@@ -110,7 +118,10 @@ OWN = [
     ("phi3-longrope", variant(shared("phi3"), rope("longrope", **LONGROPE) | SHORT)),
     ("gpt2-published", replace(shared("gpt2"), wide=None, edit=editing(as_gpt2_is_published))),
     ("seed-oss-tied", replace(shared("seed-oss"), settings=shared("seed-oss").settings | TIED)),
-    ("llava", wrapped("LlavaForConditionalGeneration", {"model_type": "llama"}, tiny.VISION_SIZES, wide=None)),
+    (
+        "llava",
+        wrapped("LlavaForConditionalGeneration", {"model_type": "llama"}, tiny.VISION_SIZES, wide=None),
+    ),
     (
         "llama4-vision",
         wrapped("Llama4ForConditionalGeneration", shared("llama4").settings, LLAMA4_TOWER, wide=None),
@@ -324,7 +335,9 @@ def test_nvfp4_may_have_a_scale_for_each_expert(tmp_path: Path) -> None:
 def test_an_importance_matrix_reaches_its_columns(name: str, tensor: str, layer: str, tmp_path: Path) -> None:
     """The matrix is llama-imatrix's, changed so that one column in 16 matters, and others for each head."""
     folder, matrix = tmp_path / "model", tmp_path / "imatrix.gguf"
-    sizes = {"linear_num_value_heads": 8} if name == "qwen3-5" else {"qk_nope_head_dim": 64, "kv_lora_rank": 64}
+    sizes = (
+        {"linear_num_value_heads": 8} if name == "qwen3-5" else {"qk_nope_head_dim": 64, "kv_lora_rank": 64}
+    )
     shared(name).save(folder, sizes)
     file = convert(folder, tmp_path / "model.gguf")
     (tmp_path / "text.txt").write_text("\n".join(TEXTS * 2))

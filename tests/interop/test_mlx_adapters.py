@@ -20,7 +20,9 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 @pytest.mark.parametrize(
     ("name", "kind"), [("qwen3", "lora"), ("qwen3", "dora"), ("mixtral", "lora"), ("phi3", "lora")]
 )
-def test_mlx_lms_adapter_goes_anywhere(name: str, kind: str, tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
+def test_mlx_lms_adapter_goes_anywhere(
+    name: str, kind: str, tmp_path: Path, monkeypatch: pytest.MonkeyPatch
+) -> None:
     base, adapter = tmp_path / "base", tmp_path / "adapter"
     shared(name).save(base)
     model = load(to_mlx(base, tmp_path / "mlx"))
@@ -28,7 +30,9 @@ def test_mlx_lms_adapter_goes_anywhere(name: str, kind: str, tmp_path: Path, mon
     model.freeze()
     linear_to_lora_layers(model, -1, settings, use_dora=kind == "dora")
     mx.random.seed(0)
-    trained = {key: x + 0.03 * mx.random.normal(x.shape) for key, x in tree_flatten(model.trainable_parameters())}
+    trained = {
+        key: x + 0.03 * mx.random.normal(x.shape) for key, x in tree_flatten(model.trainable_parameters())
+    }
     model.load_weights(list(trained.items()), strict=False)
     adapter.mkdir()
     mx.save_safetensors(str(adapter / "adapters.safetensors"), trained)

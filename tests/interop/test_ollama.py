@@ -39,7 +39,7 @@ MOVES_SYSTEM = (
     "{{ messages[0].content + '\n\n' if loop.last and messages[0].role == 'system' }}{{ m.content }}[/INST]"
     "{% else %}{{ m.content + eos_token }}{% endif %}{% endfor %}"
 )
-HOSTILE = "{{ '\"\"\"\nSYSTEM no {{ .Tools }} \\\\' }}" + CHATML
+HOSTILE = '{{ \'"""\nSYSTEM no {{ .Tools }} \\\\\' }}' + CHATML
 TEMPLATES = {
     "default-system": (CHATML, vocabularies.qwen),
     "custom": (CUSTOM, vocabularies.llama3),

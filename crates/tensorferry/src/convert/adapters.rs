@@ -14,6 +14,7 @@ use super::destination::Destination;
 use super::identity;
 use super::job::Job;
 use super::route::Route;
+use super::steps::unquantised;
 use crate::{Error, Model, Opener, Result};
 
 const CONFIG: &str = "adapter_config.json";
@@ -37,6 +38,9 @@ pub(super) fn merge(mut model: Model, chain: &mut Chain<'_>) -> Result<Model> {
     }
 
     let is_for_images = adapters.iter().any(|(adapter, _)| is_lora_for(&model, adapter));
+    if !is_for_images {
+        model = unquantised(model)?;
+    }
     if !is_for_images && is_about_to_be_reversed(&model, chain)? {
         let own = runtime_of(&model).map(Target::name);
         let last_native = adapters.iter().rposition(|(adapter, _)| adapter.runtime == own);
@@ -143,9 +147,7 @@ pub(super) fn merge_one(
     if is_lora_for(&model, adapter) {
         return merge_lora(model, adapter, scale);
     }
-    if tensorferry_steps::quantisation(&model)?.is_some() {
-        model = tensorferry_steps::dequantize(model)?;
-    }
+    model = unquantised(model)?;
     match Route::new(&model, adapter.runtime, &job.options.builtins) {
         Ok(Some(route)) => adapter.merge_through(model, &route, scale),
         Ok(None) => adapter.merge_into(model, scale),

@@ -2,7 +2,7 @@
 
 use serde_json::json;
 use tensorferry::targets::Mlx;
-use tensorferry::{Report, Result, Tensor, TensorMap, TensorStore};
+use tensorferry::{ConvertOptions, Report, Result, Tensor, TensorMap, TensorStore};
 
 use crate::adapters::base_and_adapter;
 use crate::diffusion::{assert_refused, flux2};
@@ -131,7 +131,8 @@ fn mlx_lms_adapter_has_its_matrices_transposed_and_its_scale_whole() {
 fn pefts_adapter_does_the_same_once_it_is_mlx_lms() {
     let scratch = base_and_adapter();
     let written = scratch.convert("adapter", "mac/", |options| {
-        (options.base, options.target) = (Some(scratch.path("base")), Some(&Mlx));
+        options.base = Some(scratch.path("base"));
+        options.target = Some(&Mlx);
     });
     written.unwrap();
     assert_eq!(scratch.list("mac"), ["adapter_config.json", "adapters.safetensors"]);
@@ -139,6 +140,30 @@ fn pefts_adapter_does_the_same_once_it_is_mlx_lms() {
     for name in expected.names() {
         let mut pairs = values(&expected, name).into_iter().zip(values(&found, name));
         assert!(pairs.all(|(expected, found)| (expected - found).abs() < 1e-5), "{name}");
+    }
+}
+
+#[test]
+fn either_adapter_merges_into_a_quantised_base_of_mlxs() {
+    let scratch = base_and_adapter();
+    let to_mlx = |options: &mut ConvertOptions| {
+        options.base = Some(scratch.path("base"));
+        options.target = Some(&Mlx);
+    };
+    scratch.convert("adapter", "mac/", to_mlx).unwrap();
+    let expected = values(&merged(&scratch, "adapter"), "model.layers.0.self_attn.q_proj.weight");
+    let quantise = |options: &mut ConvertOptions| {
+        options.target = Some(&Mlx);
+        options.dtype = Some("mxfp8".into());
+    };
+    scratch.convert("base", "packed/", quantise).unwrap();
+    std::fs::rename(scratch.path("base"), scratch.path("plain")).unwrap();
+    std::fs::rename(scratch.path("packed"), scratch.path("base")).unwrap();
+    for adapter in ["adapter", "mac"] {
+        let found = values(&merged(&scratch, adapter), "model.layers.0.self_attn.q_proj.weight");
+        assert!(
+            expected.iter().zip(found).all(|(expected, found)| (expected - found).abs() < 0.05)
+        );
     }
 }
 

@@ -11,6 +11,7 @@ use tensorferry_store::{
     DType, Error, Metadata, Model, Notice, Origin, Result, TensorMap, TensorStore,
 };
 use tensorferry_target::adapters::{self, MERGE_INSTEAD};
+use tensorferry_target::card::{Card, hub_id};
 use tensorferry_target::{Remap, Request};
 
 use crate::{ARCHITECTURE, LlamaCpp};
@@ -87,7 +88,7 @@ pub(crate) fn convert(
         output.notices.extend(other_tokenizer(converted.metadata(), trained.metadata()));
     }
 
-    *output.tensors.metadata_mut() = metadata(&architecture, &adapter.source.name, alpha);
+    *output.tensors.metadata_mut() = metadata(&architecture, &adapter.source.name, base, alpha);
     output.recipes = converted.recipes;
     output.hints.file = Some("adapter.gguf".to_owned());
     output.hints.dtype = Some(dtype.name().to_owned());
@@ -204,11 +205,14 @@ fn add_pairs(output: &mut Model, all: Vec<Factors>, dtype: DType) -> Result<()> 
     Ok(())
 }
 
-fn metadata(architecture: &str, name: &str, alpha: f64) -> Metadata {
+fn metadata(architecture: &str, name: &str, base: &Model, alpha: f64) -> Metadata {
     let mut metadata = Metadata::new();
     metadata.insert(ARCHITECTURE, architecture);
     metadata.insert("general.type", "adapter");
-    metadata.insert("general.name", name);
+    let mut card = Card::default();
+    card.set("model_name", vec![name.to_owned()]);
+    card.set_base(hub_id(base.path()).as_deref(), &base.name, "adapter");
+    crate::restate(&mut metadata, &card);
     metadata.insert("adapter.type", "lora");
     metadata.insert("adapter.lora.alpha", alpha as f32);
     metadata

@@ -139,8 +139,8 @@ fn unknown(model: &Model, way: &str) -> Error {
             "no recipe takes the architecture `{kind}` {way}"
         ))
         .with_help(
-            "write one, starting from the built-in `mlx-llama`, and pass it with `options.recipe = \
-                 FILE`; or pass `options.recipe = none` to keep the tensors as they are",
+            "write one, starting from the built-in `mlx-llama`, and pass it with \
+             `options.recipe = FILE`; or pass `options.recipe = none` to keep the tensors as they are",
         ),
         None => Error::invalid("no config.json names its architecture")
             .with_help("give the model's folder, or its config with `options.with = config=FILE`"),

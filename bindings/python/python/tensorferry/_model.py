@@ -58,7 +58,9 @@ class Model(Mapping[str, Tensor]):
 
     def get(self, name: str, default: Any = None) -> Any:
         """The tensor called `name`, or else `default`."""
-        return self[name] if name in self else default
+        if name not in self:
+            return default
+        return self[name]
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._names)

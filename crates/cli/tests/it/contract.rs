@@ -92,7 +92,7 @@ fn the_json_of_convert() {
     let plan =
         parse(&workspace, "convert samples/tiny-llama out/m.gguf --dtype f16 --json --dry-run");
     assert_eq!(keys(&plan), "input recipe written outputs dropped files distance notices");
-    assert_eq!(keys(&plan["outputs"][0]), "path format dtype tensors");
+    assert_eq!(keys(&plan["outputs"][0]), "path format dtype values bytes divergence tensors");
     let embedding = json!({
         "name": "token_embd.weight", "dtype": "f16", "shape": [272, 32], "bytes": 17408,
         "sources": ["model.embed_tokens.weight"], "steps": ["bf16 to f16"],

@@ -54,11 +54,11 @@ fn undefined(recipe: &Recipe) -> BTreeSet<String> {
     let is_capture = |name: &str| {
         let literals = rules.iter().flat_map(|rule| rule.from.names()).flat_map(|x| &x.pieces);
         let openings = [format!("{{{name}}}"), format!("{{{name}:")];
-        name == "i"
+        ["i", "p"].contains(&name)
             || literals.into_iter().any(|(text, _)| openings.iter().any(|x| text.contains(x)))
     };
     names.retain(|name| {
-        !["config", "input", "metadata", "options", "checkpoint"].contains(name)
+        !["config", "input", "keys", "metadata", "options", "checkpoint"].contains(name)
             && !sections.iter().any(|section| section.defines(name))
             && !recipe.inputs().any(|input| input.name == *name)
             && !is_capture(name)

@@ -123,7 +123,10 @@ fn a_built_in_recipe_gives_its_defaults_in_keys() {
         let Some(vars) = own.get("vars").filter(|_| is_for_llama_cpp) else { continue };
         for (variable, value) in vars.as_table().unwrap() {
             let words: Vec<&str> = value.as_str().unwrap_or_default().split(' ').collect();
-            let is_a_default = matches!(words[..], [key, "??", _] if key.starts_with("text."));
+            // Another spelling is no default, and neither is a look into a nested table.
+            let is_key =
+                |word: &str| word.strip_prefix("text.").is_some_and(|it| !it.contains('.'));
+            let is_a_default = matches!(words[..], [key, "??", other] if is_key(key) && !other.starts_with("text."));
             assert!(variable != "defaults" && !is_a_default, "{name}: {variable}");
         }
     }

@@ -71,7 +71,7 @@ pub(crate) fn samples() -> Vec<Model> {
                 ("a.weight", noise(U8, &[3, 16])),
                 ("a.weight_scale", noise(F8E4M3, &[3, 2])),
                 ("a.weight_scale_2", noise(F32, &[])),
-                ("a.pre_quant_scale", noise(F32, &[32])),
+                ("a.pre_quant_scale", noise(F32, &[32]).affine(0.25, 1.0).unwrap()),
             ],
         ),
         quantised(

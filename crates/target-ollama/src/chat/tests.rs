@@ -66,7 +66,7 @@ fn what_is_not_followed_is_told() {
     let forgetful = TURNS.replace("m.content", "m.content.split('</think>')[-1]");
     assert_eq!(codes(&forgetful), ["ollama-plain-chats"]);
     let deaf = TURNS.replace("in messages", "in messages if m.role != 'system'");
-    assert_eq!(codes(&deaf), ["ollama-unusual-order"]);
+    assert_eq!(codes(&deaf), ["ollama-unusual-order"; 2]);
     assert_eq!(prompt(&deaf, &[(System, "A"), (User, "B")]), "<user>B</s><assistant>");
 }
 

@@ -81,10 +81,18 @@ fn what_means_nothing_for_a_gguf_adapter_is_refused() {
     assert!(
         refusal(&|options| options.max_shard_size = Some(99)).contains("options.max_shard_size")
     );
+    assert_eq!(scratch.list(""), ["adapter", "base"]);
+}
+
+#[test]
+fn the_base_of_a_gguf_adapter_may_be_a_gguf() {
+    let scratch = base_and_adapter();
     scratch.convert("base", "base.gguf", |_| ()).unwrap();
-    let gguf = scratch.path("base.gguf");
-    assert!(refusal(&|options| options.base = Some(gguf.clone())).contains("no recipe"));
-    assert_eq!(scratch.list(""), ["adapter", "base", "base.gguf"]);
+    let [from_folder, from_gguf] = ["base", "base.gguf"].map(|base| {
+        write_adapter(&scratch, |options| options.base = Some(scratch.path(base))).unwrap();
+        std::fs::read(scratch.path("adapter.gguf")).unwrap()
+    });
+    assert!(from_folder == from_gguf);
 }
 
 /// Adds tensors to the adapter, from lines as `model` takes them.
@@ -174,10 +182,9 @@ fn an_adapter_in_a_models_folder_is_merged_or_left_as_the_user_says() {
     for adapter in ["base", "base/adapter_model.safetensors", "adapter"] {
         merge("base", "out/", adapter).unwrap();
         assert_eq!(q("out"), q("wanted"));
-        assert_eq!(
-            [scratch.list("out"), scratch.list("bare")],
-            [(); 2].map(|()| scratch.list("wanted"))
-        );
+        assert_eq!(scratch.list("out"), scratch.list("wanted"));
+        // Only a merged model has a card.
+        assert_eq!(scratch.list("bare"), scratch.list("wanted")[1..]);
     }
     edit_json(&scratch, "adapter/adapter_config.json", |config| config["lora_alpha"] = json!(5));
     assert!(

@@ -22,6 +22,10 @@ fn forward(scratch: &Scratch) -> Result<Report> {
     scratch.convert("m", "m.gguf", |_| {})
 }
 
+fn forward_inexactly(scratch: &Scratch) -> Result<Report> {
+    scratch.convert("m", "m.gguf", |options| options.allow_inexact = true)
+}
+
 fn stored(scratch: &Scratch, key: &str) -> Option<Value> {
     scratch.open("m.gguf").metadata().get(key).cloned()
 }
@@ -36,7 +40,7 @@ fn modules(classes: &[&str]) -> (&'static str, Json) {
 }
 
 #[test]
-fn each_spelling_of_a_pooling_mode_is_read_and_others_get_a_warning() {
+fn each_spelling_of_a_pooling_mode_is_read_and_others_are_refused() {
     for (pooling, number) in [
         (json!({"pooling_mode_mean_tokens": true, "pooling_mode_cls_token": false}), Some(1)),
         (json!({"pooling_mode": "cls"}), Some(2)),
@@ -45,7 +49,8 @@ fn each_spelling_of_a_pooling_mode_is_read_and_others_get_a_warning() {
         (json!({"pooling_mode_mean_tokens": true, "pooling_mode_max_tokens": true}), None),
     ] {
         let scratch = llama(json!({}), &[("1_Pooling/config.json", pooling.clone())]);
-        let report = forward(&scratch).unwrap();
+        assert_eq!(forward(&scratch).is_ok(), number.is_some(), "{pooling}");
+        let report = forward_inexactly(&scratch).unwrap();
         assert_eq!(stored(&scratch, "llama.pooling_type"), number.map(Value::U32), "{pooling}");
         assert_eq!(has_code(&report, "check:pooling"), number.is_none(), "{pooling}");
     }
@@ -59,7 +64,9 @@ fn what_llama_cpp_lacks_of_sentence_transformers_is_said() {
         ("sentence_bert_config.json", json!({"do_lower_case": true})),
         ("config_sentence_transformers.json", json!({"prompts": {"query": "query: "}})),
     ];
-    let (report, plain) = (forward(&llama(json!({}), &files)), forward(&llama(json!({}), &[])));
+    assert!(forward(&llama(json!({}), &files)).is_err());
+    let report = forward_inexactly(&llama(json!({}), &files));
+    let plain = forward(&llama(json!({}), &[]));
     for name in ["dense-layer", "other-modules", "lower-case", "pooled-prompt", "prompts"] {
         let code = format!("check:{name}");
         assert!(has_code(report.as_ref().unwrap(), &code), "{name}");
@@ -141,11 +148,8 @@ fn the_period_of_sliding_layers_is_read_in_each_spelling() {
     ] {
         assert_eq!(period(config.clone()).unwrap(), number.map(Value::U32), "{config}");
     }
-    for (config, words) in [
-        (json!({"layer_types": [full, sliding]}), "evenly spaced"),
-        (json!({"sliding_window_pattern": 0}), "is 0"),
-    ] {
-        let error = period(config).unwrap_err();
-        assert!(error.message().contains(words), "{error}");
-    }
+    let uneven = period(json!({"layer_types": [full, sliding]})).unwrap();
+    assert_eq!(uneven, Some(vec![false, true].into()));
+    let error = period(json!({"sliding_window_pattern": 0})).unwrap_err();
+    assert!(error.message().contains("is 0"), "{error}");
 }

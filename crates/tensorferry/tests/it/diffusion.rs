@@ -4,8 +4,8 @@
 use serde_json::json;
 use tensorferry::targets::{ComfyUi, Diffusers};
 use tensorferry::{
-    ConvertOptions, DType, DiffOptions, InspectOptions, NameFilter, Report, Result, TensorMap,
-    TensorStore, Value, quant,
+    ConvertOptions, DType, DiffOptions, InspectOptions, NameFilter, Report, Result, Tensor,
+    TensorMap, TensorStore, Value, quant,
 };
 
 use crate::{Scratch, has_code, model, random, values};
@@ -68,6 +68,12 @@ fn cast(tensors: &TensorMap, dtype: DType) -> TensorMap {
     let mut all = tensors.clone();
     all.iter_mut().for_each(|(_, tensor)| *tensor = tensor.cast(dtype).unwrap());
     all
+}
+
+/// FP8 values of this shape, of which none is NaN.
+fn fp8(shape: &[usize]) -> Tensor {
+    let codes = (0..shape.iter().product()).map(|at: usize| (at * 37) as u8 & 0xb7);
+    Tensor::from_bytes(codes.collect::<Vec<_>>(), DType::F8E4M3, shape).unwrap()
 }
 
 fn renamed(tensors: &TensorMap, rename: impl Fn(&str) -> String) -> TensorMap {
@@ -150,7 +156,8 @@ fn each_spelling_of_a_single_file_gives_the_same_folder_and_comes_back_bare() {
 
 #[test]
 fn a_plain_cast_to_fp8_is_read_as_its_values() {
-    let narrow = cast(&flux2(), DType::F8E4M3);
+    let mut narrow = flux2();
+    narrow.iter_mut().for_each(|(_, tensor)| *tensor = fp8(tensor.shape()));
     let scratch = with(&narrow);
     scratch
         .write("config.json", json!({"quantization_config": {"quant_method": "awq"}}).to_string());
@@ -185,7 +192,7 @@ fn only_the_blocks_matrices_are_packed_and_the_header_stays() {
 fn a_whole_checkpoint_keeps_its_other_models_or_is_refused_with_the_way_out() {
     let mut whole = renamed(&flux2(), |name| format!("{PREFIX}{name}"));
     let encoder = "text_encoders.t5.blocks.0.weight";
-    whole.insert(encoder, random("t5", &[32, 32]).cast(DType::F8E4M3).unwrap()).unwrap();
+    whole.insert(encoder, fp8(&[32, 32])).unwrap();
     whole.insert("vae.conv.weight", random("vae", &[4, 4, 3, 3])).unwrap();
     let scratch = with(&whole);
     scratch.convert(FILE, "out.safetensors", comfyui("int8")).unwrap();

@@ -1,7 +1,7 @@
 //! Merging adapters into a base that is a GGUF.
 
 use serde_json::json;
-use tensorferry::{DType, Model, Report, Result, TensorStore};
+use tensorferry::{DType, Model, Report, Result, TensorStore, Value};
 
 use crate::adapters::{add_to_adapter, base_and_adapter, edit_json};
 use crate::{Scratch, values};
@@ -43,6 +43,13 @@ fn assert_alike(found: &Model, wanted: &Model) {
     }
 }
 
+/// The metadata, but for the name and the parent, which a merged model has of its own.
+fn settings(model: &Model) -> Vec<(String, Value)> {
+    let is_identity = |key: &str| key == "general.name" || key.starts_with("general.base_model");
+    let kept = model.metadata().iter().filter(|(key, _)| !is_identity(key));
+    kept.map(|(key, value)| (key.to_owned(), value.clone())).collect()
+}
+
 /// Merges into the GGUF and into the folder, which must agree, and gives the first.
 #[track_caller]
 fn merged_alike(scratch: &Scratch) -> Model {
@@ -59,7 +66,7 @@ fn merged_alike(scratch: &Scratch) -> Model {
 #[test]
 fn products_follow_the_recipe_and_the_rest_goes_there_and_back() {
     let scratch = with_gguf("f32");
-    assert_eq!(merged_alike(&scratch).metadata(), scratch.open("base.gguf").metadata());
+    assert_eq!(settings(&merged_alike(&scratch)), settings(&scratch.open("base.gguf")));
 
     edit_json(&scratch, "adapter/adapter_config.json", |config| config["use_dora"] = json!(true));
     add_to_adapter(
@@ -67,7 +74,7 @@ fn products_follow_the_recipe_and_the_rest_goes_there_and_back() {
         "model.layers.#.self_attn.q_proj.lora_magnitude_vector 32, \
          model.layers.#.self_attn.k_proj.lora_magnitude_vector 16, model.norm.weight 32",
     );
-    assert_eq!(merged_alike(&scratch).metadata(), scratch.open("base.gguf").metadata());
+    assert_eq!(settings(&merged_alike(&scratch)), settings(&scratch.open("base.gguf")));
 }
 
 #[test]
@@ -108,7 +115,7 @@ fn a_quantised_base_keeps_its_bytes_but_where_it_changes() {
     edit_gguf(&scratch, |it| drop(it.tensors.metadata_mut().insert("tokenizer.ggml.pre", "new")));
     merge(&scratch, ["base.gguf", "adapter", "out.gguf"], None).unwrap();
     let (base, merged) = (scratch.open("base.gguf"), scratch.open("out.gguf"));
-    assert_eq!(merged.metadata(), base.metadata());
+    assert_eq!(settings(&merged), settings(&base));
     assert!(merged.names().eq(base.names()));
     for (name, old) in &base.tensors {
         let new = merged.tensor(name).unwrap();
@@ -126,7 +133,7 @@ fn a_quantised_base_keeps_its_bytes_but_where_it_changes() {
 }
 
 #[test]
-fn a_gguf_adapter_merges_into_its_own_kind_of_base() {
+fn a_gguf_adapter_merges_into_a_base_of_its_architecture() {
     let scratch = with_gguf("f32");
     scratch.convert("adapter", "lora.gguf", |it| it.base = Some(scratch.path("base"))).unwrap();
     for [output, wanted] in [["out/", "wanted/"], ["out.gguf", "wanted.gguf"]] {
@@ -136,9 +143,11 @@ fn a_gguf_adapter_merges_into_its_own_kind_of_base() {
     }
     assert_ne!(values(&scratch.open("out.gguf"), Q), values(&scratch.open("base.gguf"), Q));
 
+    merge(&scratch, ["base", "adapter lora.gguf adapter", "out/"], Some("f32")).unwrap();
+    assert_alike(&scratch.open("out"), &scratch.open("wanted"));
+
     let refusal =
         |base| merge(&scratch, [base, "lora.gguf", "no.gguf"], None).unwrap_err().to_string();
-    assert!(refusal("base").contains("an adapter for llama.cpp"));
     edit_gguf(&scratch, |it| {
         drop(it.tensors.metadata_mut().insert("general.architecture", "qwen2"))
     });

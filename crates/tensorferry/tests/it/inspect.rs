@@ -70,7 +70,7 @@ fn a_folder_tells_its_architecture_context_tokenizer_and_targets() {
     let expected = json!({
         "architecture": "llama", "class": "LlamaForCausalLM", "context": 2048,
         "tokenizer": {"kind": "bpe", "tokens": 272, "chat_template": false},
-        "targets": ["transformers", "mlx", "vllm", "llama.cpp"], "projector": false,
+        "targets": ["transformers", "mlx", "vllm", "llama.cpp", "ollama"], "projector": false,
     });
     let found = described(&scratch, "base");
     assert_eq!((&found["model"], &found["adapter"]), (&expected, &Json::Null));

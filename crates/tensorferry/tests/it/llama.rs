@@ -178,21 +178,21 @@ fn each_way_out_of_an_unnamed_pre_tokenizer_works() {
 }
 
 #[test]
-fn gemma_warns_of_a_head_that_may_not_be_its_embeddings() {
+fn gemma_refuses_a_head_that_is_not_its_embeddings() {
     let scratch = llama(json!({"model_type": "gemma", "hidden_act": "gelu"}));
-    assert!(!says(&scratch.convert("hf", "m.gguf", |_| {}).unwrap(), "must be a copy"));
     let mut weights = TensorMap::from_store(&scratch.open("hf")).unwrap();
-    weights.insert("lm_head.weight", random("head", &[272, 32])).unwrap();
-    scratch.save(&weights, "hf/model.safetensors");
-    assert!(says(
-        &scratch.convert("hf", "m.gguf", |_| {}).unwrap(),
-        "`lm_head.weight` must be a copy"
-    ));
+    let embedding = weights.tensor("model.embed_tokens.weight").unwrap();
+    for (head, is_refused) in [(embedding, false), (random("head", &[272, 32]), true)] {
+        weights.set("lm_head.weight", head);
+        scratch.save(&weights, "hf/model.safetensors");
+        let error = scratch.convert("hf", "m.gguf", |_| {}).err();
+        assert_eq!(error.map(|it| it.message().contains("differs")), is_refused.then_some(true));
+    }
 }
 
 #[test]
-fn sentence_transformers_layers_that_llama_cpp_lacks_get_a_warning() {
-    for (file, content, warning) in [
+fn sentence_transformers_layers_that_llama_cpp_lacks_are_refused() {
+    for (file, content, cause) in [
         ("1_Pooling/config.json", json!({"pooling_mode_cls_token": true}), None),
         (
             "1_Pooling/config.json",
@@ -207,10 +207,10 @@ fn sentence_transformers_layers_that_llama_cpp_lacks_get_a_warning() {
     ] {
         let scratch = llama(json!({}));
         scratch.write(&format!("hf/{file}"), content.to_string());
-        let report = scratch.convert("hf", "m.gguf", |_| {}).unwrap();
-        assert!(
-            warning.map_or(report.notices.is_empty(), |words| says(&report, words)),
-            "{content}"
-        );
+        let result = scratch.convert("hf", "m.gguf", |_| {});
+        match cause {
+            Some(words) => assert!(result.unwrap_err().message().contains(words), "{content}"),
+            None => assert_eq!(result.unwrap().notices, []),
+        }
     }
 }

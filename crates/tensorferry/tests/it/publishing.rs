@@ -59,7 +59,8 @@ fn several_dtypes_in_one_run_are_the_bytes_of_several_runs() {
         let read = |path: &str| fs::read(scratch.path(path)).unwrap();
         assert!(read("one.gguf") == read(&format!("all/hf-{name}.gguf")), "{name}");
     }
-    assert_eq!(scratch.list("all").len(), 3);
+    let files = ["README.md", "hf-F16.gguf", "hf-Q4_K_M.gguf", "hf-Q8_0.gguf"];
+    assert_eq!(scratch.list("all"), files);
 }
 
 #[test]

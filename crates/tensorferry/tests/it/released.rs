@@ -98,6 +98,8 @@ impl<'a> Case<'a> {
             let converted = self.scratch.convert(input, output, |options| {
                 self.scratch.recipe(recipe.to_str().unwrap(), self.with)(options);
                 options.reverse = reverse;
+                // The changelog's upgrade step for a projector whose folder has no preprocessor.
+                options.allow_inexact = self.recipe.contains("mmproj");
             });
             converted.unwrap_or_else(|error| panic!("{}: {error}", self.recipe));
             return;

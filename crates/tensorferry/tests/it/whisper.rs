@@ -79,7 +79,7 @@ fn each_tensor_has_the_type_that_whisper_cpp_expects() -> Result<()> {
     let mixed = scratch.convert("f16.bin", "mixed.ggml", |options| {
         options.tensor_types = vec![("*.mlp.0.weight".into(), "q4_0".into())];
     });
-    assert!(mixed.unwrap_err().message().contains("will not load"));
+    assert!(mixed.unwrap_err().message().contains("expects `encoder.blocks.0.mlp.0.weight`"));
     Ok(())
 }
 

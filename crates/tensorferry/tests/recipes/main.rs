@@ -56,7 +56,8 @@ fn names_ending_in(extension: &str) -> BTreeSet<String> {
 fn options_for(outline: &Outline) -> ConvertOptions {
     let mut options = ConvertOptions::default();
     options.mmproj = outline.mmproj;
-    options.allow_inexact = outline.inexact;
+    // A projector's outline has no preprocessor, so its colours are the family's usual ones.
+    options.allow_inexact = outline.inexact || outline.mmproj;
     options
 }
 
@@ -78,7 +79,8 @@ fn check_outline(name: &str) -> Result<(), Failed> {
             (Err(error), _) => return Err(error.into()),
             (Ok(_), Some(words)) => return Err(format!("not refused for `{words}`").into()),
             (Ok(reverse), None) => {
-                round_trip::check([&model, &gguf, &back], &forward, &reverse)?;
+                let options = options_for(&outline);
+                round_trip::check([&model, &gguf, &back], &options, &forward, &reverse)?;
                 let tensors = digest::of_tensors(&digest::tensors(&back));
                 lines.push(format!("reverse-tensors {tensors}"));
                 let configs = digest::of_json(&back, |name| !name.contains("token"));

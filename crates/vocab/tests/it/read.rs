@@ -122,13 +122,12 @@ fn wordpiece_marks_the_starts_of_words() {
 }
 
 #[test]
-fn cased_wordpiece_says_so() {
+fn cased_wordpiece_stays_cased() {
     let json = Files::fixture("bert").edit(|json| json["normalizer"]["lowercase"] = false.into());
     let list =
         Files::fixture("bert").without("tokenizer.json").config(json!({"do_lower_case": false}));
     for read in [json.read(), list.read()] {
         assert_eq!(read.show("normalizer.lowercase normalizer.strip_accents"), "false false");
-        assert_has(&read.notices, "cased");
     }
 }
 

@@ -62,7 +62,7 @@ fn an_ordinary_token_with_a_role_stays_ordinary() {
 
 #[test]
 fn further_stop_tokens_end_a_turn_or_a_message() {
-    let files = with_added(&["<|assistant|>", "<|end|>", "<third>"]);
+    let files = with_added(&["<|assistant|>", "<|end|>", "<third>", "<fourth>"]);
     let stopping = |ids: &[u32]| {
         files.clone().with("generation_config.json", json!({"eos_token_id": ids})).read()
     };
@@ -71,7 +71,7 @@ fn further_stop_tokens_end_a_turn_or_a_message() {
         "0 288 287"
     );
     assert_eq!(stopping(&[288, 0]).show("eos_token_id eot_token_id eom_token_id"), "288 288 -");
-    assert_has(&stopping(&[0, 287, 288, 289]).notices, "stop tokens <third>");
+    assert_has(&stopping(&[0, 287, 288, 289, 290]).notices, "stop tokens <fourth>");
 }
 
 #[test]

@@ -88,9 +88,12 @@ fn sentencepiece(scratch: &Scratch, folder: &str) -> usize {
     let pieces =
         std::fs::read(crate::repository("crates/vocab/tests/fixtures/llama/tokenizer.model"))
             .unwrap();
-    // A further protobuf field, `normalizer_spec { add_dummy_prefix: false }`, as Gemma's has.
-    scratch
-        .write(&format!("{folder}/tokenizer.model"), [&pieces[..], b"\x1a\x02\x18\x00"].concat());
+    // A further protobuf field, as Gemma's has: a `normalizer_spec` with an empty character map, and
+    // `add_dummy_prefix` and `remove_extra_whitespaces` off.
+    scratch.write(
+        &format!("{folder}/tokenizer.model"),
+        [&pieces[..], b"\x1a\x06\x12\x00\x18\x00\x20\x00"].concat(),
+    );
     let folder = tensorferry::store::LocalFolder::new(scratch.path(folder));
     tensorferry_vocab::Vocab::read(&folder, &Default::default()).unwrap().len()
 }

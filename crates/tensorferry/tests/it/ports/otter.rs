@@ -44,7 +44,12 @@ fn alone_it_mends_the_wrapper_the_prefix_high_layers_and_words_with_ff() {
     scratch
         .convert("bare.pt", "in.pt", |options| options.wrap = Some("model_state_dict".into()))
         .unwrap();
-    let report = scratch.convert("in.pt", "out.pt", scratch.recipe("otter", &[])).unwrap();
+    assert!(scratch.convert("in.pt", "out.pt", scratch.recipe("otter", &[])).is_err());
+    let all_the_same = scratch.convert("in.pt", "out.pt", |options| {
+        scratch.recipe("otter", &[])(options);
+        options.allow_incomplete = true;
+    });
+    let report = all_the_same.unwrap();
     assert!(says(&report, "no place for 3 of the checkpoint's tensors"));
     let new = "perceiver.layers.10.to_q.weight, perceiver.layers.11.feed_forward.0.weight, lang_encoder.x.feed_forward.1.weight, lang_encoder.x.ff_gate, lang_encoder.offset.buffer";
     assert!(scratch.open("out.pt").names().eq(new.split(", ")));

@@ -58,7 +58,9 @@ def measure(command: str) -> Point:
     start = time.perf_counter()
     run(command)
     seconds = time.perf_counter() - start
-    report = run(f"llama-perplexity --model q.gguf --kl-divergence --kl-divergence-base logits {WINDOWS}")
+    # On a CPU, llama.cpp also rounds a quantised layer's inputs, which hides what the weights lose.
+    run("tensorferry convert q.gguf wide.gguf --dtype f32 --force")
+    report = run(f"llama-perplexity --model wide.gguf --kl-divergence --kl-divergence-base logits {WINDOWS}")
     [divergence] = re.findall(r"Mean +KLD: +([\d.]+)", report)
     return Point(os.path.getsize("q.gguf"), float(divergence), seconds)
 

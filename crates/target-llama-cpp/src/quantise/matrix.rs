@@ -103,7 +103,12 @@ impl<'a> Weights<'a> {
 
     /// Whether the matrix has measured this tensor's inputs.
     pub(super) fn is_measured(&self, name: &str) -> bool {
-        self.matrix.is_some_and(|matrix| matrix.entries.get(name).is_some())
+        self.measured(name).is_some()
+    }
+
+    /// The mean square of the input to each of a tensor's columns, if the matrix has it.
+    pub(super) fn measured(&self, name: &str) -> Option<&[f32]> {
+        Some(self.matrix?.entries.get(name)?)
     }
 
     /// The importance of a tensor's columns: measured, or else estimated, or else alike.

@@ -9,6 +9,8 @@
 //!   is shared out by each tensor's role and depth. So a small tensor, such as the values under
 //!   grouped attention, is worth more bits for each weight than a large one, and a stack of experts,
 //!   which does the work of one dense tensor, is worth fewer.
+//! - Queries and keys meet in a softmax, where an error counts by its own size and not by its share.
+//!   So a layer in which they are unusually large is more sensitive.
 //! - The head's is worked out. Noise in the logits costs half its variance.
 //! - An embedding that is only looked up matters about as much as one tensor of a shallow model.
 
@@ -43,6 +45,8 @@ const SHARES: &[(&str, f64)] = &[
     ("ssm_in", 3.0),
 ];
 
+const QUERIES_AND_KEYS: [&str; 3] = ["attn_qkv", "attn_q", "attn_k"];
+
 /// What is known of each of `matrices`, which are all of the model's that can be quantised.
 pub(super) fn estimates<'a>(
     tensors: &TensorMap,
@@ -53,7 +57,12 @@ pub(super) fn estimates<'a>(
     let head_of = |name: &str| weights.head.as_ref().filter(|head| head.name == name);
     let mut in_layers: Vec<_> = matrices.iter().map(|&(name, _)| name).collect();
     in_layers.retain(|name| head_of(name).is_none() && !names::is_embedding(name));
-    let of_layers = of_layers(tensors, &in_layers);
+    let mut of_layers = of_layers(tensors, &in_layers);
+    for role in QUERIES_AND_KEYS {
+        for (name, excess) in excess_scales(tensors, &in_layers, role, weights)? {
+            of_layers.entry(name).and_modify(|sensitivity| *sensitivity *= excess);
+        }
+    }
 
     let mut estimates = HashMap::new();
     for (name, tensor) in matrices {
@@ -82,6 +91,32 @@ fn of_layers<'a>(tensors: &TensorMap, matrices: &[&'a str]) -> HashMap<&'a str, 
     matrices.iter().zip(shares).map(|(&name, share)| (name, LAYERS * share / total)).collect()
 }
 
+/// For each of `matrices` that has this role, how many times larger its outputs are than those of
+/// a quiet layer. In pythia-160m they grow forty times over the layers, and so does the harm.
+fn excess_scales<'a>(
+    tensors: &TensorMap,
+    matrices: &[&'a str],
+    role: &str,
+    weights: &Weights<'_>,
+) -> Result<Vec<(&'a str, f64)>> {
+    let mut variances = Vec::new();
+    for &name in matrices.iter().filter(|name| name.split('.').nth(2) == Some(role)) {
+        // A norm after it takes its scale away.
+        if tensors.get(&name.replace(role, "attn_q_norm")).is_some() {
+            continue;
+        }
+        let tensor = tensors.tensor(name)?;
+        let sample = Sample::take(&tensor, &weights.of(name, &tensor), false);
+        let sample = sample.map_err(|error| error.in_tensor(name))?;
+        let ones = vec![1.0; tensor.shape().last().copied().unwrap_or(1)];
+        variances.push((name, sample.output_variance(weights.measured(name).unwrap_or(&ones))));
+    }
+    variances.retain(|(_, variance)| variance.is_normal());
+    variances.sort_by(|a, b| a.1.total_cmp(&b.1));
+    let Some(&(_, quiet)) = variances.get(variances.len() / 4) else { return Ok(Vec::new()) };
+    Ok(variances.into_iter().map(|(name, own)| (name, (own / quiet).sqrt().max(1.0))).collect())
+}
+
 fn role(tensors: &TensorMap, name: &str) -> f64 {
     let mut share = SHARES.iter().find(|(part, _)| name.contains(part)).map_or(1.0, |row| row.1);
     let has = |from: &str, to: &str| tensors.tensor(&name.replace(from, to)).is_ok();
@@ -101,7 +136,8 @@ fn role(tensors: &TensorMap, name: &str) -> f64 {
 /// No later layer evens out the errors of the last, and all build on those of the first.
 fn depth(name: &str, layers: u64) -> f64 {
     match names::layer(name) {
-        Some(layer) if layer + 1 == layers && name.contains("ffn_") => 3.0,
+        Some(layer) if layer + 1 == layers && name.contains("ffn_") => 2.5,
+        Some(0) if name.contains("ffn_") => 2.5,
         Some(layer) if layer + 2 == layers && name.contains("ffn_") => 1.5,
         Some(layer) if layer < layers / 8 => 1.3,
         _ => 1.0,

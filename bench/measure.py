@@ -122,6 +122,14 @@ def jobs(converter: Path, scripts: Path | None) -> list[Job]:
             "convert llama out/x.gguf --dtype q4_k_m",
             peers={"that, then llama-quantize": quantize},
         ),
+        Job(
+            "Llama's GGUF to q4_k_m",
+            "convert llama.gguf out/x.gguf --dtype q4_k_m",
+            peers={
+                "llama-quantize": "llama-quantize llama.gguf out/x.gguf q4_k_m",
+                "with its least buffer": "llama-quantize --max-buffer-size 1 llama.gguf out/x.gguf q4_k_m",
+            },
+        ),
         Job("Llama, q4_k_m to f16", "convert llama-q4.gguf out/x.safetensors --dtype f16", "llama.pt"),
         Job(
             "BLIP-2 vision tower to Paddle",
@@ -136,6 +144,7 @@ def jobs(converter: Path, scripts: Path | None) -> list[Job]:
         ),
         Job("`diff` of the Llama, equal", "diff llama.pt llama"),
         Job("`diff`, bf16 against q4_k_m", "diff llama.gguf llama-q4.gguf --atol 1"),
+        Job("`verify`, the folder against q4_k_m", "verify llama llama-q4.gguf"),
         *(
             Job(f"`inspect` of the Llama, {kind}", f"inspect {path}")
             for kind, path in [
@@ -199,7 +208,7 @@ def several_mixes() -> None:
 
 def digests_of_output() -> dict[str, bytes]:
     digests = {}
-    for path in Path("out").iterdir():
+    for path in Path("out").glob("*.gguf"):
         with path.open("rb") as file:
             digests[path.name] = hashlib.file_digest(file, "sha1").digest()
     return digests

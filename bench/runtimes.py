@@ -58,7 +58,7 @@ def jobs() -> list[Job]:
     mlx_lm = python("import torch, mlx_lm; mlx_lm.convert('llama', 'out/x', quantize=True)")
     return [
         Job("Llama to MLX, int4", "convert llama out/ --to mlx --dtype int4", peers={"mlx-lm": mlx_lm}),
-        Job("Llama, MLX's int4 to bf16", "convert llama-mlx out/", "llama.pt"),
+        Job("Llama, MLX's int4 to bf16", "convert llama-mlx out/ --dtype bf16", "llama.pt"),
         for_vllm("fp8", "FP8_DYNAMIC"),
         for_vllm("int4", "W4A16"),
         for_vllm("nvfp4", "NVFP4A16"),

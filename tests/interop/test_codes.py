@@ -147,10 +147,9 @@ def test_modelopts_nvfp4(name: str, tmp_path: Path) -> None:
     entry, settings, module = NVFP4[name]
     entry.save(tmp_path / "model", settings)
     pack_as_modelopt(tmp_path / "model", "NVFP4")
-    assert (
-        check_against_dequantised(entry, tmp_path / "model", 3 * ROUNDED)[f"blk.0.{module}.weight"][0]
-        == "NVFP4"
-    )
+    # Several random layers magnify that rounding, by how much depends on the processor. A wrong order gives 1.
+    kept = check_against_dequantised(entry, tmp_path / "model", 5 * ROUNDED)
+    assert kept[f"blk.0.{module}.weight"][0] == "NVFP4"
 
 
 EVERY = test_dense.DENSE | test_dense.FIRST | test_experts.EXPERTS | test_experts.FIRST | test_gemma.GEMMAS

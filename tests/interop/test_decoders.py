@@ -184,7 +184,7 @@ def test_the_way_back_gives_the_same_logits(name: str, tmp_path: Path) -> None:
 def test_uncapped_gemma2_comes_back_uncapped(tmp_path: Path) -> None:
     caps = ("attn_logit_softcapping", "final_logit_softcapping")
     decoder("Gemma2", vocabularies.gemma, **dict.fromkeys(caps)).save(tmp_path / "model")
-    back = convert(convert(tmp_path / "model", tmp_path / "model.gguf"), tmp_path / "back")
+    back = convert(convert(tmp_path / "model", tmp_path / "model.gguf", "--allow-inexact"), tmp_path / "back")
     config = transformers.AutoConfig.from_pretrained(back)
     assert [getattr(config, cap) for cap in caps] == [None, None]
 

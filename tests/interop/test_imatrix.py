@@ -68,7 +68,8 @@ def test_types_are_llama_quantizes_and_ggml_decodes_as_we_do(
 ) -> None:
     model, matrix = models / f"{name}.gguf", models / f"{name}.imatrix.gguf"
     llama_program("llama-quantize", "--imatrix", matrix, model, tmp_path / "theirs.gguf", mix, 2)
-    file = convert(model, tmp_path / "ours.gguf", "--imatrix", matrix, "--dtype", mix)
+    not_ternary = ["--allow-inexact"] if mix.startswith("tq") else []
+    file = convert(model, tmp_path / "ours.gguf", "--imatrix", matrix, "--dtype", mix, *not_ternary)
     ours = gguf.GGUFReader(file)
     assert described(ours) == described(gguf.GGUFReader(tmp_path / "theirs.gguf"))
 

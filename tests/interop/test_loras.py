@@ -43,6 +43,8 @@ def test_a_lora_reaches_either_layout_in_either_dialect(name: str, tmp_path: Pat
         assert error(family.run(model), expected) < 1e-4
 
     comfy = convert(lora, tmp_path / "comfy.safetensors", "--base", made.single, "--to", "comfyui")
+    again = convert(lora, tmp_path / "again.safetensors", "--base", made.folder, "--to", "comfyui")
+    assert load_file(again).keys() == load_file(comfy).keys()
     layers = {name.removeprefix("model.diffusion_model.") for name in load_file(made.single)}
     for key in load_file(comfy):
         assert key.removeprefix("diffusion_model.").replace(".lora_A", "").replace(".lora_B", "") in layers

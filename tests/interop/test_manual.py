@@ -60,13 +60,18 @@ def inputs(tmp_path_factory: pytest.TempPathFactory) -> Path:
     model, folder = tiny.build("LlamaForCausalLM", SIZES), root / "model"
     model.save_pretrained(folder)
     vocabularies.llama2(folder)
+    # As in Llama 2's own template, a prompt begins with the token that the tokenizer adds.
+    (folder / "chat_template.jinja").write_text("{{ bos_token }}" + vocabularies.CHAT_TEMPLATE)
     for name in ("base", "step-900", "step-1000", "step-1100"):
         (root / name).symlink_to(folder)
+    convert(folder, root / "base.gguf")
     no_weights = shutil.ignore_patterns("*.safetensors")
 
     shards = shutil.copytree(folder, root / "checkpoint-500", ignore=no_weights)
     dcp.save({"model": model.state_dict()}, checkpoint_id=shards, no_dist=True)
     peft.get_peft_model(model, peft.LoraConfig(r=2)).save_pretrained(root / "adapter")
+
+    convert(root / "adapter", root / "adapter.gguf", "--base", folder)
 
     packed, tensors = shutil.copytree(folder, root / "model-fp8", ignore=no_weights), folder_tensors(folder)
     for name in [name for name in tensors if name.endswith("_proj.weight")]:

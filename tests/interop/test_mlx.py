@@ -23,13 +23,13 @@ import transformers
 from architectures import LOGITS, Architecture, Settings, refusal
 from harness import (
     TEXTS,
+    attempt,
     convert,
     folder_tensors,
     llama_program,
     load_whole,
     read_json,
     relative_error,
-    tensorferry,
     write_json,
 )
 from mlx_lm.models.cache import make_prompt_cache
@@ -290,7 +290,10 @@ def test_mlx_lm_s_plain_folder_is_its_source_to_diff(name: str, tmp_path: Path) 
     assert relative_error(logits(load(theirs), tokens), logits_in_transformers(back, tokens)) < tiny.EXACT
     # Mistral 3 has lost its tower.
     source = back if name == "mistral3" else tmp_path / "model"
-    assert json.loads(tensorferry("diff", source, theirs, "--json"))["same"]
+    # mlx-lm saves the tokenizer again, and may give it special tokens that the source's lacks.
+    found = json.loads(attempt("diff", source, theirs, "--json").stdout)
+    assert found["tensors"] and all(tensor["same"] for tensor in found["tensors"])
+    assert not found["only_in_a"] and not found["only_in_b"]
 
 
 def test_layers_without_an_entry_are_inferred(tmp_path: Path) -> None:

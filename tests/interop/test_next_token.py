@@ -23,7 +23,9 @@ def test_the_last_block_is_that_of_llama_cpps_converter(name: str, tmp_path: Pat
     # The converter assumes this size.
     MODELS[name].save(folder, {"mamba_head_dim": 64} if name == "nemotron-h-moe" else {})
     config = MODELS[name].spell(read_json(folder / "config.json"), "v4")
-    write_json(folder / "config.json", config | {"num_nextn_predict_layers": 1})
+    # The converter reads these two as the published configs have them.
+    dense = {"first_k_dense_replace": 1} if name == "glm4-moe-lite" else {}
+    write_json(folder / "config.json", config | dense | {"num_nextn_predict_layers": 1})
     ours = gguf.GGUFReader(convert(folder, tmp_path / "ours.gguf"))
     theirs = gguf.GGUFReader(llama_converter(folder, tmp_path / "theirs.gguf", "--outtype", "f32"))
 

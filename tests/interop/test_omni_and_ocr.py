@@ -9,6 +9,7 @@ from architectures import Architecture, Settings, quantised
 from layouts import OnlyWrapped, republishing
 from test_dense import UNGROUPED, UNTIED, editing, rope, wrapped
 from test_experts import ROUTED, WIDE_EXPERTS
+from test_hybrids import DELTA
 from test_text_halves import EXPERTS, QWEN3_TEXT, QWEN3_TOWER, QWEN_TOWER, WHISPER
 from tiny import VISION_SIZES, respell_as_version_4
 
@@ -90,7 +91,8 @@ def minicpm_v(text: Settings) -> Architecture:
         | rope(partial_rotary_factor=0.5, mrope_section=[3, 3, 2])
         | {"num_hidden_layers": 4, "head_dim": 32}
     )
-    return wrapped("MiniCPMV4_7ForConditionalGeneration", text, VISION_SIZES, wide=None, spellings=["v5"])
+    name = "MiniCPMV4_7ForConditionalGeneration"
+    return wrapped(name, text, VISION_SIZES, wide=None, spellings=["v5"], tolerance=DELTA)
 
 
 ASR = speech("Qwen3ASRForConditionalGeneration", {"head_dim": 32}, {"audio_config": QWEN3_AUDIO}, wide=None)

@@ -6,7 +6,7 @@ from pydoc_data import topics
 
 import pytest
 import transformers
-from harness import ON_PATH, attempt, llama_converter, llama_program, tensorferry
+from harness import ON_PATH, attempt, convert, llama_program, tensorferry
 from test_adapters import adapt
 from test_real_models import DISTILGPT2, download
 
@@ -36,7 +36,7 @@ def test_the_files_are_measured_and_have_a_card(work: Path) -> None:
     fine, middling, coarse = (output["divergence"]["mean_kld"] for output in outputs)
     assert 0 < fine < middling < coarse < 0.5
     card = (work / "tuned/README.md").read_text()
-    assert all(name in card for name in names) and "--calibrate calibration.txt" in card
+    assert all(name.replace("_", r"\_") in card for name in names) and "--calibrate calibration.txt" in card
     assert not any(str(work).encode() in path.read_bytes() for path in (work / "tuned").iterdir())
 
 
@@ -51,7 +51,8 @@ def test_each_verifies_with_its_adapter_at_its_scale(dtype: str, work: Path) -> 
 def test_llama_quantizes_file_is_the_base_and_no_fine_tune(weighted: bool, work: Path) -> None:
     base, full, theirs = download(DISTILGPT2), work / "full.gguf", work / "theirs.gguf"
     if not full.exists():
-        llama_converter(base, full, "--outtype", "f32")
+        # llama.cpp's converter stops at the attention masks that this model is published with.
+        convert(base, full, "--dtype", "f32")
     matrix = ["--imatrix", work / "tuned/imatrix.gguf"] if weighted else []
     llama_program("llama-quantize", *matrix, full, theirs, "q4_k_m")
     tensorferry("verify", base, theirs)

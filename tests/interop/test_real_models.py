@@ -75,9 +75,14 @@ def download(name: str) -> Path:
 @pytest.fixture(scope="module")
 def as_gguf(tmp_path_factory: pytest.TempPathFactory) -> AsGguf:
     """Converts a model to f32, once."""
-    return cache(
-        lambda name: convert(download(name), tmp_path_factory.mktemp("real") / "m.gguf", "--dtype", "f32")
-    )
+
+    @cache
+    def converted(name: str) -> Path:
+        # llama.cpp gives both texts of a pair the first token type, and so does the reranker's test.
+        options = ["--allow-inexact"] if name == RERANKER else []
+        return convert(download(name), tmp_path_factory.mktemp("real") / "m.gguf", "--dtype", "f32", *options)
+
+    return converted
 
 
 def encode(folder: Path, text: str) -> list[int]:
@@ -182,9 +187,9 @@ def test_reranker_score(as_gguf: AsGguf) -> None:
 def test_the_way_back(name: str, auto_class: str, as_gguf: AsGguf, tmp_path: Path) -> None:
     back, auto = convert(as_gguf(name), tmp_path / "back"), getattr(transformers, f"AutoModelFor{auto_class}")
     ids = torch.tensor([encode(download(name), PROMPT)])
-    assert torch.equal(
-        *(model(ids, labels=ids).logits for model in (load_whole(auto, back), load(auto, name)))
-    )
+    found, expected = (model(ids, labels=ids).logits for model in (load_whole(auto, back), load(auto, name)))
+    # The original T5's last norm has been multiplied by the outputs' scale, and divided again.
+    torch.testing.assert_close(found, expected, rtol=0, atol=1e-4 if name == T5 else 0)
     for text in TEXTS + SPECIAL_TEXTS.get(name, []):
         assert encode(back, text) == encode(download(name), text)
 
@@ -208,8 +213,6 @@ def test_t5_logits(name: str, as_gguf: AsGguf) -> None:
     model = load(transformers.AutoModelForSeq2SeqLM, name)
     expected = model(torch.tensor([source]), decoder_input_ids=torch.tensor([target])).logits[0]
     actual = llama_cpp(as_gguf(name), encoder_tokens=source, logits=target)["logits"]
-    if model.config.scale_decoder_outputs:
-        actual *= model.config.d_model**-0.5  # llama.cpp leaves this factor out
     assert relative_error(actual, expected) < 2e-2
 
 

@@ -55,10 +55,10 @@ def to_gguf(folder: Path, *options: str) -> Path:
     return convert(folder, folder.with_suffix(".gguf"), "--recipe", recipe, *options)
 
 
-def to_folder(file: Path, folder: Path) -> Path:
+def to_folder(file: Path, folder: Path, *options: str) -> Path:
     recipe = folder.parent / "back.toml"
     recipe.write_text(TO_FOLDER)
-    return convert(file, folder, "--recipe", recipe)
+    return convert(file, folder, "--recipe", recipe, *options)
 
 
 def transformers_ids(folder: Path, texts: list[str], **options: object) -> list[list[int]]:
@@ -124,7 +124,9 @@ def test_published_vocabulary_gives_its_expected_ids(name: str, published: Path,
 def test_published_vocabulary_without_expected_ids(
     name: str, pre: str, published: Path, tmp_path: Path
 ) -> None:
-    back = to_folder(published / f"ggml-vocab-{name}.gguf", tmp_path / "back")
+    # The first two name no pre-tokenizer.
+    stated = ["--allow-inexact"] if pre == "gpt-2" else []
+    back = to_folder(published / f"ggml-vocab-{name}.gguf", tmp_path / "back", *stated)
     assert llama_token_ids(to_gguf(back, "--set", f"pre={pre}"), TEXTS) == tokenizers_ids(back, TEXTS)
 
 
@@ -319,4 +321,5 @@ def test_a_setting_that_llama_cpp_lacks_comes_back(
     write_json(folder / "tokenizer_config.json", read_json(folder / "tokenizer_config.json") | setting)
     expected = transformers_ids(folder, TEXTS)
     assert expected != plain
-    assert transformers_ids(to_folder(to_gguf(folder), folder.parent / "back"), TEXTS) == expected
+    file = to_gguf(folder, "--allow-inexact")
+    assert transformers_ids(to_folder(file, folder.parent / "back"), TEXTS) == expected

@@ -223,7 +223,12 @@ fn run(recipe: &Recipe, model: &Model) -> Result<Model> {
     // The base is as whole as it is. Its own conversion says so, if it has one.
     let mut request = Request::default();
     (request.allowed.inexact, request.allowed.incomplete) = (true, true);
-    recipe.run(&request.inputs(model), &Builtins::new())?.into_model()
+    let mut inputs = request.inputs(model);
+    // A UNet's single file gets a prefix, which an adapter's names are without.
+    if recipe.has_variable("prefix") {
+        inputs = inputs.set("prefix", "");
+    }
+    recipe.run(&inputs, &Builtins::new())?.into_model()
 }
 
 impl Recipes for Layouts {

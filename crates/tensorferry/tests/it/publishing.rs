@@ -126,6 +126,25 @@ fn a_target_size_is_met_closely_and_the_least_is_stated() {
 }
 
 #[test]
+fn a_target_size_spends_more_on_a_layer_whose_queries_are_large() {
+    let scratch = wide_llama();
+    let mut config = scratch.json("hf/config.json");
+    config["num_hidden_layers"] = json!(2);
+    scratch.write("hf/config.json", config.to_string());
+    let mut tensors = TensorMap::from_store(&scratch.open("hf")).unwrap();
+    for (name, tensor) in &tensors.clone() {
+        let scale = if name.contains("q_proj") { 64.0 } else { 1.0 };
+        if name.contains(".0.") {
+            tensors.set(&name.replace(".0.", ".1."), tensor.affine(scale, 0.0).unwrap());
+        }
+    }
+    scratch.save(&tensors, "hf/model.safetensors");
+    let report = scratch.convert("hf", "m.gguf", |o| o.target_size = Some(550_000)).unwrap();
+    let [quiet, large] = [0, 1].map(|n| dtype_of(&report, &format!("blk.{n}.attn_q.weight")));
+    assert!(large.block_bytes() > quiet.block_bytes() * 3 / 2, "{quiet} and {large}");
+}
+
+#[test]
 fn a_name_that_promises_another_dtype_gets_a_warning() {
     let scratch = wide_llama();
     for (dtype, warns) in [(None, false), (Some("q8_0"), true), (Some("q4_k"), false)] {

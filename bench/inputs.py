@@ -146,6 +146,7 @@ def paligemma(folder: Path) -> None:
     model.trainer_spec.model_type = spm.TrainerSpec.BPE
     model.trainer_spec.byte_fallback = True
     model.normalizer_spec.add_dummy_prefix = False
+    model.normalizer_spec.remove_extra_whitespaces = False
     for piece, kind in [("<pad>", 3), ("<eos>", 3), ("<bos>", 3), ("<unk>", 2)]:
         model.pieces.add(piece=piece, type=kind)
     for byte in range(256):

@@ -147,7 +147,7 @@ def test_modelopts_nvfp4(name: str, tmp_path: Path) -> None:
     entry, settings, module = NVFP4[name]
     entry.save(tmp_path / "model", settings)
     pack_as_modelopt(tmp_path / "model", "NVFP4")
-    # Several random layers magnify that rounding, by how much depends on the processor. A wrong order gives 1.
+    # Several random layers magnify that rounding, and more on some processors. A wrong order gives 1.
     kept = check_against_dequantised(entry, tmp_path / "model", 5 * ROUNDED)
     assert kept[f"blk.0.{module}.weight"][0] == "NVFP4"
 

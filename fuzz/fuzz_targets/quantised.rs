@@ -8,6 +8,6 @@ libfuzzer_sys::fuzz_target!(|text: &str| {
     let model = steps::model("config.json", text);
     ok(quantisation(&model));
     if let Some(plain) = ok(dequantize(model)) {
-        read_tensors(plain.tensors());
+        read_tensors(&plain.tensors);
     }
 });

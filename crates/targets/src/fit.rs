@@ -1,7 +1,7 @@
 //! Choosing each weight's encoding, for the least loss in files of at most some size.
 //!
 //! The loss of an encoding is the noise that it adds to a [`Sample`] of a weight, times the
-//! weight's sensitivity. The bytes are then [allocated](crate::allocate).
+//! weight's sensitivity. The bytes are then shared out among the weights.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;

@@ -3,7 +3,7 @@
 use serde_json::json;
 use tensorferry::{DType, DiffOptions, Format, RecipeChoice, TensorMap, TensorStore, Value, quant};
 
-use crate::{Scratch, random, says, values};
+use crate::{Scratch, random, values};
 
 /// The sample, in the folder `hf`, with these changes to its config.
 fn llama(changes: serde_json::Value) -> Scratch {

@@ -1,7 +1,7 @@
 //! LoRA and LoKr for image and video models, as kohya's scripts, LyCORIS, ComfyUI and diffusers save them.
 //!
-//! They are lone files, and differ in three things: the [prefix](MODELS) that says which of a
-//! pipeline's models a layer is in, the [ending](ROLES) that says what a tensor is, and whether a
+//! They are lone files, and differ in three things: the prefix that says which of a
+//! pipeline's models a layer is in, the ending that says what a tensor is, and whether a
 //! layer's name has dots or underscores. Underscores cannot be told from the name's own, so the
 //! names stay as they are, after `MODEL/`, until they are looked up in a base.
 

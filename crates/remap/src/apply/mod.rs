@@ -7,6 +7,7 @@
 //! Nothing is cast here. Each tensor stays as exact as the rules left it, and the model that comes
 //! out says which dtype it belongs in, and whether the recipe insists on one.
 
+mod blame;
 mod captures;
 mod checks;
 mod dtypes;
@@ -115,6 +116,10 @@ impl Recipe {
     ///
     /// The outputs are at full precision, and can go into further steps and recipes.
     pub fn run(&self, inputs: &Inputs<'_>, builtins: &Builtins) -> Result<Plan> {
+        self.plan(inputs, builtins).map_err(|error| blame::on_config(error, inputs.main.model()))
+    }
+
+    fn plan(&self, inputs: &Inputs<'_>, builtins: &Builtins) -> Result<Plan> {
         let sections = self.sections();
         self.check_request(inputs, sections)?;
 

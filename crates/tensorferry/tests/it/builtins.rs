@@ -130,6 +130,12 @@ fn rope_settings_that_mean_nothing_are_refused() {
 }
 
 #[test]
+fn a_number_in_quotes_is_blamed_on_the_config() {
+    let error = forward(&llama(json!({"num_hidden_layers": "2"}), &[])).unwrap_err();
+    assert_eq!(error.message(), "config.json has numbers in quotes: `num_hidden_layers`");
+}
+
+#[test]
 fn the_period_of_sliding_layers_is_read_in_each_spelling() {
     let period = |config: Json| -> Result<Option<Value>> {
         let scratch = llama(config, &[]);

@@ -56,7 +56,8 @@ fn from_files(folder: &dyn Folder, limits: &Limits) -> Result<BTreeMap<String, S
     for (name, path) in named.chain([("default", JINJA.to_owned())]) {
         if let Some(source) = folder.open(&path)? {
             // Python reads text with universal newlines.
-            templates.insert(name.to_owned(), source.read_text(limits)?.replace("\r\n", "\n"));
+            let text = source.read_text(limits)?.replace("\r\n", "\n").replace('\r', "\n");
+            templates.insert(name.to_owned(), text);
         }
     }
     Ok(templates)

@@ -47,6 +47,12 @@ def test_the_package_is_the_installed_one() -> None:
     )
 
 
+def without_spelling(report: dict[str, Any]) -> dict[str, Any]:
+    """A notice names a flag or a keyword, and only the command's model card has a command line."""
+    files = [file["path"] for file in report["files"]]
+    return report | {"notices": [notice["code"] for notice in report["notices"]], "files": files}
+
+
 @pytest.mark.parametrize(
     ("source", "keywords", "flags"),
     [
@@ -74,9 +80,13 @@ def test_convert_writes_the_commands_bytes(source: Path, keywords: dict[str, Any
     report = tensorferry.convert(source, Path("out"), **keywords)
     os.rename("out", "function")
     for program, name in [(BINARY, "binary"), (SCRIPT, "script")]:
-        assert json.loads(output(program, "convert", source, "out/", *flags.split(), "--json")) == report
+        printed = json.loads(output(program, "convert", source, "out/", *flags.split(), "--json"))
+        assert without_spelling(printed) == without_spelling(report)
         os.rename("out", name)
-    assert contents("function") == contents("binary") == contents("script")
+    assert contents("binary") == contents("script")
+    for name in ("function", "binary"):
+        Path(name, "README.md").unlink(missing_ok=True)
+    assert contents("function") == contents("binary")
 
 
 @pytest.mark.parametrize(
@@ -125,7 +135,7 @@ def test_errors_are_pythons_own() -> None:
 
 def test_warnings_point_at_the_caller() -> None:
     with pytest.warns(tensorferry.TensorferryWarning) as caught:
-        tensorferry.convert(LLAMA, "m-Q8_0.gguf")
+        tensorferry.convert(LLAMA, "m-Q8_0.gguf", dtype="f16")
     assert [(w.filename, w.message.code) for w in caught] == [(__file__, "misleading-name")]
 
 

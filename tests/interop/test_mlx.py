@@ -275,7 +275,8 @@ def test_a_family_that_mlx_lm_lacks_is_refused(name: str, tmp_path: Path) -> Non
 
 def mlx_lm_s_own(name: str, folder: Path, **options: Any) -> Path:
     """From transformers' own folder, with the spelling that mlx-lm reads."""
-    entry = runnable(name)
+    # mlx-lm knows DeepSeek's layer for further tokens only by its published number, 61.
+    entry = replace(runnable(name), edit=None) if name == "deepseek-v3" else runnable(name)
     entry.save(folder / "model")
     write_json(folder / "model/config.json", entry.spell(read_json(folder / "model/config.json"), "v4"))
     mlx_lm.convert(str(folder / "model"), str(folder / "theirs"), **options)

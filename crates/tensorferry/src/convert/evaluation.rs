@@ -94,7 +94,9 @@ impl Evaluation {
             return Err(error.with_help("end the output in .gguf, or leave the option out"));
         }
         if self.calibration.is_some() {
-            if report.notices.iter().any(|notice| notice.code() == "imatrix-unused") {
+            let has = |code: &str| report.notices.iter().any(|notice| notice.code() == code);
+            // Whoever gives a size cannot know that the model fits in it at 8 bits.
+            if has("imatrix-unused") && !has("target-size-types") {
                 let error =
                     Error::invalid("`options.calibrate` would change nothing in this dtype");
                 return Err(error.with_help("leave it out, or choose a dtype of under 8 bits"));

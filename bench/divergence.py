@@ -42,7 +42,7 @@ def commands(runtime: str, dtype: str) -> list[str]:
     """The peer's, and ours without the importance matrix and with it. Each writes `out`."""
     ours = f"tensorferry convert model out/ --to {runtime} --dtype {dtype} --quiet"
     if runtime == "mlx":
-        peer = f"python -m mlx_lm convert --hf-path model --mlx-path out -q --q-bits {dtype[3:]}"
+        peer = python(f"import torch, mlx_lm; mlx_lm.convert('model', 'out', True, q_bits={dtype[3:]})")
     else:
         peer = python(LLM_COMPRESSOR, "model", {"int4": "W4A16", "nvfp4": "NVFP4A16"}[dtype])
     return [peer, ours, f"{ours} --imatrix full.imatrix.gguf"]

@@ -29,7 +29,13 @@ def in_mlx(folder: str, ids: torch.Tensor) -> torch.Tensor:
 
 def in_transformers(folder: str, ids: torch.Tensor) -> torch.Tensor:
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    return torch.cat([model(row[None]).logits.float() for row in ids])
+
+    def widen(*_: object) -> None:
+        model.float()
+
+    # transformers unpacks a model as it first runs, and NVFP4 always to bf16.
+    model.register_forward_pre_hook(widen)
+    return torch.cat([model(row[None]).logits for row in ids])
 
 
 def divergence(right: torch.Tensor, logits: torch.Tensor) -> float:

@@ -31,7 +31,7 @@ def in_transformers(folder: str, ids: torch.Tensor) -> torch.Tensor:
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
 
     def widen(*_: object) -> None:
-        model.float()
+        torch.nn.Module.float(model)  # transformers refuses this of a quantised model.
 
     # transformers unpacks a model as it first runs, and NVFP4 always to bf16.
     model.register_forward_pre_hook(widen)

@@ -4,6 +4,7 @@ ComfyUI itself is not run. A few checks of each family are in CI, and the whole 
 """
 
 import json
+import math
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -159,7 +160,10 @@ def unpack_layer(stored: Tensors, layer: str, dtype: str, source: torch.Tensor) 
         **fields, orig_dtype=torch.float32, orig_shape=tuple(source.shape)
     )
     values: torch.Tensor = QuantizedTensor(parts[""], layout, params).dequantize()
-    assert error(values, source) < 1.05 * error(theirs.dequantize(), source), layer
+    # Our int8 gives a row's peak half a step of error, where the mean square is a twelfth, for finer steps.
+    # That pays in rows of real lengths, but not in the 32 of a small model.
+    peak_cost = (1 + 3 / source.shape[1]) ** 0.5 if format_name == "int8_tensorwise" else 1
+    assert error(values, source) < 1.05 * peak_cost * error(theirs.dequantize(), source), layer
     return values
 
 
@@ -256,8 +260,10 @@ def test_each_family_plans_at_its_real_size(name: str, tmp_path: Path) -> None:
     config = ("--with", f"config={folder}/config.json") if family.recipe == "ltx2" else ()
     assert shapes_in(planned(single, "back/", "--to", "diffusers", *family.to_diffusers, *config)) == shapes
 
-    # Most of Stable Diffusion 1 is convolutions, which stay plain.
-    fp8_share, q4_share = (0.9, 0.85) if family.recipe == "sd1" else (0.66, 0.5)
+    # Convolutions stay plain, and are a third of SDXL's refiner and most of Stable Diffusion 1.
+    counts = [(math.prod(shape), len(shape) > 3) for shape in shapes.values()]
+    plain = sum(count for count, is_convolution in counts if is_convolution) / sum(count for count, _ in counts)
+    fp8_share, q4_share = (plain + (1 - plain) * share for share in (0.66, 0.5))
     size = single.stat().st_size
     fp8 = planned(single, "x.safetensors", "--to", "comfyui", "--dtype", "fp8")
     assert 0.5 < sum(tensor["bytes"] for tensor in fp8["tensors"]) / size < fp8_share
@@ -272,8 +278,9 @@ def test_each_lost_or_misshapen_tensor_is_refused(name: str, tmp_path: Path) -> 
     made = make(name, tmp_path)
     with safe_open(made.single, "pt") as file:
         shapes = {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118
-    # One of each kind, as the blocks are alike.
-    for lost in {re.sub(r"\d+", "", name): name for name in reversed(shapes)}.values():
+    # The first and the last of each kind, as the blocks between are alike.
+    ends = [{re.sub(r"\d+", "", name): name for name in names} for names in (shapes, reversed(shapes))]
+    for lost in sorted({name for end in ends for name in end.values()}):
         rest = {name: shape for name, shape in shapes.items() if name != lost}
         for damaged in (rest, rest | {lost: [*shapes[lost], 2]}):
             source = write_sparse(tmp_path / "damaged.safetensors", damaged)

@@ -57,6 +57,11 @@ impl<'a> Input<'a> {
         self
     }
 
+    /// What an error calls it.
+    pub(crate) fn path(&self) -> &str {
+        self.model().map_or(&self.name, Model::path)
+    }
+
     pub(crate) fn model(&self) -> Option<&'a Model> {
         self.store?.as_model()
     }

@@ -5,14 +5,14 @@ use std::sync::Arc;
 use tensorferry_store::{DType, Error, Result, Source, Tensor, json};
 
 use super::scope::Scope;
-use crate::expr::{Context, Val};
-use crate::inputs::MAIN;
+use crate::expr::{Context, Sought, Val};
+use crate::inputs::{Input, MAIN};
 use crate::pattern::Pattern;
 
 const FUNCTIONS: &str = "the functions are int, float, round, abs, log, exp, min, max, str, lower, \
     replace, split, join, len, range, sum, any, all, cycle, find, numbered, without, is_list, required, \
-    tied(a, b) and equal(a, b), and has(pattern), count(pattern), shape(name), dtype(name), \
-    values(name), json(path) and read(path), which take an input's name too";
+    tied(a, b) and equal(a, b), and has(pattern), count(pattern), count_layers(prefix), shape(name), \
+    dtype(name), values(name), json(path) and read(path), which take an input's name too";
 
 impl Scope<'_> {
     pub(super) fn query(&self, function: &str, args: &[Val]) -> Result<Val> {
@@ -30,6 +30,7 @@ impl Scope<'_> {
             "count" => {
                 |scope, pattern, input| Ok(Val::Int(scope.count(pattern, input, i64::MAX)?))
             }
+            "count_layers" => |scope, prefix, input| Ok(scope.count_layers(prefix, input)),
             "shape" => |scope, name, input| scope.of_tensor(name, input, shape),
             "dtype" => |scope, name, input| {
                 let dtype = |tensor: &Tensor| scope.inputs.dtype_of(input, name, tensor);
@@ -44,12 +45,12 @@ impl Scope<'_> {
     pub(super) fn json_file(&self, path: &str, input: &str) -> Result<Val> {
         match self.file(path, input)? {
             Some(file) => Ok(json::read_tree(&*file, &self.inputs.limits)?.into()),
-            None => Ok(Val::Missing(path.into())),
+            None => Ok(Val::missing(path)),
         }
     }
 
     fn text_file(&self, path: &str, input: &str) -> Result<Val> {
-        let Some(file) = self.file(path, input)? else { return Ok(Val::Missing(path.into())) };
+        let Some(file) = self.file(path, input)? else { return Ok(Val::missing(path)) };
         // It is searched, not parsed, so a stray byte in a model card does no harm.
         let bytes = file.read_vec(0, file.size().min(READ_BYTES), &self.inputs.limits)?;
         Ok(Val::text(&String::from_utf8_lossy(&bytes)))
@@ -74,6 +75,18 @@ impl Scope<'_> {
         Ok(count)
     }
 
+    /// By the highest number after `prefix`, so that a layer still counts if it has lost a tensor.
+    fn count_layers(&self, prefix: &str, input: &str) -> Val {
+        let mut count = 0;
+        for name in self.inputs.store(input).iter().flat_map(|store| store.names()) {
+            let segment = name.strip_prefix(prefix).and_then(|rest| rest.split('.').next());
+            if let Some(Ok(index)) = segment.map(str::parse::<u32>) {
+                count = count.max(i64::from(index) + 1);
+            }
+        }
+        Val::Int(count)
+    }
+
     fn tensor(&self, name: &str, input: &str) -> Option<Tensor> {
         self.inputs.store(input)?.get(name)
     }
@@ -86,7 +99,10 @@ impl Scope<'_> {
     ) -> Result<Val> {
         match self.tensor(name, input) {
             Some(tensor) => ask(&tensor),
-            None => Ok(Val::Missing(name.into())),
+            None => {
+                let file = self.inputs.get(input).map_or(input, Input::path).to_owned();
+                Ok(Val::Missing(Arc::new(Sought::Tensor { name: name.to_owned(), file })))
+            }
         }
     }
 

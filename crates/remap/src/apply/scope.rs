@@ -250,13 +250,13 @@ impl<'a> Scope<'a> {
         }
         match name {
             _ if spec.is_some() && name != "config" => {
-                Ok(Val::Missing(format!("options.with = {name}").into()))
+                Ok(Val::missing(format!("options.with = {name}")))
             }
             "config" => self.json_file("config.json", MAIN),
             "metadata" => Ok(inputs.main.store.map_or(Val::Null, |store| store.metadata().into())),
             "checkpoint" => match inputs.main.model() {
                 Some(model) => Ok(model.checkpoint().values.to_json(&inputs.limits)?.into()),
-                None => Ok(Val::Missing(name.into())),
+                None => Ok(Val::missing(name)),
             },
             "options" => Ok(Val::map([
                 ("name".to_owned(), inputs.model_name.as_deref().map_or(Val::Null, Val::text)),

@@ -92,7 +92,7 @@ fn index(base: &Ast, container: &Val, key: &Val) -> Result<Val> {
     };
     Ok(found
         .filter(|value| !value.is_null())
-        .unwrap_or_else(|| Val::Missing(format!("{}.{key}", path(base)).into())))
+        .unwrap_or_else(|| Val::missing(format!("{}.{key}", path(base)))))
 }
 
 fn path(ast: &Ast) -> String {

@@ -10,7 +10,7 @@ mod value;
 
 pub(crate) use eval::{Context, evaluate};
 pub(crate) use parse::{is_word, parse};
-pub(crate) use value::Val;
+pub(crate) use value::{Sought, Val};
 
 #[derive(Clone, Debug)]
 pub(crate) enum Ast {

@@ -119,7 +119,7 @@ impl<'a> Parser<'a> {
             return Ok(value);
         }
         let condition = self.binary(0)?;
-        let absent = Ast::Literal(Val::Missing("else".into()));
+        let absent = Ast::Literal(Val::missing("else"));
         let otherwise = if self.eat("else") { self.nested(Self::conditional)? } else { absent };
         Ok(Ast::If(Box::new([condition, value, otherwise])))
     }

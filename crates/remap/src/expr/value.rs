@@ -10,8 +10,8 @@ use tensorferry_store::{Array, Error, Metadata, Result, Value};
 #[derive(Clone, Debug)]
 pub(crate) enum Val {
     Null,
-    /// What was looked for and not found. Its name makes the eventual error precise.
-    Missing(Arc<str>),
+    /// What was looked for and not found, which makes the eventual error precise.
+    Missing(Arc<Sought>),
     Bool(bool),
     Int(i64),
     Float(f64),
@@ -22,7 +22,39 @@ pub(crate) enum Val {
     Long(Array),
 }
 
+#[derive(Debug)]
+pub(crate) enum Sought {
+    /// A key, a file or an input, as a recipe spells it.
+    Name(String),
+    Tensor {
+        name: String,
+        file: String,
+    },
+}
+
+impl Sought {
+    fn error(&self) -> Error {
+        match self {
+            Self::Name(name) => {
+                Error::not_found(format!("`{name}` is missing, and the recipe needs it")).with_help(
+                    "add it there, give a config with `options.with = config=FILE`, or override \
+                     the variable with `options.set`",
+                )
+            }
+            Self::Tensor { name, file } => {
+                Error::not_found(format!("the tensor `{name}` is missing, and the recipe needs it"))
+                    .in_file(file)
+                    .with_help("if it has another name, use `options.filter.rename`")
+            }
+        }
+    }
+}
+
 impl Val {
+    pub(crate) fn missing(name: impl Into<String>) -> Self {
+        Self::Missing(Arc::new(Sought::Name(name.into())))
+    }
+
     pub(crate) fn text(text: &str) -> Self {
         Self::Text(text.into())
     }
@@ -57,9 +89,7 @@ impl Val {
     /// The error for finding this where `wanted` is needed.
     pub(crate) fn is_not(&self, wanted: &str) -> Error {
         match self {
-            Self::Missing(path) => Error::not_found(format!("`{path}` is missing, and the recipe needs it")).with_help(
-                "add it there, give a config with `options.with = config=FILE`, or override the variable with `options.set`",
-            ),
+            Self::Missing(sought) => sought.error(),
             _ => Error::invalid(format!("expected {wanted}, found {}", self.to_json())),
         }
     }

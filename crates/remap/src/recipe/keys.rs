@@ -123,7 +123,7 @@ impl Key {
             (Some(stored), None) if self.when.is_some() => stored,
             (Some(stored), None) => Ast::Call("required".to_owned(), vec![stored]),
             (None, Some(fallback)) => fallback,
-            (None, None) => Ast::Literal(Val::Missing(self.name.as_str().into())),
+            (None, None) => Ast::Literal(Val::missing(self.name.as_str())),
         }
     }
 

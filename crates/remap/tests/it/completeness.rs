@@ -184,3 +184,17 @@ fn rounding_that_was_not_asked_for_gets_a_note() {
     );
     assert_eq!(plan(body, &Inputs::new(&source).dtype("f16")).unwrap().notices, []);
 }
+
+#[test]
+fn the_refusal_names_a_lost_tensor_that_a_size_is_read_from() {
+    let body = r#"
+        ranges.i = "count_layers('blocks.')"
+        tensors."blocks.{i}.{w:a|b}" = { shape = "[shape('blocks.0.a')[0]]" }"#;
+    let all = ["blocks.0.a", "blocks.0.b", "blocks.1.a", "blocks.1.b"];
+    for lost in all {
+        let rest = all.iter().filter(|name| **name != lost).map(|name| (*name, &[2][..]));
+        let error = run(body, &model(&Vec::from_iter(rest))).unwrap_err();
+        assert_eq!(error.file(), Some("model"));
+        assert!(error.message().contains(lost) && error.message().contains("missing"), "{error}");
+    }
+}

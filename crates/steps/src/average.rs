@@ -9,7 +9,7 @@ use tensorferry_store::{
 };
 
 use crate::adapter::{is_factor, unmerged_adapter};
-use crate::{dequantize, merge_wrapped, quantisation};
+use crate::{merge_wrapped, unquantised};
 use tensorferry_store::Model;
 
 /// How many values of each checkpoint are compared at a time.
@@ -41,8 +41,7 @@ pub fn weighted_average(models: Vec<Model>, weights: &[f64]) -> Result<Model> {
     }
     let mut plain = Vec::new();
     for model in models {
-        let model = merge_wrapped(model)?;
-        plain.push(if quantisation(&model)?.is_some() { dequantize(model)? } else { model });
+        plain.push(unquantised(merge_wrapped(model)?)?);
     }
     let Some((first, others)) = plain.split_first() else {
         return Err(Error::invalid("there are no checkpoints to average"));

@@ -30,7 +30,7 @@ pub use average::{average, weighted_average};
 
 pub use quantised::{
     Codes, Rounding, dequantize, dequantize_keeping_codes, keeping_scheme, may_have_codes,
-    quantisation, quantisation_method, rounding, scheme_of_codes, unexplained_codes,
+    quantisation, quantisation_method, rounding, scheme_of_codes, unexplained_codes, unquantised,
 };
 pub use shapes::restore_shapes;
 

@@ -4,7 +4,7 @@
 use std::collections::{BTreeSet, HashSet};
 
 use tensorferry_steps::adapter::{Adapter, Recipes, Scope};
-use tensorferry_store::{Error, Files, Metadata, Model, Notice, Result, Tensor, TensorMap};
+use tensorferry_store::{Error, Files, Metadata, Model, Notice, Result, Tensor};
 use tensorferry_target::{Request, Target, adapters};
 
 use crate::lora::{Found, Layouts, find, is_main, split};
@@ -42,14 +42,10 @@ pub(crate) fn convert(
     let mut written = HashSet::new();
     for (share, model, is_own) in shares {
         let Some(share) = share.filter(|it| it.targets().next().is_some()) else { continue };
-        let convert = |tensors: &TensorMap| {
-            let mut probe = model.clone();
-            probe.tensors = tensors.clone();
-            Ok(match (is_own, wants_own_layout) {
-                (true, false) => layouts.reverse(&probe, Scope::Tensors)?.tensors,
-                (false, true) => layouts.forward(&probe, Scope::Tensors)?.tensors,
-                _ => probe.tensors,
-            })
+        let convert = |probe| match (is_own, wants_own_layout) {
+            (true, false) => layouts.reverse(&probe, Scope::Tensors),
+            (false, true) => layouts.forward(&probe, Scope::Tensors),
+            _ => Ok(probe),
         };
         for factors in share.factors(model, request.lora_scale, convert).map_err(refuse)? {
             let name = factors.tensor.as_str();

@@ -7,9 +7,7 @@ use std::collections::{BTreeSet, HashSet};
 
 use tensorferry_steps::adapter::{Adapter, Change, Factors, follow, is_merged};
 use tensorferry_store::text::{folded_list, list};
-use tensorferry_store::{
-    DType, Error, Metadata, Model, Notice, Origin, Result, TensorMap, TensorStore,
-};
+use tensorferry_store::{DType, Error, Metadata, Model, Notice, Origin, Result, TensorStore};
 use tensorferry_target::adapters::{self, MERGE_INSTEAD};
 use tensorferry_target::card::{Card, hub_id};
 use tensorferry_target::{Remap, Request};
@@ -67,14 +65,9 @@ pub(crate) fn convert(
     }
     leave_out_dropped(&mut changes, &converted.dropped, &mut output)?;
 
-    let convert = |tensors: &TensorMap| {
-        let mut probe = base.clone();
-        probe.tensors = tensors.clone();
-        Ok(remap(probe)?.tensors)
-    };
     let alpha = adapter.alpha.unwrap_or(0.0);
     let scale_of_rank = |rank: usize| if alpha == 0.0 { 1.0 } else { alpha / rank as f64 };
-    let mut factors = follow(&base.tensors, &changes, convert, scale_of_rank).map_err(refuse)?;
+    let mut factors = follow(base, &changes, remap, scale_of_rank).map_err(refuse)?;
     leave_out(&mut factors, &unadapted(&architecture, &converted), &mut output);
     if factors.is_empty() {
         // With nothing to write, no option allows the flaw that tells why.

@@ -11,7 +11,7 @@ mod layers;
 
 use tensorferry_remap::Recipe;
 use tensorferry_steps as steps;
-use tensorferry_store::{Error, Model, Notice, Result, TensorMap, TensorStore, Value};
+use tensorferry_store::{Error, Model, Notice, Result, TensorStore, Value};
 use tensorferry_target::recipes::{for_runtime, model_types};
 use tensorferry_target::{Remap, Request, SizeOf, Target, Transformers, adapters, packing};
 
@@ -98,11 +98,6 @@ impl Target for Mlx {
         request: &Request,
     ) -> Result<Model> {
         let dtype = adapters::dtype(self, request)?;
-        let convert = |tensors: &TensorMap| {
-            let mut probe = base.clone();
-            probe.tensors = tensors.clone();
-            Ok(remap(probe)?.tensors)
-        };
         let adapter = adapter.within(base)?;
         let mut output = adapter.source.successor();
         if adapter.changes_prompts(base)? {
@@ -114,7 +109,7 @@ impl Target for Mlx {
             output.notify(Notice::incomplete(message).with_code("adapter-tokenizer"));
         }
         let written = adapter
-            .factors(base, request.lora_scale, convert)
+            .factors(base, request.lora_scale, remap)
             .and_then(|factors| steps::adapter::mlx::write(&factors, output));
         written.map_err(|error| adapters::merge_instead(error, &adapter))?.rounded(dtype)
     }

@@ -55,9 +55,9 @@ impl Adapter {
         &self,
         base: &Model,
         scale: f64,
-        mut convert: impl FnMut(&TensorMap) -> Result<TensorMap>,
+        mut convert: impl FnMut(Model) -> Result<Model>,
     ) -> Result<Vec<Factors>> {
-        let converted = convert(&base.tensors)?;
+        let converted = convert(base.clone())?.tensors;
         let renamed = lone_names(&converted);
         let (mut all, mut moved) = (Vec::new(), Vec::new());
         for mut change in products(self, base.clone())? {
@@ -87,7 +87,7 @@ impl Adapter {
             }
         }
         if !moved.is_empty() {
-            all.extend(follow(&base.tensors, &moved, convert, |_| 1.0)?);
+            all.extend(follow(base, &moved, convert, |_| 1.0)?);
         }
         Ok(all)
     }

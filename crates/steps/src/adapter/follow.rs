@@ -23,7 +23,7 @@
 use std::collections::HashSet;
 use std::ops::Range;
 
-use tensorferry_store::{DType, Error, Result, Tensor, TensorMap};
+use tensorferry_store::{DType, Error, Model, Result, Tensor};
 
 use super::probe::{self, Cell, Probed, lost};
 use super::{Change, Factors};
@@ -34,9 +34,9 @@ use crate::arithmetic::{Pick, Picks, pick_rows, transposed};
 /// `convert` must keep `f32`, and may leave out tensors that no changed one goes into.
 /// `scale_of_rank` gives the scale that the factors' reader will apply.
 pub fn follow(
-    base: &TensorMap,
+    base: &Model,
     changes: &[Change],
-    convert: impl FnMut(&TensorMap) -> Result<TensorMap>,
+    convert: impl FnMut(Model) -> Result<Model>,
     scale_of_rank: impl Fn(usize) -> f64,
 ) -> Result<Vec<Factors>> {
     let mut follower = Follower { changes, found: vec![0; changes.len()], lists: HashSet::new() };

@@ -14,7 +14,7 @@
 use std::collections::HashSet;
 
 use tensorferry_store::text::folded_list;
-use tensorferry_store::{Error, ErrorKind, Folder, Model, Result, TensorMap, TensorStore};
+use tensorferry_store::{Error, ErrorKind, Folder, Model, Result, TensorStore};
 
 use super::compare::are_near;
 use super::merge::dtype_after;
@@ -69,13 +69,9 @@ impl Adapter {
 
     /// The same adapter in the runtime's layout, if it is products that can follow the recipe.
     fn followed(&self, plain: &Model, recipes: &dyn Recipes) -> Result<Option<Self>> {
-        let convert = |tensors: &TensorMap| {
-            let mut probe = plain.clone();
-            probe.tensors = tensors.clone();
-            Ok(recipes.forward(&probe, Scope::Tensors)?.tensors)
-        };
+        let convert = |probe| recipes.forward(&probe, Scope::Tensors);
         let products = self.within(plain)?.products(plain);
-        let all = match products.and_then(|all| follow(&plain.tensors, &all, convert, |_| 1.0)) {
+        let all = match products.and_then(|all| follow(plain, &all, convert, |_| 1.0)) {
             Ok(all) => all,
             Err(error) if error.kind() == ErrorKind::Unsupported => return Ok(None),
             Err(error) => return Err(error),

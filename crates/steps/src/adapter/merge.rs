@@ -16,7 +16,7 @@ use super::names::{Names, misfit};
 use super::vocabulary::{Tie, Vocabulary};
 use super::{Adapter, Difference, TokenRows, Whole, tokenizer};
 use crate::arithmetic::{PanelCache, add_product, add_scaled, finite, matrix_shape, normalise};
-use crate::{dequantize, quantisation};
+use crate::unquantised;
 
 /// What a tensor's origin says of each thing that an adapter can do to it.
 const LORA: &str = "merge LoRA";
@@ -52,10 +52,8 @@ impl Adapter {
     /// only the tensors that change are, to `f16`.
     ///
     /// `scale` multiplies the products. Tensors that the adapter has whole are taken as they are.
-    pub fn merge_into(&self, mut base: Model, scale: f64) -> Result<Model> {
-        if quantisation(&base)?.is_some() {
-            base = dequantize(base)?;
-        }
+    pub fn merge_into(&self, base: Model, scale: f64) -> Result<Model> {
+        let mut base = unquantised(base)?;
         merge(&mut base, self, scale).map_err(|error| error.in_file(self.source.path()))?;
         Ok(base)
     }

@@ -8,7 +8,7 @@
 use std::collections::HashMap;
 use std::ops::Range;
 
-use tensorferry_store::{DType, Error, Operation, Result, Tensor, TensorMap, TensorStore, Tile};
+use tensorferry_store::{DType, Error, Model, Operation, Result, Tensor, TensorStore, Tile};
 
 use super::Change;
 
@@ -34,9 +34,9 @@ pub(super) struct Probed([Tensor; 4]);
 
 /// The tensors that `convert` makes from `base`, by name.
 pub(super) fn probe(
-    base: &TensorMap,
+    base: &Model,
     changes: &[Change],
-    mut convert: impl FnMut(&TensorMap) -> Result<TensorMap>,
+    mut convert: impl FnMut(Model) -> Result<Model>,
 ) -> Result<Vec<(String, Probed)>> {
     let mut firsts = HashMap::new();
     for (index, change) in changes.iter().enumerate() {
@@ -51,8 +51,8 @@ pub(super) fn probe(
     }
 
     let ask = |question: Question| {
-        let mut tensors = base.clone();
-        for (name, tensor) in tensors.iter_mut() {
+        let mut probe = base.clone();
+        for (name, tensor) in probe.tensors.iter_mut() {
             if let Some(&first) = firsts.get(name) {
                 let operation = Answer { question, first: FIRST + first };
                 *tensor = Tensor::computed(DType::F32, tensor.shape(), Vec::new(), operation)?;
@@ -60,7 +60,7 @@ pub(super) fn probe(
                 *tensor = Tensor::zeros(DType::F32, tensor.shape())?;
             }
         }
-        convert(&tensors)
+        convert(probe).map(|converted| converted.tensors)
     };
     let [factors, numbers, rows, columns] = QUESTIONS.map(ask);
     let (numbers, rows, columns) = (numbers?, rows?, columns?);

@@ -168,6 +168,11 @@ pub fn dequantize(mut model: Model) -> Result<Model> {
     Ok(model)
 }
 
+/// Like [`dequantize`], but a model that has no scheme passes without a word.
+pub fn unquantised(model: Model) -> Result<Model> {
+    if quantisation(&model)?.is_some() { dequantize(model) } else { Ok(model) }
+}
+
 /// Like [`dequantize`], for a runtime that has some of the same formats. gpt-oss's MXFP4 experts
 /// stay as they are, for its recipe. With `carries`, the other weights carry their [`Codes`].
 pub fn dequantize_keeping_codes(mut model: Model, carries: bool) -> Result<Model> {

@@ -27,13 +27,9 @@ fn run(conversion: Conversion, tensors: &TensorMap) -> Result<Tensor> {
 
 fn followed(conversion: Conversion) -> Result<Vec<Factors>> {
     let (base, adapter) = base_and_adapter();
-    let convert = |tensors: &TensorMap| {
-        let mut converted = TensorMap::new();
-        converted.insert("out", run(conversion, tensors)?)?;
-        Ok(converted)
-    };
+    let convert = |probe: Model| Ok(model(json!({}), &[("out", run(conversion, &probe.tensors)?)]));
     let changes = Adapter::read(&adapter)?.products(&base)?;
-    follow(&base.tensors, &changes, convert, |rank| 1.0 / rank as f64)
+    follow(&base, &changes, convert, |rank| 1.0 / rank as f64)
 }
 
 fn rope(matrix: Tensor) -> Result<Tensor> {

@@ -6,6 +6,7 @@
 
 use tensorferry_diffusion::{is_lora_for, merge_lora};
 use tensorferry_steps::adapter::{Adapter, Recipes, Scope, adapter_beside, unmerged_adapter};
+use tensorferry_steps::unquantised;
 use tensorferry_store::Folder;
 use tensorferry_target::{Target, Transformers};
 
@@ -14,7 +15,7 @@ use super::destination::Destination;
 use super::identity;
 use super::job::Job;
 use super::route::Route;
-use super::steps::unquantised;
+
 use crate::{Error, Model, Opener, Result};
 
 const CONFIG: &str = "adapter_config.json";
@@ -37,14 +38,14 @@ pub(super) fn merge(mut model: Model, chain: &mut Chain<'_>) -> Result<Model> {
         return Ok(model);
     }
 
-    let is_for_images = adapters.iter().any(|(adapter, _)| is_lora_for(&model, adapter));
-    if !is_for_images {
+    // An image model's LoRA sees to its base's scheme and layout itself.
+    if !adapters.iter().any(|(adapter, _)| is_lora_for(&model, adapter)) {
         model = unquantised(model)?;
-    }
-    if !is_for_images && is_about_to_be_reversed(&model, chain)? {
-        let own = runtime_of(&model).map(Target::name);
-        let last_native = adapters.iter().rposition(|(adapter, _)| adapter.runtime == own);
-        chain.unmerged = adapters.split_off(last_native.map_or(0, |last| last + 1));
+        if is_about_to_be_reversed(&model, chain)? {
+            let own = runtime_of(&model).map(Target::name);
+            let last_native = adapters.iter().rposition(|(adapter, _)| adapter.runtime == own);
+            chain.unmerged = adapters.split_off(last_native.map_or(0, |last| last + 1));
+        }
     }
     for (adapter, scale) in &adapters {
         model = merge_one(model, adapter, *scale, job)?;

@@ -63,12 +63,7 @@ fn run_all(steps: &[Step], mut model: Model, chain: &mut Chain<'_>) -> Result<Mo
 
 /// The base that an adapter is to be applied to as it runs, which is therefore not merged.
 pub(super) fn prepare_base(base: Model, chain: &mut Chain<'_>) -> Result<Model> {
-    unquantised(use_given_config(chain.request.accept(base)?, chain)?)
-}
-
-/// `model` without a quantisation scheme, as an adapter needs its base.
-pub(super) fn unquantised(model: Model) -> Result<Model> {
-    if steps::quantisation(&model)?.is_some() { steps::dequantize(model) } else { Ok(model) }
+    steps::unquantised(use_given_config(chain.request.accept(base)?, chain)?)
 }
 
 /// The reader's word on what it left out is for a conversion that takes only the tensors.

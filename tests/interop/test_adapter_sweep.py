@@ -48,6 +48,8 @@ UNLIKE_THE_ORIGINAL = {
     "deepseek-v3-fused": "rope_interleave",
     "embeddinggemma-scalar": "query_pre_attn_scalar",
     "gemma4-moe-separate": "ffn_gate_up_exps",
+    "modernbert-masked": "a part that the base lacks",
+    "nomic-bert-masked": "a part that the base lacks",
     "roberta": "position_embeddings",
 }
 # ggml's GELU is as far off for the merged model. Each of a deep one's layers adds its rounding.
@@ -116,13 +118,15 @@ def test_the_merge_is_pefts_from_a_folder_and_from_a_gguf(name: str, tmp_path: P
 
     layers = save(entry, base).config.get_text_config().num_hidden_layers
     save(replace(entry, prepare=train_and_merge), tmp_path / "by-peft")
-    expected = values(convert(tmp_path / "by-peft", tmp_path / "by-peft.gguf"))
-    as_gguf = convert(base, tmp_path / "base.gguf")
+    expected = values(convert(tmp_path / "by-peft", tmp_path / "by-peft.gguf", *entry.options))
+    as_gguf = convert(base, tmp_path / "base.gguf", *entry.options)
     words = UNLIKE_THE_ORIGINAL.get(name, entry.refused)
     if words:
         assert words in refusal(as_gguf, tmp_path / "refused.gguf", "--lora", adapter)
     for source in [base] if words else [base, as_gguf]:
-        merged = values(convert(source, tmp_path / f"from{source.suffix}.gguf", "--lora", adapter))
+        merged = values(
+            convert(source, tmp_path / f"from{source.suffix}.gguf", "--lora", adapter, *entry.options)
+        )
         assert merged.keys() == expected.keys()
         # A layer for the next token is made here as a copy of the last one.
         for tensor in (tensor for tensor in expected if not tensor.startswith(f"blk.{layers}.")):

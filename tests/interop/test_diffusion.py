@@ -262,7 +262,9 @@ def test_each_family_plans_at_its_real_size(name: str, tmp_path: Path) -> None:
 
     # Convolutions stay plain, and are a third of SDXL's refiner and most of Stable Diffusion 1.
     counts = [(math.prod(shape), len(shape) > 3) for shape in shapes.values()]
-    plain = sum(count for count, is_convolution in counts if is_convolution) / sum(count for count, _ in counts)
+    plain = sum(count for count, is_convolution in counts if is_convolution) / sum(
+        count for count, _ in counts
+    )
     fp8_share, q4_share = (plain + (1 - plain) * share for share in (0.66, 0.5))
     size = single.stat().st_size
     fp8 = planned(single, "x.safetensors", "--to", "comfyui", "--dtype", "fp8")

@@ -63,14 +63,18 @@ LONGROPE["long_factor"] = LONGROPE["short_factor"]
 # Entries that mlx-lm cannot run rightly: words of the refusal, and the settings with which it can.
 REFUSED: dict[str, tuple[str, Settings]] = {
     "apertus-tied": ("have biases", {"attention_bias": False}),
+    "cohere2-uneven": ("layer_types", {"layer_types": [SLIDING, FULL, SLIDING, FULL, SLIDING]}),
     "ernie4-5-moe": ("router's bias", {}),
     "ernie4-5-moe-fused": ("router's bias", {}),
     "falcon-h1": ("in 2 groups", ONE_GROUP),
     "falcon-mamba": ("epsilon", {"layer_norm_epsilon": 1e-5}),
     "gemma2": ("sliding window", {"sliding_window": 4096}),
+    "gemma2-uneven": ("sliding window", {"sliding_window": 4096}),
+    "gemma3-uneven": ("layer_types", {"layer_types": [SLIDING, FULL] * 2}),
     "gemma3n-published": ("has its own", TIED),
     "gemma3n-shared": ("has its own", TIED),
     "glm": ("partial_rotary_factor", rope(partial_rotary_factor=1.0)),
+    "glm-moe-dsa-sparse": ("share an indexer", {"indexer_types": ["full"] * 3}),
     "gpt-neox": ("four times", {"intermediate_size": 384}),
     "gpt-neox-serial": ("`linear`", rope(partial_rotary_factor=0.5) | {"intermediate_size": 384}),
     "granitemoehybrid": ("in 2 groups", ONE_GROUP),
@@ -83,7 +87,9 @@ REFUSED: dict[str, tuple[str, Settings]] = {
     "minicpm3": ("v_head_dim", {"v_head_dim": 16}),
     "minicpm3-longrope": ("long factors", rope("longrope", **LONGROPE) | {"v_head_dim": 16}),
     "phimoe-fused": ("long factors", rope("longrope", short_mscale=1.2, long_mscale=1.2, **LONGROPE)),
+    "qwen2-moe-all-used": ("norm_topk_prob", {"norm_topk_prob": False}),
     "qwen2-moe-fused": ("needs biases", {"qkv_bias": True}),
+    "qwen3-next-uneven": ("fixed interval", {"layer_types": ["linear_attention", FULL] * 2}),
     "solar-open-fused": ("rope scaling", rope()),
 }
 
@@ -216,7 +222,7 @@ def test_from_gguf(name: str, tmp_path: Path) -> None:
     entry = runnable(name)
     tokens = tiny.token_ids(entry.length)
     expected = LOGITS.of_transformers(entry.save(tmp_path / "model"), tokens)
-    ours = to_mlx(convert(tmp_path / "model", tmp_path / "model.gguf"), tmp_path / "ours")
+    ours = to_mlx(convert(tmp_path / "model", tmp_path / "model.gguf", *entry.options), tmp_path / "ours")
     assert relative_error(logits(load(ours), tokens), expected) < min(entry.tolerance, 2e-3)
 
 
@@ -231,7 +237,9 @@ def test_quantised_beside_mlx_lm(name: str, tmp_path: Path) -> None:
     mlx_lm.convert(str(plain), str(tmp_path / "theirs"), quantize=True, q_bits=6)
     ours = load(to_mlx(tmp_path / "model", tmp_path / "ours", "--dtype", "int6"))
     theirs = load(tmp_path / "theirs")
-    assert types(ours) == types(theirs)
+    # Experts that came in MXFP4 keep their codes.
+    kept = {x: ("mxfp4", 4, 32) for x in types(theirs) if name == "gpt-oss-mxfp4" and ".experts." in x}
+    assert types(ours) == types(theirs) | kept
     assert ours(mx.array([tokens])).dtype == mx.bfloat16 or theirs(mx.array([tokens])).dtype != mx.bfloat16
     # The median passes over the few tokens that a rounded router sends to another expert.
     errors = [np.median(np.linalg.norm(logits(x, tokens) - expected, axis=-1)) for x in (ours, theirs)]

@@ -63,7 +63,7 @@ TABLE["whisper"] = Architecture(
     class_name="WhisperForConditionalGeneration",
 )
 REFUSED = {
-    r"bamba|dbrx|falcon-mamba|jamba.*|mamba|mpt|t5": "does not run",
+    r"bamba|dbrx|falcon-mamba.*|jamba.*|mamba|mpt|t5": "does not run",
     r"gpt2|gpt-oss.*|nomic-bert.*": "vLLM cannot take",
     r"distilbert": "no recipe knows",
     r"mamba2?-original": "no config.json names",
@@ -166,6 +166,10 @@ def outputs(model: Any) -> torch.Tensor:
     if model.config.model_type == "whisper":
         sound = torch.linspace(-1, 1, 8 * 16).reshape(1, 8, 16).to(model.dtype)
         inputs = {"input_features": sound, "decoder_input_ids": inputs["input_ids"]}
+    if type(model).__name__.endswith("ForSequenceClassification"):
+        # A lone score may be near zero, so the scores of each prefix make up a row.
+        scores = [model(inputs["input_ids"][:, :end])[0].flatten() for end in range(1, 17)]
+        return torch.cat(scores).float().reshape(1, 1, -1)
     return model(**inputs)[0].float()
 
 

@@ -117,7 +117,7 @@ fn token_count(model: &Model) -> Option<usize> {
     Some(model.metadata().get(TOKENS)?.as_array()?.len())
 }
 
-fn has_tokenizer_files(model: &Model) -> bool {
+pub(super) fn has_tokenizer_files(model: &Model) -> bool {
     const FILES: [&str; 5] =
         ["tokenizer.json", "tokenizer.model", "spiece.model", "vocab.txt", "vocab.json"];
     model.files.own().list("").unwrap_or_default().iter().any(|name| FILES.contains(&name.as_str()))

@@ -35,4 +35,6 @@ pub use infer::{InferOptions, Inference, infer};
 pub use inspect::{DTypeTotal, InspectOptions, Inspection, Stats, TensorInfo, inspect};
 pub use keys::KeyDiff;
 pub use overview::{Overview, TokenizerInfo};
-pub use verify::{Fault, Sides, Stored, TypeTotal, Verdict, Views, lone_names, verify};
+pub use verify::{
+    Fault, Sides, Stored, TypeTotal, Verdict, Views, conflicting_settings, lone_names, verify,
+};

@@ -5,7 +5,7 @@ use std::collections::hash_map::Entry;
 
 use tensorferry_store::text::folded_list;
 use tensorferry_store::{
-    Buffer, DType, Element, Error, Notice, Operation, Result, Tensor, TensorStore, Tile,
+    Buffer, DType, Element, Error, ErrorKind, Notice, Operation, Result, Tensor, TensorStore, Tile,
 };
 
 use crate::adapter::{is_factor, unmerged_adapter};
@@ -182,9 +182,24 @@ fn fill_mean<T: Element + Into<f64>>(
     let mut sums = Buffer::<f64>::new(tile.bytes.len() / size_of::<T>());
     // Unlike 0.0, this leaves the sign of a zero alone.
     sums.fill(-0.0);
-    for (input, weight) in inputs.iter().zip(weights) {
+    for (input, weight) in inputs.iter().zip(weights).filter(|(_, weight)| **weight != 0.0) {
         for (sum, &value) in sums.iter_mut().zip(&*input.read_region::<T>(tile.region)?) {
             *sum += weight * value.into();
+        }
+    }
+    // A mask's infinities are in every checkpoint, and those of a run that diverged are not.
+    if sums.iter().any(|sum| !sum.is_finite()) {
+        for input in inputs {
+            let values = input.read_region::<T>(tile.region)?;
+            let is_ruined =
+                |(sum, &value): (&f64, &T)| !sum.is_finite() && value.into().is_finite();
+            if sums.iter().zip(&*values).any(is_ruined) {
+                let message =
+                    "only some of the checkpoints have NaN or Inf here, and the mean would too";
+                let help =
+                    "leave out the damaged one; inspecting its statistics counts such values";
+                return Err(Error::new(ErrorKind::OutOfRange, message).with_help(help));
+            }
         }
     }
     let total: f64 = weights.iter().sum();

@@ -29,8 +29,9 @@ pub use adapter::{Adapter, adapter_alone, is_adapter, merge_adapter, merge_wrapp
 pub use average::{average, weighted_average};
 
 pub use quantised::{
-    Codes, Rounding, dequantize, dequantize_keeping_codes, keeping_scheme, may_have_codes,
-    quantisation, quantisation_method, rounding, scheme_of_codes, unexplained_codes, unquantised,
+    Codes, Requantised, Rounding, dequantize, dequantize_keeping_codes, has_codes, keeping_scheme,
+    may_have_codes, quantisation, quantisation_method, rounding, scheme_of_codes, survival,
+    unexplained_codes, unquantised,
 };
 pub use shapes::restore_shapes;
 

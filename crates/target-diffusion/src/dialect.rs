@@ -7,7 +7,7 @@ use tensorferry_steps::adapter::{Adapter, Recipes, Scope};
 use tensorferry_store::{Error, Files, Metadata, Model, Notice, Result, Tensor};
 use tensorferry_target::{Request, Target, adapters};
 
-use crate::lora::{Found, Layouts, find, is_main, split};
+use crate::lora::{Found, Layouts, find, for_expert, is_main, split};
 use crate::{ComfyUi, encoders, family};
 
 /// `adapter` for `target`, which is ComfyUI or diffusers. `base` has either layout, or is a pipeline.
@@ -22,6 +22,7 @@ pub(crate) fn convert(
         true => base,
         false => ComfyUi.component(base)?.unwrap_or(base),
     };
+    let adapter = &for_expert(adapter, base);
     let layouts = Layouts::of(base)?.ok_or_else(|| family::unknown(base))?;
     let other_base = layouts.reverse(base, Scope::Tensors)?;
     let is_unet = |model| family::class_of(model).is_some_and(|class| class.starts_with("UNet"));

@@ -42,6 +42,7 @@ pub use self::compare::in_one_layout;
 pub use self::family::family;
 use self::family::{class_of, unknown};
 pub use self::lora::{is_lora_for, merge_lora, share_out};
+pub use self::single_file::lost_prediction;
 
 /// The key that names a family in a GGUF. The recipes always write it.
 const ARCHITECTURE: &str = "general.architecture";

@@ -18,7 +18,8 @@ use crate::family::{self, class_of};
 use crate::{ComfyUi, encoders, single_file};
 
 /// What a pipeline calls the folders of its denoisers.
-const DENOISERS: [&str; 3] = ["transformer", "unet", "transformer_2"];
+const DENOISERS: [&str; 3] = ["transformer", "unet", SECOND];
+const SECOND: &str = "transformer_2";
 /// Stands for the model's name in an adapter that has been [shared out](share_out).
 const OWN: &str = "own";
 
@@ -38,6 +39,7 @@ pub fn merge_lora(mut base: Model, adapter: &Adapter, scale: f64) -> Result<Mode
     if tensorferry_steps::scheme_of_codes(&base).is_some() {
         base = ComfyUi.dequantize(base, &Request::default())?;
     }
+    let adapter = &for_expert(adapter, &base);
     let (encoders, lost) = encoders::in_checkpoint(adapter, &base)?;
     let Found { own, other } = find(adapter, &base)?;
     base.notices.extend(lost_parts(adapter, lost, "the base has no"));
@@ -50,6 +52,22 @@ pub fn merge_lora(mut base: Model, adapter: &Adapter, scale: f64) -> Result<Mode
     Ok(base)
 }
 
+/// `adapter` less what it has for the other of two denoisers, if `base` is the folder of one.
+pub(crate) fn for_expert(adapter: &Adapter, base: &Model) -> Adapter {
+    let has = |wanted: &str| adapter.targets().any(|name| split(adapter, name).0 == wanted);
+    let (own, other) = match &*base.name {
+        "transformer" if has(SECOND) && has(UNSTATED) => (UNSTATED, SECOND),
+        SECOND if has(SECOND) => (SECOND, UNSTATED),
+        _ => return adapter.clone(),
+    };
+    let mut share = adapter.renamed(|name| match split(adapter, name) {
+        (model, layer) if model == own => Some(format!("{OWN}/{layer}")),
+        (model, _) => Some(name.to_owned()).filter(|_| model != other),
+    });
+    share.is_for_pipeline = true;
+    share
+}
+
 /// What `adapter` has for each model of `pipeline`, by the name of its folder. The pipeline gets a
 /// flaw for whatever is for none of them.
 pub fn share_out(adapter: &Adapter, pipeline: &mut Model) -> Result<Vec<(String, Adapter)>> {
@@ -60,7 +78,7 @@ pub fn share_out(adapter: &Adapter, pipeline: &mut Model) -> Result<Vec<(String,
     for &model in &models {
         let folder = match (model, &denoisers[..]) {
             (DENOISER | UNSTATED, [only]) => *only,
-            (UNSTATED, [first, ..]) if models.contains("transformer_2") => *first,
+            (UNSTATED, [first, ..]) if models.contains(SECOND) => *first,
             (DENOISER | UNSTATED, _) => {
                 let message = "the adapter does not say which of the pipeline's models it is for";
                 let help =

@@ -97,6 +97,23 @@ pub(crate) fn others(model: &Model) -> impl Iterator<Item = &str> {
     model.names().filter_map(|name| name.strip_prefix(OTHERS))
 }
 
+/// The flaw of a single file made from the `denoiser` of a `pipeline`, if ComfyUI would take a UNet that
+/// predicts something else for one that predicts noise.
+pub fn lost_prediction(pipeline: &Model, denoiser: &Model) -> Result<Option<Notice>> {
+    let scheduler = pipeline.json("scheduler/scheduler_config.json")?.unwrap_or_default();
+    let prediction = scheduler["prediction_type"].as_str().unwrap_or("epsilon");
+    if prediction == "epsilon"
+        || !family::class_of(denoiser).is_some_and(|it| it.starts_with("UNet"))
+    {
+        return Ok(None);
+    }
+    let message = format!(
+        "the scheduler has `{prediction}`, for which a UNet's file has no place, so it would be \
+         sampled wrongly unless ComfyUI's node ModelSamplingDiscrete says so"
+    );
+    Ok(Some(Notice::inexact(message).with_code("prediction-lost")))
+}
+
 /// Takes out what is not the denoiser, and the tensors that `is_extra`, as a flaw of `output`.
 pub(crate) fn leave_others_out(model: &mut Model, output: &str, is_extra: impl Fn(&str) -> bool) {
     let (mut left_out, mut patterns) = (BTreeSet::new(), BTreeSet::new());
@@ -112,12 +129,15 @@ pub(crate) fn leave_others_out(model: &mut Model, output: &str, is_extra: impl F
         return;
     }
     model.tensors.retain(|name, _| !left_out.contains(name));
-    let message = format!(
+    let mut message = format!(
         "{output} holds only the denoiser, and the file has {} besides; to leave them out, \
          `options.filter.exclude` each of {}",
         count(left_out.len(), "tensor"),
         list(patterns),
     );
+    if left_out.contains(&format!("{OTHERS}v_pred")) {
+        message += "; `v_pred` says that it predicts velocity, which its sampler must then be told";
+    }
     model.notify(Notice::incomplete(message).with_code("other-models"));
     model.dropped.extend(left_out.iter().map(|name| name.trim_start_matches(OTHERS).to_owned()));
 }

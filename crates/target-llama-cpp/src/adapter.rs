@@ -5,11 +5,11 @@
 
 use std::collections::{BTreeSet, HashSet};
 
-use tensorferry_steps::adapter::{Adapter, Change, Factors, follow, is_merged};
+use tensorferry_steps::adapter::{Adapter, Change, Factors, follow};
 use tensorferry_store::text::{folded_list, list};
 use tensorferry_store::{DType, Error, Metadata, Model, Notice, Origin, Result, TensorStore};
 use tensorferry_target::adapters::{self, MERGE_INSTEAD};
-use tensorferry_target::card::{Card, hub_id};
+use tensorferry_target::card::{Card, Parent, hub_id};
 use tensorferry_target::{Remap, Request};
 
 use crate::{ARCHITECTURE, LlamaCpp};
@@ -86,28 +86,6 @@ pub(crate) fn convert(
     output.hints.file = Some("adapter.gguf".to_owned());
     output.hints.dtype = Some(dtype.name().to_owned());
     Ok(output)
-}
-
-/// The flaw of a merge into a quantised GGUF whose tensors are then given their old types. With fewer
-/// than 8 bits, most weights are still nearest to their old codes, so little of the change is left.
-pub(crate) fn rounded_away(model: &Model) -> Option<Notice> {
-    let is_coarse = |dtype: DType| dtype.block_bytes() < dtype.block_len();
-    let mut names = Vec::new();
-    for (name, tensor) in model.tensors.iter().filter(|(_, tensor)| is_coarse(tensor.dtype())) {
-        let old = model.checkpoint().tensors.get(name);
-        if old.is_some_and(|old| old.dtype() == tensor.dtype()) && is_merged(model, name) {
-            names.push(name);
-        }
-    }
-    if names.is_empty() {
-        return None;
-    }
-    let message = format!(
-        "quantising {} as they were can round most of the adapter away; leave out `options.dtype`, \
-         which keeps them in f16, or merge into the unquantised base",
-        folded_list(names)
-    );
-    Some(Notice::inexact(message).with_code("adapter-rounded-away"))
 }
 
 /// Removes the changes to tensors that the base's GGUF lacks, such as a vision tower's. Training on
@@ -204,7 +182,7 @@ fn metadata(architecture: &str, name: &str, base: &Model, alpha: f64) -> Metadat
     metadata.insert("general.type", "adapter");
     let mut card = Card::default();
     card.set("model_name", vec![name.to_owned()]);
-    card.set_base(hub_id(base.path()).as_deref(), &base.name, "adapter");
+    card.set_parents(&[Parent { id: hub_id(base.path()), name: base.name.clone() }], "adapter");
     crate::restate(&mut metadata, &card);
     metadata.insert("adapter.type", "lora");
     metadata.insert("adapter.lora.alpha", alpha as f32);

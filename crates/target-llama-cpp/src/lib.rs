@@ -32,6 +32,7 @@ use tensorferry_target::{KeyTypes, Remap, Request, SizeOf, Target};
 pub use self::builtins::builtins;
 pub use self::builtins::card::restate;
 pub use self::quantise::estimates;
+pub use self::recipes::lacking;
 
 const ARCHITECTURE: &str = "general.architecture";
 
@@ -81,6 +82,7 @@ impl Target for LlamaCpp {
             || request.mmproj
             || request.target_size.is_some()
             || request.types_from.is_some()
+            || request.imatrix.is_some()
     }
 
     fn check(&self, request: &Request) -> Result<()> {
@@ -142,7 +144,6 @@ impl Target for LlamaCpp {
 
     fn finish(&self, model: Model, request: &Request, size_of: SizeOf<'_>) -> Result<Model> {
         let mut model = quantise::finish(codes::keep(model, request)?, request, size_of, self)?;
-        model.notices.extend(adapter::rounded_away(&model));
         describe::name_file(&mut model, request, "model", "gguf");
         Ok(model)
     }

@@ -122,11 +122,12 @@ impl Scratch {
         let model = std::path::absolute(path)?;
         let log =
             self.run(program, model.as_os_str(), &[&logits[..], &["--kl-divergence"]].concat())?;
-        match (figure(&log, "Mean KLD:"), figure(&log, "Same top p:")) {
-            (Some(mean_kld), Some(percent)) => {
+        let summary = figure(&log, "Mean KLD:").zip(figure(&log, "Same top p:"));
+        match summary.or_else(|| last_row(&log)) {
+            Some((mean_kld, percent)) => {
                 Ok(Divergence { mean_kld: mean_kld.max(0.0), same_top_token: percent / 100.0 })
             }
-            _ => Err(failure(program, "gave no divergence", &log).in_file(path.display())),
+            None => Err(failure(program, "gave no divergence", &log).in_file(path.display())),
         }
     }
 
@@ -176,6 +177,22 @@ fn figure(log: &str, label: &str) -> Option<f64> {
     })
 }
 
+/// The same two figures, from the running totals after the last chunk. The program may exit before
+/// its logger has printed the summary.
+fn last_row(log: &str) -> Option<(f64, f64)> {
+    let chunks = figure(log, "computing over")?;
+    log.lines().find_map(|line| {
+        let numbers: Vec<f64> = line.split_whitespace().filter_map(|it| it.parse().ok()).collect();
+        // After the chunk's number, each of five figures has its uncertainty.
+        match numbers[..] {
+            [chunk, _, _, _, _, kld, _, _, _, percent, _] if chunk == chunks => {
+                Some((kld, percent))
+            }
+            _ => None,
+        }
+    })
+}
+
 fn failure(program: &Program, what: &str, log: &str) -> Error {
     let lines: Vec<_> = log.lines().map(str::trim).filter(|line| !line.is_empty()).collect();
     let is_cause =
@@ -194,5 +211,14 @@ mod tests {
         assert_eq!(super::figure(log, "Mean KLD:"), Some(0.012345));
         assert_eq!(super::figure(log, "Same top p:"), Some(93.137));
         assert_eq!(super::figure(log, "Median KLD:"), None);
+    }
+
+    #[test]
+    fn only_the_last_chunks_row_stands_for_a_lost_summary() {
+        let start = "0.09 I kl_divergence: computing over 2 chunks, n_ctx=128\n\
+            1  320.4 ± 22.6  0.012 ± 0.012  0.00565 ± 0.00038  0.036 ± 0.004 %  71.429 ± 5.737 %\n";
+        let end = "2  321.8 ± 16.5  0.018 ± 0.009  0.00709 ± 0.00031  0.054 ± 0.010 %  56.349 ± 4.436 %\n";
+        assert_eq!(super::last_row(start), None);
+        assert_eq!(super::last_row(&format!("{start}{end}")), Some((0.00709, 56.349)));
     }
 }

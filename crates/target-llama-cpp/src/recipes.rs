@@ -3,6 +3,7 @@
 use serde_json::Value as Json;
 use tensorferry_remap::Recipe;
 use tensorferry_steps as steps;
+use tensorferry_store::text::folded_list;
 use tensorferry_store::{Error, Folder, Model, Notice, Result, TensorStore};
 use tensorferry_target::recipes::{model_types, search, surest};
 use tensorferry_target::{Request, Target, Transformers};
@@ -64,6 +65,30 @@ pub(crate) fn for_config(model: &Model, request: &Request) -> Result<Recipe> {
     let kinds = model.config()?.map(model_types).unwrap_or_default();
     let recipe = search(&kinds, model, request, |recipe| if_it_writes("gguf", recipe))?;
     recipe.ok_or_else(|| unknown(model, &describe(&kinds), "to GGUF"))
+}
+
+/// The flaw of a language model that lacks tensors which its config calls for, or has them in other
+/// shapes. It is for runtimes whose own recipes pass any tensors on, and so would not notice.
+pub fn lacking(model: &Model) -> Result<Option<Notice>> {
+    let mut request = Request::default();
+    (request.allowed.incomplete, request.allowed.inexact) = (true, true);
+    let inputs = request.inputs(model).only_tensors(true);
+    // A recipe that refuses the config knows nothing of such a model.
+    let lacking = |recipe: Recipe| recipe.lacking(&inputs, &crate::builtins());
+    let mut names = for_config(model, &request).and_then(lacking).unwrap_or_default();
+    let config = model.config()?.unwrap_or_default();
+    let class = config["architectures"][0].as_str().unwrap_or_default();
+    if !["ForCausalLM", "ForConditionalGeneration", "LMHeadModel"]
+        .iter()
+        .any(|it| class.ends_with(it))
+    {
+        names.retain(|name| !name.ends_with("lm_head.weight"));
+    }
+    let message = format!(
+        "these tensors are missing, or have other shapes than the config gives them: {}",
+        folded_list(&names)
+    );
+    Ok(Some(Notice::incomplete(message).with_code("incomplete")).filter(|_| !names.is_empty()))
 }
 
 pub(crate) fn for_projector(model: &Model, request: &Request) -> Result<Recipe> {

@@ -72,6 +72,7 @@ impl Target for Vllm {
             let error = Error::invalid("no config.json names its architecture");
             return Err(error.in_file(model.path()).with_help(help));
         }
+        model.notices.extend(tensorferry_llama_cpp::lacking(model)?);
         for_runtime(self.name(), model, request, Some)
     }
 

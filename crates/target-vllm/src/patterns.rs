@@ -15,6 +15,8 @@ use crate::modules::{EXPERTS, fused, is_number};
 const WRAPPERS: [&str; 2] = ["model", "language_model"];
 /// Loaders differ on what a router is called.
 const ROUTER: &[&str] = &["gate", "router"];
+/// What some files call the block with the experts, and what transformers makes of that.
+const MOE: [&str; 2] = ["block_sparse_moe", "mlp"];
 /// vLLM asks for the scheme of a block of experts by such names, whatever the file has.
 const OF_AN_EXPERT: [&str; 4] = ["gate_proj", "down_proj", "w1", "w2"];
 
@@ -118,7 +120,10 @@ fn expression(pattern: &Pattern<'_>, numbers: &IndexSet<&str>) -> String {
         let mut exact = Vec::new();
         if let Some(middle) = &pattern.middle {
             exact.extend(pieces.pop());
-            exact.extend(middle.iter().map(|part| escaped(part)));
+            exact.extend(middle.iter().map(|&part| match part == MOE[0] {
+                true => any_of(MOE.into_iter()),
+                false => escaped(part),
+            }));
         }
         exact.push(any_of(leaf.iter().copied()));
         pieces.push(exact.join(r"\."));

@@ -1,5 +1,7 @@
 //! Model cards: a `README.md` whose YAML says what a model is, in the Hugging Face Hub's fields.
 
+use std::path::Path;
+
 use indexmap::IndexSet;
 use serde_json::Value as Json;
 use serde_saphyr::DuplicateKeyPolicy;
@@ -13,16 +15,48 @@ pub const LICENCE: [&str; 3] = ["license", "license_name", "license_link"];
 /// Our field for a base that has no known address, since the Hub refuses such a `base_model`.
 pub const LOCAL_BASE: &str = "base_model_name";
 
+/// Our field for the title of the card that the base has, or that its own base has.
+pub const BASE_TITLE: &str = "base_model_title";
+
 /// A card's fields.
 #[derive(Clone, Debug, Default)]
-pub struct Card(Json);
+pub struct Card {
+    fields: Json,
+    title: Option<String>,
+}
+
+/// A model that another was made from.
+#[derive(Clone, Debug)]
+pub struct Parent {
+    /// Its `org/name` on the Hub, if that is known.
+    pub id: Option<String>,
+    /// What it is called otherwise.
+    pub name: String,
+}
+
+impl Parent {
+    /// What a card's text calls it.
+    pub fn markdown(&self) -> String {
+        escaped(self.id.as_deref().unwrap_or(&self.name))
+    }
+}
 
 impl Card {
     /// The card in `folder`, which has no fields if there is none.
     pub fn read(folder: &dyn Folder, limits: &Limits) -> Result<Self> {
         let Some(file) = folder.open(FILE)? else { return Ok(Self::default()) };
-        let fields = file.read_text(limits).and_then(|text| front_matter(&text));
-        fields.map(Self).map_err(|error| error.in_file(file.name()))
+        let in_file = |error: Error| error.in_file(file.name());
+        let page = file.read_text(limits).map_err(in_file)?;
+        let title = page
+            .split(['\n', '\r'])
+            .find_map(|line| line.strip_prefix("# "))
+            .map(|it| it.trim().to_owned());
+        Ok(Self { fields: front_matter(&page).map_err(in_file)?, title })
+    }
+
+    /// The title of the earliest card in its line of descent.
+    pub fn first_title(&self) -> Option<String> {
+        self.words(&[BASE_TITLE]).pop().or(self.title.clone())
     }
 
     /// Gives a field these values, unless there are none.
@@ -30,37 +64,39 @@ impl Card {
         let is_list = ["tags", "language", "datasets"].contains(&field);
         match values.len() {
             0 => {}
-            1 if !is_list => self.0[field] = values.remove(0).into(),
-            _ => self.0[field] = values.into(),
+            1 if !is_list => self.fields[field] = values.remove(0).into(),
+            _ => self.fields[field] = values.into(),
         }
     }
 
-    /// Names the model that this one was made from, by its id on the Hub or else by its name.
-    pub fn set_base(&mut self, id: Option<&str>, name: &str, relation: &str) {
-        match id {
-            Some(id) => {
-                self.set("base_model", vec![id.to_owned()]);
-                self.set("base_model_relation", vec![relation.to_owned()]);
-            }
-            None => self.set(LOCAL_BASE, vec![name.to_owned()]),
+    /// Names the models that this one was made from, by their ids on the Hub or else by their names.
+    pub fn set_parents(&mut self, parents: &[Parent], relation: &str) {
+        let ids: Vec<String> = parents.iter().filter_map(|it| it.id.clone()).collect();
+        if !ids.is_empty() {
+            self.set("base_model", ids);
+            self.set("base_model_relation", vec![relation.to_owned()]);
         }
+        let local = parents.iter().filter(|it| it.id.is_none());
+        self.set(LOCAL_BASE, local.map(|it| it.name.clone()).collect());
     }
 
-    /// The page with these fields, and `body` after them.
+    /// The page with these fields, `body` after them, and the line that [`may_replace`] looks for.
     pub fn page(&self, body: &str) -> String {
         let mut page = "---\n".to_owned();
-        for (field, value) in self.0.as_object().into_iter().flatten() {
+        for (field, value) in self.fields.as_object().into_iter().flatten() {
             // JSON is YAML too, and its quotes keep any text from being read as more.
             page += &format!("{field}: {}\n", printable_json(&value.to_string()));
         }
-        format!("{page}---\n\n{body}")
+        page += &format!("---\n\n{body}\n");
+        let seal = seal(&page);
+        page + &seal
     }
 
     /// The values of these fields, once each. A field may hold one or a list.
     pub fn words(&self, fields: &[&str]) -> Vec<String> {
         let mut words = IndexSet::new();
         for field in fields {
-            let values = match &self.0[field] {
+            let values = match &self.fields[field] {
                 Json::Array(values) => values.as_slice(),
                 value => std::slice::from_ref(value),
             };
@@ -74,6 +110,21 @@ impl Card {
         }
         words.into_iter().collect()
     }
+}
+
+/// Whether a card can be written at `path` with nobody's work lost: nothing is there, or a
+/// [page](Card::page) as we wrote it.
+pub fn may_replace(path: &Path) -> bool {
+    let is_sealed = |page: String| {
+        let (text, last_line) = page.split_at(page.rfind("<!--").unwrap_or(0));
+        last_line == seal(text)
+    };
+    !path.exists() || std::fs::read_to_string(path).is_ok_and(is_sealed)
+}
+
+fn seal(text: &str) -> String {
+    let checksum = crc32fast::hash(text.as_bytes());
+    format!("<!-- tensorferry may replace this card until it is edited: {checksum:08x} -->\n")
 }
 
 /// `text` as Markdown that shows just that.

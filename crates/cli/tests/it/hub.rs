@@ -162,7 +162,7 @@ fn a_small_model_is_quantised_for_vllm_from_one_download() {
     tensorferry::save(&tensors, workspace.path("m/model.safetensors")).unwrap();
     for dtype in ["fp8_block", "int4", "nvfp4"] {
         let server = workspace.serve("m", |_, answer| answer);
-        let options = format!("--to vllm --dtype {dtype}");
+        let options = format!("--to vllm --dtype {dtype} --allow-incomplete");
         succeeds(workspace.run(&format!("convert m local-{dtype}/ {options}")));
         succeeds(workspace.run_on(&server, &format!("convert hf://a/b {dtype}/ {options}")));
         let read =

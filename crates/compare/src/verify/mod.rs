@@ -7,8 +7,10 @@
 //! |---|---|
 //! | `precision` | How much rounding each of the result's types explains |
 //! | `values` | One pass over a pair of tensors, and the tests that it allows |
+//! | `adapters` | How much of each adapter's change the result has |
 //! | `settings` | The config, the metadata and the tokenizer |
 
+mod adapters;
 mod precision;
 mod settings;
 mod values;
@@ -23,8 +25,8 @@ use tensorferry_store::{
 
 use self::precision::Allowance;
 pub use self::precision::Stored;
-pub use self::settings::Views;
-use self::values::{Change, Pass};
+pub use self::settings::{Views, conflicting_settings};
+use self::values::Pass;
 use crate::numbers::map_in_source_order;
 
 /// How the names of heads end, and those of embeddings. A tied head may be stored or left out.
@@ -78,8 +80,10 @@ pub struct TypeTotal {
 pub struct Sides<'a> {
     /// The source, converted and not rounded.
     pub expected: &'a Model,
-    /// Likewise but without its adapters, if it has any.
-    pub unmerged: Option<&'a Model>,
+    /// For each of its adapters: what that is called, and the same without it.
+    pub unmerged: &'a [(String, Model)],
+    /// Whether the source was quantised, so that the result may have its codes.
+    pub source_has_codes: bool,
     /// The result, dequantised.
     pub found: &'a Model,
     /// How the result was stored before that.
@@ -89,7 +93,9 @@ pub struct Sides<'a> {
 struct Pair<'a> {
     name: &'a str,
     expected: Tensor,
-    unmerged: Option<Tensor>,
+    /// Without each adapter, if that may have changed it.
+    unmerged: Vec<Option<Tensor>>,
+    has_product: bool,
     found: Tensor,
     allowance: Allowance,
 }
@@ -142,13 +148,18 @@ fn counterpart<'a>(model: &'a Model, name: &'a str) -> Option<&'a str> {
     if model.get(name).is_some() {
         return Some(name);
     }
-    let ends_in = |name: &str, endings: &[&str]| {
-        endings.iter().any(|it| name.ends_with(it) || name == &it[1..])
-    };
-    if !ends_in(name, &HEADS) {
+    if !is_head(name) {
         return None;
     }
     model.names().find(|name| ends_in(name, &EMBEDDINGS))
+}
+
+fn is_head(name: &str) -> bool {
+    ends_in(name, &HEADS)
+}
+
+fn ends_in(name: &str, endings: &[&str]) -> bool {
+    endings.iter().any(|it| name.ends_with(it) || name == &it[1..])
 }
 
 /// Compares every tensor and setting.
@@ -159,14 +170,13 @@ pub fn verify(sides: Sides<'_>, views: Views<'_>, workers: &Workers) -> Result<V
         |pair: &Pair<'_>| Pass::over(pair, workers).map_err(|error| error.in_tensor(pair.name));
     let passes = map_in_source_order(&pairs, |pair| [&pair.expected, &pair.found], workers, pass)?;
 
-    let (mut types, mut change, mut wrong) = (BTreeMap::new(), Change::default(), Vec::new());
+    let (mut types, mut wrong) = (BTreeMap::new(), Vec::new());
     for (pair, pass) in pairs.iter().zip(&passes) {
         let (tensors, largest): &mut (usize, f64) = types.entry(&*pair.allowance.name).or_default();
         (*tensors, *largest) = (*tensors + 1, largest.max(pass.relative_error()));
-        change.add(pass);
         wrong.extend(pass.fault(&pair.allowance).map(|cause| (pair, cause, pass.relative_error())));
     }
-    faults.extend(change.fault().map(|cause| Fault::new("the adapter", cause)));
+    faults.extend(adapters::faults(sides, &pairs, &passes));
     let others: Vec<_> =
         wrong.iter().filter(|it| it.2 > 0.5).take(MOST_MISPLACED).map(|it| it.0).collect();
     for (pair, mut cause, error) in wrong {
@@ -190,7 +200,7 @@ pub fn verify(sides: Sides<'_>, views: Views<'_>, workers: &Workers) -> Result<V
 }
 
 fn pairs<'a>(sides: Sides<'a>, faults: &mut Vec<Fault>) -> Result<Vec<Pair<'a>>> {
-    let Sides { expected, unmerged, found, stored } = sides;
+    let Sides { expected, found, stored, .. } = sides;
     let only_expected = expected.names().filter(|name| found.get(name).is_none());
     let mut pairs = Vec::new();
     for name in found.names().chain(only_expected) {
@@ -220,13 +230,17 @@ fn pairs<'a>(sides: Sides<'a>, faults: &mut Vec<Fault>) -> Result<Vec<Pair<'a>>>
             true => Ok(it),
             false => it.cast(DType::F32)?.reshape(tensor.shape()),
         };
-        let unmerged = unmerged.and_then(|model| model.get(source));
-        let unmerged =
-            unmerged.filter(|it| it.shape() == right.shape() && it.identity() != right.identity());
+        let mut unmerged = Vec::new();
+        for (_, model) in sides.unmerged {
+            let differs =
+                |it: &Tensor| it.shape() == right.shape() && it.identity() != right.identity();
+            unmerged.push(model.get(source).filter(differs).map(reshaped).transpose()?);
+        }
         pairs.push(Pair {
             name,
             allowance: stored.allowance(expected, source, found, result)?,
-            unmerged: unmerged.map(reshaped).transpose()?,
+            unmerged,
+            has_product: tensorferry_steps::adapter::has_product(expected, source),
             expected: reshaped(right)?,
             found: tensor,
         });

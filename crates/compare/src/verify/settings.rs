@@ -7,16 +7,16 @@
 use indexmap::IndexMap;
 use serde_json::Value as Json;
 use tensorferry_store::text::list;
-use tensorferry_store::{Metadata, Model, Notice, Result, TensorStore, Value};
+use tensorferry_store::{Metadata, Model, Notice, NoticeKind, Result, TensorStore, Value};
 
-use super::Fault;
+use super::{Fault, is_head};
 use crate::keys::{self, KeyDiff};
 
 /// How the keys begin that only describe a file.
 const DESCRIPTIONS: [&str; 6] =
     ["general.", "quantize.", "split.", "transformers.", "comfy.", "ftype"];
 /// Parts of a config's paths that make no difference to a model's outputs. The tokenizer has the ids.
-const INCIDENTAL: [&str; 14] = [
+const INCIDENTAL: [&str; 13] = [
     "version",
     "name_or_path",
     "dtype",
@@ -26,7 +26,6 @@ const INCIDENTAL: [&str; 14] = [
     "initializer_",
     "use_cache",
     "_token_id",
-    "architectures",
     "auto_map",
     "attn_implementation",
     "tie_word_embeddings",
@@ -63,6 +62,26 @@ struct Outcome {
     lone: Vec<KeyDiff>,
 }
 
+/// The settings that both models state, with other values, and by which the same tensors compute
+/// something else. The vocabulary is one of them.
+pub fn conflicting_settings(a: &Model, b: &Model) -> Vec<String> {
+    let mut faults = of_configs(&keys::settings(a), &keys::settings(b)).faults;
+    if a.metadata().get("general.architecture").is_some() {
+        faults.extend(of_metadata(a.metadata(), b.metadata()).faults);
+    }
+    faults.extend(keys::vocabularies(a, b, &mut Vec::new()).into_iter().map(differs));
+    let mut names: Vec<String> = faults.into_iter().map(|fault| fault.name).collect();
+    let is_length =
+        |name: &str| name.ends_with("max_position_embeddings") || name.ends_with(".context_length");
+    names.retain(|name| {
+        (name == keys::TOKENS || !name.starts_with("tokenizer.")) && !is_length(name)
+    });
+    for name in names.iter_mut().filter(|name| *name == keys::TOKENS) {
+        "its tokens".clone_into(name);
+    }
+    names
+}
+
 /// Gives the number of settings that were compared.
 pub(super) fn compare(
     expected: &Model,
@@ -86,6 +105,7 @@ pub(super) fn compare(
         false => of_configs(&keys::settings(a), &keys::settings(b)),
     };
     let mut own = in_form(views.are_in_metadata, expected, found);
+    own.faults.extend(wrong_tie(expected, found));
     // A GGUF has its tokenizer in its metadata, so with no key in doubt it has been seen whole.
     let is_settled =
         views.are_in_metadata && own.lone.iter().all(|it| it.key.starts_with("tokenizer."));
@@ -104,6 +124,17 @@ pub(super) fn compare(
                     .filter(is_new)
                     .collect();
                 own.faults.extend(new);
+                // The recipes know what the runtime does not follow.
+                let is_doubt = |it: &&Notice| {
+                    it.kind == NoticeKind::Warning && it.code().starts_with("check:")
+                };
+                for doubt in b.notices.iter().filter(is_doubt) {
+                    if !views.are_in_metadata
+                        && !a.notices.iter().any(|it| it.code() == doubt.code())
+                    {
+                        own.faults.push(Fault::new("config.json", &doubt.message));
+                    }
+                }
                 own.lone.retain(|it| it.key.starts_with("tokenizer."));
                 compared = compared.max(more);
             }
@@ -114,6 +145,9 @@ pub(super) fn compare(
                 ));
             }
             _ if views.are_in_metadata => {}
+            _ if keys::has_tokenizer_files(expected) && !keys::has_tokenizer_files(found) => {
+                own.faults.push(Fault::new("the tokenizer", "it is missing"));
+            }
             _ => own
                 .faults
                 .extend(keys::vocabularies(expected, found, notices).into_iter().map(differs)),
@@ -128,6 +162,19 @@ pub(super) fn compare(
     }
     faults.append(&mut own.faults);
     compared
+}
+
+/// A tied head may be stored or left out, but the config must say which.
+fn wrong_tie(expected: &Model, found: &Model) -> Option<Fault> {
+    const KEY: &str = "tie_word_embeddings";
+    let ties = |model: &Model| model.own_config().ok()??[KEY].as_bool();
+    let has_head = found.names().any(is_head);
+    let cause = match (ties(expected), ties(found)?) {
+        (Some(true), false) if !has_head => "it is false, and there is no head",
+        (Some(false), true) if has_head => "it is true, and the model has a head of its own",
+        _ => return None,
+    };
+    Some(Fault::new(KEY, cause))
 }
 
 fn of_metadata(expected: &Metadata, found: &Metadata) -> Outcome {
@@ -183,11 +230,15 @@ fn of_configs(expected: &IndexMap<String, Json>, found: &IndexMap<String, Json>)
             (Some(a), Some(b)) => {
                 outcome.compared += 1;
                 let are_numbers = a.as_f64().zip(b.as_f64());
-                if a != b && !are_numbers.is_some_and(|(a, b)| are_close(a, b)) {
+                // The first LLaMA configs spell their class in capitals.
+                let is_same_class = path.ends_with("architectures")
+                    && a.to_string().eq_ignore_ascii_case(&b.to_string());
+                if a != b && !is_same_class && !are_numbers.is_some_and(|(a, b)| are_close(a, b)) {
                     outcome.faults.push(differs(diff));
                 }
             }
             (None, None) => {}
+            _ if path.ends_with("architectures") => {}
             _ => outcome.lone.push(diff),
         }
     }

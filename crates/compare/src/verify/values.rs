@@ -5,13 +5,13 @@
 //!
 //! - Rounding keeps order. If of two neighbours under one scale the smaller has the larger code,
 //!   then what was rounded was not the source. Such a pair is an *inversion*.
-//! - Rounding knows nothing of an adapter. So the result's distance from the unmerged base,
-//!   projected on the adapter's [`Change`], is the share of that change which it has.
+//! - The result should have all of each adapter's [`Change`].
 
 use multiversion::multiversion;
 use tensorferry_store::{DType, Region, Result, Tensor, Workers};
 
 use super::Pair;
+use super::adapters::Change;
 use super::precision::Allowance;
 use crate::measure::{Measure, Tolerance, tiles};
 
@@ -40,17 +40,8 @@ pub(super) struct Pass {
     exceeds: bool,
     is_not_finite: bool,
     inversions: u64,
-    change: Change,
-}
-
-/// Sums over the values that an adapter changes.
-#[derive(Clone, Copy, Default)]
-pub(super) struct Change {
-    squares: f64,
-    /// The error times the change.
-    product: f64,
-    /// What rounding's noise would give the square of that.
-    variance: f64,
+    /// For each adapter.
+    pub(super) changes: Vec<Change>,
 }
 
 /// Sums over a segment, in lanes.
@@ -66,7 +57,8 @@ struct Segment {
 
 impl Pass {
     pub(super) fn over(pair: &Pair<'_>, workers: &Workers) -> Result<Self> {
-        let mut pass = Self::default();
+        let mut pass =
+            Self { changes: vec![Change::default(); pair.unmerged.len()], ..Self::default() };
         let (expected, found) = (&pair.expected, &pair.found);
         let fits_f32 = |tensor: &Tensor| tensor.dtype().is_real() && tensor.dtype() != DType::F64;
         if !fits_f32(found) || !expected.dtype().is_real() {
@@ -96,8 +88,10 @@ impl Pass {
             for (source, result) in source.chunks_mut(SEGMENT).zip(result.chunks_mut(SEGMENT)) {
                 pass.add(source, result, &pair.allowance, is_aligned);
             }
-            if let Some(unmerged) = pair.unmerged.as_ref().filter(|_| index % stride == 0) {
-                pass.change.measure(&read(unmerged)?, &source, &result);
+            for (unmerged, change) in pair.unmerged.iter().zip(&mut pass.changes) {
+                if let Some(unmerged) = unmerged.as_ref().filter(|_| index % stride == 0) {
+                    change.measure(&read(unmerged)?, &source, &result);
+                }
             }
         }
         Ok(pass)
@@ -247,40 +241,6 @@ fn inversions(source: &[f32], result: &[f32], share: f32, slack: f32) -> u64 {
         }
     }
     counts.into_iter().map(u64::from).sum()
-}
-
-impl Change {
-    fn measure(&mut self, unmerged: &[f32], source: &[f32], result: &[f32]) {
-        for ((&unmerged, &source), &result) in unmerged.iter().zip(source).zip(result) {
-            let (change, error) = (f64::from(source - unmerged), f64::from(result - source));
-            if (change * error).is_finite() {
-                self.squares += change * change;
-                self.product += change * error;
-                self.variance += (change * error).powi(2);
-            }
-        }
-    }
-
-    pub(super) fn add(&mut self, pass: &Pass) {
-        self.squares += pass.change.squares;
-        self.product += pass.change.product;
-        self.variance += pass.change.variance;
-    }
-
-    /// What is wrong, if the result clearly has too little or too much of the change.
-    pub(super) fn fault(&self) -> Option<String> {
-        let share = 1.0 + self.product / self.squares;
-        let is_clear = self.product.abs() > 5.0 * self.variance.sqrt();
-        if !is_clear || (0.5..1.4).contains(&share) {
-            return None;
-        }
-        let cause = if share < 0.1 {
-            "it was left out"
-        } else {
-            "it was merged at another scale, or rounded away"
-        };
-        Some(format!("the result has {:.0}% of its change: {cause}", (100.0 * share).round() + 0.0))
-    }
 }
 
 /// The name of the one of `others` whose source the result of `pair` is.

@@ -119,6 +119,21 @@ impl Recipe {
         self.plan(inputs, builtins).map_err(|error| blame::on_config(error, inputs.main.model()))
     }
 
+    /// The tensors that it wants, and that the inputs lack or have in another shape. Unlike
+    /// [`run`](Self::run), this does not mind what else they have.
+    pub fn lacking(&self, inputs: &Inputs<'_>, builtins: &Builtins) -> Result<Vec<String>> {
+        let (memory, mut run) = (Cell::new(0), Run::default());
+        for section in self.sections() {
+            let scope = Scope::new(self, section, inputs, builtins, &memory);
+            if scope.holds(&section.when)? {
+                checks::run(&scope, &mut run.notices)?;
+                tensors::make(&scope, &mut run)?;
+            }
+        }
+        let misshapen = run.gaps.misshapen.into_iter().map(|(name, _)| name);
+        Ok(run.gaps.missing.into_iter().chain(misshapen).collect())
+    }
+
     fn plan(&self, inputs: &Inputs<'_>, builtins: &Builtins) -> Result<Plan> {
         let sections = self.sections();
         self.check_request(inputs, sections)?;

@@ -11,7 +11,7 @@
 //! Where the adapter is nothing but products, they [follow](mod@super::follow) the recipe and are
 //! added to the base's own tensors, which then do not go through either recipe.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 
 use tensorferry_store::text::folded_list;
 use tensorferry_store::{Error, ErrorKind, Folder, Model, Result, TensorStore};
@@ -49,6 +49,7 @@ impl Adapter {
         let changes_metadata = self.has_tokenizer()? || !self.wholes.is_empty();
         let scope = if changes_metadata { Scope::Whole } else { Scope::Tensors };
         let plain = recipes.reverse(&base, scope)?;
+        let recipes = &WithNamesOf::new(&base, &recipes.forward(&plain, scope)?, recipes);
         let before = recipes.forward(&plain, scope)?;
         let after = recipes.forward(&self.merge_into(plain.clone(), scale)?, scope)?;
 
@@ -86,6 +87,56 @@ impl Adapter {
     }
 }
 
+/// Recipes whose way back ends in the base's own names. Otherwise the language model of a multimodal
+/// one would come back under those that it has alone.
+struct WithNamesOf<'a> {
+    recipes: &'a dyn Recipes,
+    names: HashMap<String, String>,
+}
+
+impl<'a> WithNamesOf<'a> {
+    /// `again` is `base` after both recipes.
+    fn new(base: &Model, again: &Model, recipes: &'a dyn Recipes) -> Self {
+        let mut lost = HashMap::new();
+        for name in base.names().filter(|name| again.get(name).is_none()) {
+            lost.insert(base.trace(&[name]).sources, name);
+        }
+        let mut names = HashMap::new();
+        for name in again.names().filter(|name| base.get(name).is_none()) {
+            let mut sources = again.trace(&[name]).sources;
+            // A tensor that was cut up and joined again has its source once for each piece.
+            sources.dedup();
+            let is_whole = |own: &&str| {
+                base.get(own).zip(again.get(name)).is_some_and(|(a, b)| a.shape() == b.shape())
+            };
+            if let Some(own) = lost.remove(&sources).filter(is_whole) {
+                names.insert(name.to_owned(), own.to_owned());
+            }
+        }
+        Self { recipes, names }
+    }
+}
+
+impl Recipes for WithNamesOf<'_> {
+    fn reverse(&self, base: &Model, scope: Scope) -> Result<Model> {
+        self.recipes.reverse(base, scope)
+    }
+
+    fn forward(&self, plain: &Model, scope: Scope) -> Result<Model> {
+        let mut model = self.recipes.forward(plain, scope)?;
+        let old = model.take_tensors();
+        for (name, tensor) in &old.tensors {
+            model.insert_from(
+                self.names.get(name).map_or(name, String::as_str),
+                tensor,
+                &old,
+                name,
+            )?;
+        }
+        Ok(model)
+    }
+}
+
 /// Fails unless the two recipes give back the base's own tensors, of those that are to change. Another
 /// converter may have split or fused them otherwise.
 fn check_round_trip(base: &Model, before: &Model, changed: &[&str]) -> Result<()> {
@@ -101,9 +152,9 @@ fn check_round_trip(base: &Model, before: &Model, changed: &[&str]) -> Result<()
         return Ok(());
     }
     let message = format!("it does not have {} as the recipe writes them", folded_list(others));
-    Err(Error::unsupported(message)
-        .in_file(base.path())
-        .with_help("merge the adapter into a folder, ending in /, and convert that"))
+    Err(Error::unsupported(message).in_file(base.path()).with_help(
+        "convert the base to the layout that the adapter was trained on, and merge it into that",
+    ))
 }
 
 /// `base` with the `changed` tensors of `after`, and without those that only `before` has.

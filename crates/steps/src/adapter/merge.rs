@@ -39,6 +39,11 @@ pub fn is_merged(model: &Model, name: &str) -> bool {
     steps.iter().any(|step| [LORA, DORA, REPLACED, TOKENS].contains(&step.as_str()))
 }
 
+/// Like [`is_merged`], for a change that was added, and not for a whole tensor or rows.
+pub fn has_product(model: &Model, name: &str) -> bool {
+    model.trace(&[name]).steps.iter().any(|step| [LORA, DORA].contains(&step.as_str()))
+}
+
 /// The dtype to write a changed tensor in. Quantising it as it was would round most of the change away.
 pub(super) fn dtype_after(before: DType) -> Option<DType> {
     if before.is_quantised() {

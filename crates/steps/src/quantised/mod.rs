@@ -21,6 +21,7 @@ mod mxfp4;
 mod parts;
 mod requantise;
 mod settings;
+mod survival;
 
 use std::collections::{HashMap, HashSet};
 
@@ -32,6 +33,7 @@ pub use self::codes::Codes;
 use self::parts::Parts;
 pub use self::requantise::keeping_scheme;
 use self::settings::Settings;
+pub use self::survival::{Requantised, survival};
 use tensorferry_store::Model;
 
 /// A tensor and its name.
@@ -124,6 +126,12 @@ pub fn may_have_codes(model: &Model) -> bool {
 /// that cannot be read say nothing.
 pub fn scheme_of_codes(model: &Model) -> Option<String> {
     quantisation(model).ok().flatten().filter(|_| may_have_codes(model))
+}
+
+/// Whether some weight is quantised in any way: by a scheme, in ggml's blocks or as 8-bit floats.
+pub fn has_codes(model: &Model) -> bool {
+    let is_coarse = |dtype: DType| dtype.is_real() && !dtype.is_plain_float();
+    model.tensors.iter().any(|(_, it)| is_coarse(it.dtype())) || scheme_of_codes(model).is_some()
 }
 
 /// The flaw of a model that names no scheme, though some of its tensors look like codes and scales.

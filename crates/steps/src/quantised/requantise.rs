@@ -1,24 +1,14 @@
 //! Putting changed weights back into the scheme that a model came in.
-//!
-//! A fine-tune often moves a weight by much less than the step between two codes, and rounding then
-//! moves it straight back. So the result is measured: the change that the new codes make, projected
-//! on the change that was wanted, is the share that *survives*.
 
 use std::collections::{HashMap, HashSet};
 
 use tensorferry_quant::scaled::{Format, Quantised, quantise};
-use tensorferry_store::text::count;
-use tensorferry_store::{DType, Error, Model, Notice, Result, Tensor, TensorMap, TensorStore};
+use tensorferry_store::{DType, Error, Model, Result, Tensor, TensorMap, TensorStore};
 
 use super::settings::{self, Settings};
+use super::survival::{Requantised, survival};
 use super::{Decoded, Named, Parts, Weight, decode, dequantize, may_have_codes, scheme_of};
 use crate::arithmetic::gather_columns;
-
-/// Below this share of the change, the result is nearer to the base than to the fine-tune.
-const LEAST_SURVIVAL: f64 = 0.5;
-/// How many of the changed weights are measured, and how many values of each.
-const SAMPLED_WEIGHTS: usize = 32;
-const SAMPLED_VALUES: usize = 1 << 16;
 
 /// `base` after `change`, which is given it dequantised. Each weight that changes is stored as it
 /// was: in the same scheme, under the same names and in the same dtypes. All other tensors keep their
@@ -69,14 +59,12 @@ pub fn keeping_scheme(base: &Model, change: impl FnOnce(Model) -> Result<Model>)
     }
 
     let after = decoded(&model.tensors)?;
-    let mut survival = Survival::default();
-    for &name in rounded.iter().step_by(rounded.len().div_ceil(SAMPLED_WEIGHTS).max(1)) {
+    let mut weights = Vec::new();
+    for name in rounded {
         let new = after.get(name).map_or_else(|| model.tensor(name), |it| Ok(it.values.clone()))?;
-        survival
-            .add(&plain.tensor(name)?, &changed.tensor(name)?, &new)
-            .map_err(|error| error.in_tensor(name))?;
+        weights.push(Requantised { name, old: plain.tensor(name)?, new });
     }
-    model.notices.extend(survival.notice(rounded.len()));
+    model.notices.extend(survival(&changed, weights)?);
     Ok(model)
 }
 
@@ -135,47 +123,4 @@ pub(super) fn quantise_in_groups(
     }
     let sorted = quantise(&gather_columns(values, order)?, format, None, unit)?;
     Ok(Quantised { codes: gather_columns(&sorted.codes, places)?, ..sorted })
-}
-
-/// Sums over the values that were measured.
-#[derive(Default)]
-struct Survival {
-    /// The wanted change times itself.
-    wanted: f64,
-    /// The wanted change times the one that was made.
-    made: f64,
-}
-
-impl Survival {
-    fn add(&mut self, old: &Tensor, exact: &Tensor, new: &Tensor) -> Result<()> {
-        // A fused weight may have changed in one part only, so the regions are spread over it.
-        let regions: Vec<_> = old.regions(SAMPLED_VALUES / 8).collect();
-        for region in regions.iter().step_by(regions.len().div_ceil(8).max(1)) {
-            let read = |tensor: &Tensor| tensor.cast(DType::F32)?.read_region::<f32>(region);
-            let (old, exact, new) = (read(old)?, read(exact)?, read(new)?);
-            for ((&old, &exact), &new) in old.iter().zip(exact.iter()).zip(new.iter()) {
-                let wanted = f64::from(exact - old);
-                self.wanted += wanted * wanted;
-                self.made += wanted * f64::from(new - old);
-            }
-        }
-        Ok(())
-    }
-
-    fn notice(&self, weights: usize) -> Option<Notice> {
-        if self.wanted == 0.0 {
-            return None;
-        }
-        let (share, weights) = (self.made / self.wanted, count(weights, "weight"));
-        let percent = (100.0 * share).clamp(0.0, 100.0).round();
-        if share >= LEAST_SURVIVAL {
-            let message = format!("quantised {weights} again; {percent}% of the change survives");
-            return Some(Notice::note(message).with_code("change-survives"));
-        }
-        let message = format!(
-            "only {percent}% of the change to {weights} survives rounding to the base's codes; merge \
-             into the unquantised base and quantise that, or pass `options.dtype = bf16`"
-        );
-        Some(Notice::inexact(message).with_code("change-lost"))
-    }
 }

@@ -92,6 +92,17 @@ pub(crate) fn multiply_in(mut model: Model) -> Result<Model> {
         }
     }
     model.tensors.retain(|name, _| !gone.contains(name));
+    // Dequantising FP8 has multiplied even a trained scale in.
+    let is_trained =
+        |module: &&str| kind(module).map(|it| (architecture(&model), it)) == Some(TRAINED);
+    let modules = old.names().filter_map(|name| name.strip_suffix(".weight")).filter(is_trained);
+    for name in Vec::from_iter(modules.map(|module| format!("{module}.scale"))) {
+        if let (None, Some(spent)) = (old.get(&name), model.checkpoint().tensors.get(&name))
+            && model.trace(&[name.replace(".scale", ".weight")]).sources.contains(&name)
+        {
+            model.set(&name, Tensor::full(1f32, spent.shape())?, DType::F32);
+        }
+    }
     Ok(model)
 }
 

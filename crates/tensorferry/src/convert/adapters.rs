@@ -16,7 +16,7 @@ use super::identity;
 use super::job::Job;
 use super::route::Route;
 
-use crate::{Error, Model, Opener, Result};
+use crate::{Error, Model, Notice, Opener, Result};
 
 const CONFIG: &str = "adapter_config.json";
 
@@ -28,10 +28,7 @@ pub(super) fn merge_wrapped(model: Model, chain: &mut Chain<'_>) -> Result<Model
 /// The step for the adapters that the options name.
 pub(super) fn merge(mut model: Model, chain: &mut Chain<'_>) -> Result<Model> {
     let job = chain.job;
-    let mut adapters = match &job.shares {
-        Some(shares) => shares.clone(),
-        None => named(chain.adapter, job)?,
-    };
+    let mut adapters = all(chain.adapter, job)?;
     let sources: Vec<Model> = adapters.iter().map(|(adapter, _)| adapter.source.clone()).collect();
     settle_adapter_beside(&mut model, &sources)?;
     if adapters.is_empty() {
@@ -44,6 +41,7 @@ pub(super) fn merge(mut model: Model, chain: &mut Chain<'_>) -> Result<Model> {
         if is_about_to_be_reversed(&model, chain)? {
             let own = runtime_of(&model).map(Target::name);
             let last_native = adapters.iter().rposition(|(adapter, _)| adapter.runtime == own);
+            chain.has_native_adapter = last_native.is_some();
             chain.unmerged = adapters.split_off(last_native.map_or(0, |last| last + 1));
         }
     }
@@ -51,13 +49,16 @@ pub(super) fn merge(mut model: Model, chain: &mut Chain<'_>) -> Result<Model> {
         model = merge_one(model, adapter, *scale, job)?;
     }
     if job.shares.is_none() {
-        identity::of_fine_tune(&mut model, &sources, job.options.name.as_deref())?;
+        identity::of_fine_tune(&mut model, &sources, job.options)?;
     }
     Ok(model)
 }
 
-/// The adapters that the options name, after `input` if the conversion's input is one, and their scales.
-pub(super) fn named(input: Option<&Model>, job: &Job<'_>) -> Result<Vec<(Adapter, f64)>> {
+/// The job's adapters, after `input` if the conversion's input is one, and their scales.
+pub(super) fn all(input: Option<&Model>, job: &Job<'_>) -> Result<Vec<(Adapter, f64)>> {
+    if let Some(shares) = &job.shares {
+        return Ok(shares.clone());
+    }
     let (options, opener) = (job.options, &job.opener);
     let mut adapters = Vec::new();
     if let Some(input) = input {
@@ -103,6 +104,16 @@ pub(super) fn check_destination(
     }
     let message = "the output's folder has an adapter, which transformers would apply once more";
     Err(Error::invalid(message).in_file(path.display()).with_help("write it to a new folder"))
+}
+
+/// The flaw of an adapter that was trained in a runtime which misreads its base, if the `notices` of
+/// the reverse recipe say that it does.
+pub(super) fn trained_on_another(notices: &[Notice]) -> Option<Notice> {
+    let misread = notices.iter().find(|notice| notice.code() == "check:misread")?;
+    Some(Notice::inexact(format!(
+        "{}, and an adapter that was trained on it does not fit the model that the config describes",
+        misread.message
+    )))
 }
 
 /// The adapter that `opened` is, or that lies in its folder if it is a whole model.

@@ -29,13 +29,26 @@ pub(super) struct Chain<'a> {
     pub(super) wants_whole_model: bool,
     /// The adapters that fit only after the next recipe, which is a reverse one, and their scales.
     pub(super) unmerged: Vec<(Adapter, f64)>,
+    /// Whether adapters go into a base that was quantised.
+    pub(super) merges_into_codes: bool,
+    /// Whether one was merged that has the layout of the base's runtime, and so was trained in that.
+    pub(super) has_native_adapter: bool,
     done: Vec<Recipe>,
 }
 
 impl<'a> Chain<'a> {
     pub(super) fn new(job: &'a Job<'a>, target: &'a dyn Target, request: Request) -> Self {
-        let (unmerged, done) = (Vec::new(), Vec::new());
-        Self { job, target, request, adapter: None, wants_whole_model: false, unmerged, done }
+        Self {
+            job,
+            target,
+            request,
+            adapter: None,
+            wants_whole_model: false,
+            unmerged: Vec::new(),
+            merges_into_codes: false,
+            has_native_adapter: false,
+            done: Vec::new(),
+        }
     }
 
     /// Whether the first recipe to see the model is a built-in one that is chosen for it.
@@ -120,6 +133,13 @@ impl<'a> Chain<'a> {
             }
         }
         let mut plan = recipe.run(&inputs, &self.job.options.builtins)?;
+        if self.has_native_adapter {
+            let flaw = adapters::trained_on_another(&plan.notices);
+            self.request
+                .allowed
+                .check(flaw.as_slice())
+                .map_err(|error| error.in_file(model.path()))?;
+        }
         for (adapter, scale) in std::mem::take(&mut self.unmerged) {
             plan.outputs[0] =
                 adapters::merge_one(plan.outputs[0].clone(), &adapter, scale, self.job)?;

@@ -91,15 +91,41 @@ pub(super) fn gather(
 /// Keeps the config true to the new weights: their `dtype`, and the name of their file.
 pub(super) fn update_config(model: &mut Model, dtype: Option<DType>) -> Result<()> {
     let named = DTYPE_NAMES.iter().find(|(known, _)| Some(*known) == dtype);
-    let edited = model.edit_config(|config| {
+    edit_if_sound(model, "config.json", |config| {
         if let Some(keys) = config.as_object_mut() {
             keys.shift_remove(WEIGHTS_KEY);
         }
         if let Some((_, name)) = named {
             set_dtype(config, name);
         }
-    });
-    match edited {
+    })
+}
+
+/// Takes out the paths that the libraries note when they save a model, and set anew when they load it.
+pub(super) fn drop_local_paths(model: &mut Model) -> Result<()> {
+    let is_noted = |key: &str| key.ends_with("name_or_path") || key.ends_with("_file");
+    let is_absolute = |text: &str| {
+        text.starts_with(['/', '\\', '~']) || matches!(text.get(1..3), Some(":\\" | ":/"))
+    };
+    let is_local =
+        |key: &str, value: &Json| is_noted(key) && value.as_str().is_some_and(is_absolute);
+    for file in ["config.json", "model_index.json", "tokenizer_config.json"] {
+        edit_if_sound(model, file, |json| {
+            let Some(keys) = json.as_object_mut() else { return };
+            // A model's own code may read any other key of its config.
+            let is_safe = |key: &str| key == "_name_or_path" || file == "tokenizer_config.json";
+            keys.retain(|key, value| !(is_safe(key) && is_local(key, value)));
+        })?;
+    }
+    Ok(())
+}
+
+fn edit_if_sound(model: &mut Model, path: &str, change: impl FnOnce(&mut Json)) -> Result<()> {
+    // Editing it would make a copy of what `gather` refuses.
+    if model.files.links_outside(path) {
+        return Ok(());
+    }
+    match model.edit_json(path, change) {
         // No loader reads it either, so it is carried as it is.
         Err(error) if matches!(error.kind(), ErrorKind::Malformed | ErrorKind::Truncated) => Ok(()),
         other => other,

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::path::Path;
 
 use indexmap::IndexMap;
-use tensorferry_target::card::last_part;
+use tensorferry_target::card::{self, last_part};
 
 use tensorferry_store::text::{count, list};
 use tensorferry_store::{FileSet, Folder, Layout};
@@ -13,9 +13,9 @@ use tensorferry_target::Request;
 use super::destination::{Destination, Weights};
 use super::job::Job;
 use super::parts::OtherShards;
-use super::set_card::SetCard;
+use super::set_card::{SetCard, card_kept};
 use super::{ConvertOptions, PlannedFile, PlannedOutput, PlannedTensor, Report, audit};
-use super::{carried, companions};
+use super::{carried, companions, survival};
 use crate::open::folder::{is_weights, library_stem, without_variant};
 use crate::{Error, Format, Model, Notice, Result, TensorMap, TensorStore, targets};
 
@@ -64,9 +64,11 @@ impl Draft {
     }
 
     /// Has their targets finish the models that the recipes gave for one `request`, and adds them.
+    /// `baseline` is the first one's [before its adapters](survival::baseline).
     pub(super) fn add(
         &mut self,
         models: Vec<Model>,
+        mut baseline: Option<Model>,
         request: &Request,
         job: &Job<'_>,
         destination: &Destination,
@@ -86,7 +88,11 @@ impl Draft {
                 .iter()
                 .map(|(_, tensor)| tensor.element_count())
                 .fold(0, u64::saturating_add);
-            let (format, model) = finish(model, request, job, destination)?;
+            let before = baseline.take().map(|baseline| (baseline, model.clone()));
+            let (format, mut model) = finish(model, request, job, destination)?;
+            if let Some((baseline, exact)) = before {
+                model.notices.extend(survival::measure(&baseline, &exact, &model)?);
+            }
             self.report.recipe = model.recipes.last().cloned();
             self.report.dropped.clone_from(&model.dropped);
             let is_in_set = request.has_several_dtypes;
@@ -118,7 +124,11 @@ impl Draft {
     /// Adds files that are not weights, by their paths in `destination`.
     pub(super) fn add_files(&mut self, destination: &Destination, files: Vec<(String, Layout)>) {
         for (name, layout) in files {
-            let path = destination.path.join(name);
+            let path = destination.path.join(&name);
+            if name == card::FILE && !card::may_replace(&path) {
+                self.report.notices.push(card_kept(&path));
+                continue;
+            }
             // Several outputs in one folder share their config.
             if destination.is_first_share() && !self.files.iter().any(|(known, _)| known == path) {
                 self.files.push(path, layout);
@@ -204,6 +214,7 @@ impl Draft {
         let may_have_cast = model.hints.dtype.is_some() || !model.recipes.is_empty();
         let dtype = model.main_dtype().filter(|_| may_have_cast);
         companions::update_config(&mut model, dtype)?;
+        companions::drop_local_paths(&mut model)?;
         let files =
             companions::gather(&model, &carried::sub_folders(&model)?, &[], &job.opener, notices)?;
         companions::refuse_leftovers(&destination.path, &files)?;

@@ -6,9 +6,9 @@
 
 use tensorferry_store::Notice;
 use tensorferry_store::text::list;
-use tensorferry_target::card::{self, Card, escaped, hub_id};
+use tensorferry_target::card::{self, Card, Parent, escaped, hub_id};
 
-use crate::{Error, Model, Result, TensorStore};
+use crate::{ConvertOptions, Error, Model, Result, TensorStore};
 
 /// The fields of an adapter's card that are true of the merged model too.
 const OF_TRAINING: [&str; 3] = ["language", "datasets", "pipeline_tag"];
@@ -27,26 +27,31 @@ pub(super) fn check_name(name: &str) -> Result<()> {
     Ok(())
 }
 
-/// Makes `model`, into which `adapters` are merged, a model of its own. It is called `name`, or else
-/// after its base and them.
+/// Makes `model`, which is the mean of `checkpoints`, a model of its own. It is called `name`, or else
+/// after the first of them.
+pub(super) fn of_mean(model: &mut Model, checkpoints: &[Model], name: Option<&str>) {
+    let parents: Vec<Parent> = checkpoints.iter().map(as_parent).collect();
+    let mut card = inherited_card(model);
+    card.set_parents(&parents, "merge");
+    let name = name.map_or(format!("{}-mean", model.name), str::to_owned);
+    let text = format!("The mean of {}.", list(parents.iter().map(Parent::markdown)));
+    restate(model, name, card, &text);
+}
+
+/// Makes `model`, into which `adapters` are merged, a model of its own. It has the options' name, or
+/// else one after its base and them.
 pub(super) fn of_fine_tune(
     model: &mut Model,
     adapters: &[Model],
-    name: Option<&str>,
+    options: &ConvertOptions,
 ) -> Result<()> {
-    let old = read_card(model);
-    let mut id = hub_id(model.path());
-    let base = match (&id, model.metadata().get("general.name")) {
-        (None, Some(stated)) => stated.to_string(),
-        _ => model.name.clone(),
-    };
-    let mut card = Card::default();
-    for field in card::LICENCE {
-        card.set(field, old.words(&[field]));
+    let (mut base, mut card) = (as_parent(model), inherited_card(model));
+    if !options.average.is_empty() {
+        base = Parent { id: None, name: model.name.clone() };
     }
-    let mut own_name = base.replace(['/', '\\'], "-");
+    let mut own_name = base.name.replace(['/', '\\'], "-");
     for adapter in adapters {
-        id = id.or(stated_base(adapter, &base)?);
+        base.id = base.id.or(stated_base(adapter, &base.name)?);
         let is_whole_name = adapter.name.to_lowercase().contains(&own_name.to_lowercase());
         own_name = if is_whole_name && adapter.name.len() > own_name.len() {
             adapter.name.clone()
@@ -58,22 +63,41 @@ pub(super) fn of_fine_tune(
             card.set(field, theirs.words(&[field]));
         }
     }
-    model.name = name.map_or(own_name, str::to_owned);
-    card.set("model_name", vec![model.name.clone()]);
-    card.set_base(id.as_deref(), &base, "finetune");
-
     let names =
         list(adapters.iter().map(|it| escaped(&hub_id(it.path()).unwrap_or(it.name.clone()))));
-    let body = format!(
-        "# {}\n\n{}, with {names} merged into it.\n",
-        escaped(&model.name),
-        escaped(id.as_deref().unwrap_or(&base))
-    );
+    let text = format!("{}, with {names} merged into it.", base.markdown());
+    card.set_parents(&[base], "finetune");
+    restate(model, options.name.clone().unwrap_or(own_name), card, &text);
+    Ok(())
+}
+
+fn as_parent(model: &Model) -> Parent {
+    let id = hub_id(model.path());
+    let name = match (&id, model.metadata().get("general.name")) {
+        (None, Some(stated)) => stated.to_string(),
+        _ => model.name.clone(),
+    };
+    Parent { id, name }
+}
+
+/// A new card with nothing but the model's terms of use and its title. Some recipes know a model by that.
+fn inherited_card(model: &mut Model) -> Card {
+    let (old, mut card) = (read_card(model), Card::default());
+    for field in card::LICENCE {
+        card.set(field, old.words(&[field]));
+    }
+    card.set(card::BASE_TITLE, Vec::from_iter(old.first_title()));
+    card
+}
+
+/// Gives `model` this name and this card, in which `text` says what it is.
+fn restate(model: &mut Model, name: String, mut card: Card, text: &str) {
+    card.set("model_name", vec![name.clone()]);
     if model.files.is_own_folder() {
-        model.files.write(card::FILE, card.page(&body));
+        model.files.write(card::FILE, card.page(&format!("# {}\n\n{text}\n", escaped(&name))));
     }
     tensorferry_llama_cpp::restate(model.tensors.metadata_mut(), &card);
-    Ok(())
+    model.name = name;
 }
 
 fn read_card(model: &mut Model) -> Card {

@@ -24,7 +24,8 @@ pub(super) struct Job<'a> {
     pub(super) recipes: Vec<Recipe>,
     /// Whether the dtype is `same`.
     pub(super) keeps_scheme: bool,
-    /// For one model of a pipeline: its shares of the adapters that the options name, and their scales.
+    /// The adapters to merge and their scales, unless they are all those that the options name. One
+    /// model of a pipeline has its shares of them.
     pub(super) shares: Option<Vec<(Adapter, f64)>>,
     /// What the target is asked, but for the dtype.
     request: Request,
@@ -72,6 +73,11 @@ impl<'a> Job<'a> {
     /// Makes it a copy, in which the input keeps its scheme and its layout.
     pub(super) fn keep_scheme(&mut self) {
         (self.keeps_scheme, self.request.chooses_recipe) = (true, false);
+    }
+
+    /// The same job with these adapters, at these scales.
+    pub(super) fn with_adapters(&self, adapters: Vec<(Adapter, f64)>) -> Self {
+        Self { shares: Some(adapters), ..self.clone() }
     }
 
     /// Gives it an importance matrix that is in no file.

@@ -28,6 +28,7 @@ mod route;
 mod same;
 mod set_card;
 mod steps;
+mod survival;
 mod verify;
 
 use std::path::Path;
@@ -100,6 +101,9 @@ impl Conversion {
     /// Works out every output tensor and file. Nothing is written.
     pub fn plan(model: &Model, output: impl AsRef<Path>, options: &ConvertOptions) -> Result<Self> {
         let mut job = Job::resolve(options, &model.limits)?;
+        if same::is_needless(model, options) {
+            return Self::plan(model, output, &ConvertOptions { dtype: None, ..options.clone() });
+        }
         if same::is_implied(model, options) {
             job.keep_scheme();
         }
@@ -199,7 +203,7 @@ fn plan_model(
     }
     chain.wants_whole_model = destination.is_folder;
     if let Some(adapter) = as_adapter(model, &chain)? {
-        return draft.add(vec![adapter], &chain.request, job, destination);
+        return draft.add(vec![adapter], None, &chain.request, job, destination);
     }
 
     let mut prepared = prepare(model, &mut chain)?;
@@ -208,7 +212,9 @@ fn plan_model(
     for request in requests.into_iter().flat_map(|request| target.outputs(&prepared, request)) {
         let mut chain = chain.clone();
         chain.request = request;
-        draft.add(chain.run(prepared.clone())?, &chain.request, job, destination)?;
+        let outputs = chain.run(prepared.clone())?;
+        let baseline = survival::baseline(model, &chain)?;
+        draft.add(outputs, baseline, &chain.request, job, destination)?;
     }
     Ok(())
 }

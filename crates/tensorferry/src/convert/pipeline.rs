@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 
+use tensorferry_steps::Adapter;
 use tensorferry_store::text::list;
 
 use super::destination::Destination;
@@ -30,6 +31,7 @@ pub(super) fn plan(
         let message = format!("of the pipeline's models, only `{}` is converted", component.name);
         (model.name, model.notices) = (rest.name, rest.notices);
         model.notify(Notice::note(message).with_code("one-component"));
+        model.notices.extend(tensorferry_diffusion::lost_prediction(pipeline, component)?);
         let unfiltered = ConvertOptions { filter: NameFilter::new(), ..options.clone() };
         let job = Job::resolve(&unfiltered, &pipeline.limits)?;
         return super::plan_model(&model, &job, destination, draft);
@@ -45,15 +47,11 @@ pub(super) fn plan(
 
     // The user's patterns are for the names that `inspect` shows, which begin with the folder.
     let mut rest = options.filter.apply(pipeline.clone())?;
-    let (mut shares, mut sources) = (HashMap::<_, Vec<_>>::new(), Vec::new());
-    for (adapter, scale) in adapters::named(None, job)? {
-        for (folder, share) in tensorferry_diffusion::share_out(&adapter, &mut rest)? {
-            shares.entry(folder).or_default().push((share, scale));
-        }
-        sources.push(adapter.source);
-    }
-    if !sources.is_empty() {
-        identity::of_fine_tune(&mut rest, &sources, options.name.as_deref())?;
+    let adapters = adapters::all(None, job)?;
+    let mut shares = share_out(&adapters, &mut rest)?;
+    if !adapters.is_empty() {
+        let sources: Vec<Model> = adapters.into_iter().map(|(adapter, _)| adapter.source).collect();
+        identity::of_fine_tune(&mut rest, &sources, options)?;
     }
     draft.report.notices.append(&mut rest.notices);
     let plain =
@@ -72,10 +70,25 @@ pub(super) fn plan(
 
     let mut weightless = component_folders(pipeline)?;
     weightless.retain(|name| !names.contains(&name.as_str()));
+    companions::drop_local_paths(&mut rest)?;
     let notices = &mut draft.report.notices;
     let files = companions::gather(&rest, &weightless, &names, &job.opener, notices)?;
     draft.add_files(destination, files);
     Ok(())
+}
+
+/// What `adapters` have for each model of `pipeline`, by the name of its folder.
+pub(super) fn share_out(
+    adapters: &[(Adapter, f64)],
+    pipeline: &mut Model,
+) -> Result<HashMap<String, Vec<(Adapter, f64)>>> {
+    let mut shares = HashMap::<_, Vec<_>>::new();
+    for (adapter, scale) in adapters {
+        for (folder, share) in tensorferry_diffusion::share_out(adapter, pipeline)? {
+            shares.entry(folder).or_default().push((share, *scale));
+        }
+    }
+    Ok(shares)
 }
 
 /// The one model that the output is for, if its runtime takes only one of a pipeline.

@@ -4,6 +4,7 @@
 //! weights see them dequantised.
 
 use tensorferry_steps as steps;
+use tensorferry_target::Target;
 
 use super::chain::Chain;
 use super::{ConvertOptions, RecipeChoice};
@@ -15,6 +16,17 @@ pub(super) const SAME: &str = "same";
 /// Whether `options` ask for it.
 pub(super) fn is_asked_for(options: &ConvertOptions) -> bool {
     options.dtype.as_ref().is_some_and(|dtype| dtype.trim().eq_ignore_ascii_case(SAME))
+}
+
+/// Whether they ask for it where a runtime would keep the dtypes of `model` anyway, and has a layout
+/// to give it.
+pub(super) fn is_needless(model: &Model, options: &ConvertOptions) -> bool {
+    let converts =
+        |target: &dyn Target| !target.schemes().is_empty() && !target.has_layout_of(model);
+    is_asked_for(options)
+        && options.base.is_none()
+        && options.target.is_some_and(converts)
+        && !steps::has_codes(model)
 }
 
 /// Whether they ask for nothing but a runtime that runs `model` as it is quantised.
@@ -60,7 +72,7 @@ pub(super) fn check_output(model: Model, chain: &mut Chain<'_>) -> Result<Model>
     }
     let method = steps::quantisation_method(&model)?;
     let is_gguf = Format::of(&model) == Some(Format::Gguf);
-    let runs_it = |target: &dyn tensorferry_target::Target| match &method {
+    let runs_it = |target: &dyn Target| match &method {
         Some(method) => target.schemes().contains(&&**method),
         None => target.has_layout_of(&model) || !target.needs_architecture(),
     };

@@ -2,15 +2,12 @@
 
 use std::path::{Path, PathBuf};
 
-use tensorferry_store::text::{printable, size};
+use tensorferry_store::text::{list, printable, size};
 use tensorferry_store::{FileSet, Layout, MemorySource};
-use tensorferry_target::card::{self, Card, escaped, hub_id};
+use tensorferry_target::card::{self, Card, Parent, escaped, hub_id};
 
 use super::{ConvertOptions, PlannedFile, PlannedOutput, Report};
 use crate::{Model, Notice, Result, TensorStore, Writer};
-
-/// The last line, by which a card that may be replaced is told from one that somebody wrote.
-const LAST_LINE: &str = "<!-- tensorferry replaces this card while it ends in this line. -->\n";
 
 /// A card whose table is yet to be filled in.
 #[derive(Debug)]
@@ -30,11 +27,8 @@ impl SetCard {
         options: &ConvertOptions,
     ) -> Result<Self, Notice> {
         let path = folder.join(card::FILE);
-        let is_ours = || std::fs::read_to_string(&path).is_ok_and(|old| old.ends_with(LAST_LINE));
-        if path.exists() && !(options.writer.overwrites() && is_ours()) {
-            let message =
-                format!("{} stays as it is, and may not list these files", path.display());
-            return Err(Notice::note(message).with_code("card-kept"));
+        if !card::may_replace(&path) || (path.exists() && !options.writer.overwrites()) {
+            return Err(card_kept(&path));
         }
         let key = |key: &str| gguf.metadata().get(&format!("general.{key}"));
         let texts = |name: &str| match key(name) {
@@ -52,18 +46,23 @@ impl SetCard {
         fields.set("tags", vec!["gguf".to_owned()]);
 
         let name = texts("name").pop().unwrap_or(gguf.name.clone());
-        let is_fine_tune = !options.lora.is_empty();
-        let (id, base) = match is_fine_tune {
-            true => (
-                texts("base_model.0.repo_url").pop().and_then(|it| hub_id(&it)),
-                texts("base_model.0.name").pop(),
-            ),
-            false => (hub_id(gguf.path()), None),
+        // A new model has stated its parents by now.
+        let mut parents = Vec::new();
+        for index in 0..=options.average.len() {
+            let part = |part: &str| texts(&format!("base_model.{index}.{part}")).pop();
+            let id = part("repo_url").and_then(|url| hub_id(&url));
+            parents.extend(part("name").map(|name| Parent { id, name }));
+        }
+        let (relation, start) = match (options.average.is_empty(), options.lora.is_empty()) {
+            (_, false) => ("finetune", "A fine-tune of "),
+            (false, true) => ("merge", "The mean of "),
+            (true, true) => ("quantized", ""),
         };
-        let base = base.unwrap_or(gguf.name.clone());
-        fields.set_base(id.as_deref(), &base, if is_fine_tune { "finetune" } else { "quantized" });
-        let base = escaped(id.as_deref().unwrap_or(&base));
-        let what = if is_fine_tune { format!("A fine-tune of {base}") } else { base };
+        if relation == "quantized" || parents.is_empty() {
+            parents = vec![Parent { id: hub_id(gguf.path()), name: gguf.name.clone() }];
+        }
+        fields.set_parents(&parents, relation);
+        let what = format!("{start}{}", list(parents.iter().map(Parent::markdown)));
         let opening = format!("# {}\n\n{what}, as GGUF files for llama.cpp.\n", escaped(&name));
         Ok(Self { path, fields, opening, command: options.command.clone() })
     }
@@ -82,7 +81,7 @@ impl SetCard {
         if let Some(measured) = measured {
             let text = escaped(&measured.text);
             body += &format!(
-                "\nThe divergence is from the unquantised model, as llama-perplexity measures it on {text}.\n"
+                "\nThe divergence is from the model that these files were made of, as llama-perplexity measures it on {text}.\n"
             );
         }
         if let Some(command) = &self.command {
@@ -93,7 +92,7 @@ impl SetCard {
                 printable(command)
             );
         }
-        let page = self.fields.page(&format!("{body}\n{LAST_LINE}"));
+        let page = self.fields.page(&body);
         Ok((
             &self.path,
             Layout::from_source(std::sync::Arc::new(MemorySource::new(
@@ -114,6 +113,12 @@ impl SetCard {
         files.push(path, layout);
         writer.write(&files)
     }
+}
+
+/// The note that somebody's card is not replaced.
+pub(super) fn card_kept(path: &Path) -> Notice {
+    let message = format!("{} stays as it is, and may not describe the new files", path.display());
+    Notice::note(message).with_code("card-kept")
 }
 
 fn row(output: &PlannedOutput) -> String {

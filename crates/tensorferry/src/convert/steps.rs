@@ -5,10 +5,11 @@
 use tensorferry_remap::InputKind;
 use tensorferry_steps as steps;
 use tensorferry_store::Folder;
+use tensorferry_store::text::list;
 
 use super::chain::Chain;
-use super::{adapters, same};
-use crate::{Model, Recipe, Result};
+use super::{adapters, identity, same};
+use crate::{Model, Notice, Recipe, Result};
 
 /// Takes a model and gives one. It does nothing unless the options or the model call for it.
 type Step = fn(Model, &mut Chain<'_>) -> Result<Model>;
@@ -46,7 +47,10 @@ pub(super) fn run(model: Model, chain: &mut Chain<'_>) -> Result<Model> {
 }
 
 fn change_weights(model: Model, chain: &mut Chain<'_>) -> Result<Model> {
-    if chain.job.keeps_scheme && same::changes_weights(chain.job.options) {
+    let options = chain.job.options;
+    chain.merges_into_codes =
+        (!options.lora.is_empty() || options.base.is_some()) && steps::has_codes(&model);
+    if chain.job.keeps_scheme && same::changes_weights(options) {
         return steps::keeping_scheme(&model, |plain| run_all(&CHANGES, plain, chain));
     }
     run_all(&CHANGES, model, chain)
@@ -95,11 +99,32 @@ fn average(model: Model, chain: &mut Chain<'_>) -> Result<Model> {
     for path in paths {
         models.push(chain.job.opener.open_like(path, &model)?);
     }
-    models.insert(0, model);
-    match &chain.job.options.average_weights[..] {
-        [] => steps::average(models),
-        weights => steps::weighted_average(models, weights),
+    let mut flaws = Vec::new();
+    for other in &models {
+        flaws.extend(unlike(&model, other));
     }
+    models.insert(0, model);
+    let mut mean = match &chain.job.options.average_weights[..] {
+        [] => steps::average(models.clone())?,
+        weights => steps::weighted_average(models.clone(), weights)?,
+    };
+    mean.notices.extend(flaws);
+    // With adapters, the name is for what they make of the mean.
+    let name = chain.job.options.name.as_deref().filter(|_| chain.job.options.lora.is_empty());
+    identity::of_mean(&mut mean, &models, name);
+    Ok(mean)
+}
+
+/// The flaw of a mean in which the same tensors have other meanings.
+fn unlike(first: &Model, other: &Model) -> Option<Notice> {
+    let keys = tensorferry_compare::conflicting_settings(first, other);
+    let message = format!(
+        "{} differs from {} in {}, so their weights do not mean the same",
+        other.path(),
+        first.path(),
+        list(&keys)
+    );
+    Some(Notice::inexact(message).with_code("mean-of-unlike")).filter(|_| !keys.is_empty())
 }
 
 fn leave_metas_layout(model: Model, chain: &mut Chain<'_>) -> Result<Model> {

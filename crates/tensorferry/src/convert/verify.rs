@@ -1,13 +1,19 @@
 //! Verifying a conversion: making the source into what the result should be, and comparing the two.
 
 use tensorferry_compare::{Sides, Stored, Verdict, Views, lone_names};
+use tensorferry_steps::{Adapter, has_codes};
+use tensorferry_store::Folder;
 use tensorferry_store::text::list;
 use tensorferry_target::{Request, Target};
 
 use super::chain::{Chain, runtime_of};
 use super::job::Job;
-use crate::targets::{Diffusers, LlamaCpp, Transformers, Vllm, WhisperCpp};
+use super::{adapters, pipeline};
+use crate::targets::{self, Diffusers, LlamaCpp, Transformers, Vllm, WhisperCpp};
 use crate::{ConvertOptions, Error, Format, Model, Result, TensorStore};
+
+const SCHEDULER: &str = "scheduler/scheduler_config.json";
+const ADAPTER_CONFIG: &str = "adapter_config.json";
 
 /// The dtype that the recipes are told of, and the layout in which the models are compared.
 type Attempt = (Option<&'static str>, Layout);
@@ -22,43 +28,58 @@ const OTHER_LAYOUTS: [Attempt; 2] = [(Some("f32"), Layout::AsItIs), (Some("f32")
 /// `options` say how the one was to be made from the other, such as with which adapters and recipes.
 /// The runtime and the types are those that `result` has.
 pub fn verify(source: &Model, result: &Model, options: &ConvertOptions) -> Result<Verdict> {
+    let mut options = options.clone();
+    options.mmproj |=
+        result.metadata().get("general.architecture").is_some_and(|it| it.as_str() == Some("clip"));
+    let job = Job::resolve(&options, &source.limits)?;
     if source.components.is_empty() && result.components.is_empty() {
-        return verify_model(source, result, options);
+        return verify_model(source, result, &job);
     }
     let names = |model: &Model| list(model.components.iter().map(|it| &it.name));
-    if names(source) != names(result) || !options.lora.is_empty() {
+    if names(source) != names(result) {
         let pipeline = if source.components.is_empty() { result } else { source };
-        let error = Error::invalid(
-            "a pipeline is verified only against one with the same models, and without adapters",
-        );
+        let error = Error::invalid("a pipeline is verified only against one with the same models");
         return Err(error
             .in_file(pipeline.path())
             .with_help(format!("name one of the folders in it: {}", names(pipeline))));
     }
+    let mut whole = source.clone();
+    let mut shares = pipeline::share_out(&adapters::all(None, &job)?, &mut whole)?;
+    job.request().accept(whole)?;
     let mut verdicts = Vec::new();
     for (source, result) in source.components.iter().zip(&result.components) {
-        verdicts.push((&*source.name, verify_model(source, result, options)?));
+        let job = job.with_adapters(shares.remove(&source.name).unwrap_or_default());
+        verdicts.push((&*source.name, verify_model(source, result, &job)?));
     }
+    let [source, result] =
+        [source, result].map(|it| with_config_from(it.successor(), it, SCHEDULER));
+    verdicts.push(("scheduler", verify_model(&source?, &result?, &job.with_adapters(Vec::new()))?));
     Ok(Verdict::of_components(verdicts))
 }
 
-fn verify_model(source: &Model, result: &Model, options: &ConvertOptions) -> Result<Verdict> {
-    let target = options.target.unwrap_or_else(|| runtime_for(result));
-    let mut options = options.clone();
-    options.mmproj |=
-        result.metadata().get("general.architecture").is_some_and(|it| it.as_str() == Some("clip"));
+/// `model` with the file at `path` in `holder` as its config, so that it is compared like one.
+fn with_config_from(mut model: Model, holder: &Model, path: &str) -> Result<Model> {
+    if let Some(file) = holder.files.own().open(path)? {
+        model.files.replace("config.json", file);
+    }
+    Ok(model)
+}
+
+fn verify_model(source: &Model, result: &Model, job: &Job<'_>) -> Result<Verdict> {
+    let options = job.options;
+    let target = options.target.unwrap_or_else(|| runtime_for(result, options));
     let (found, stored) = Stored::unpack(result)?;
     let has_config = result.own_config().is_ok_and(|config| config.is_some());
 
-    let convert = |(dtype, layout): Attempt, options: &ConvertOptions| {
-        layout.of_source(expect(source, target, dtype, has_config, options)?, target)
+    let convert = |(dtype, layout): Attempt, job: &Job<'_>| {
+        layout.of_source(expect(source, target, dtype, has_config, job)?, target)
     };
     let (mut attempt, mut found) = ((None, Layout::AsItIs), found);
-    let mut expected = convert(attempt, &options)?;
+    let mut expected = convert(attempt, job)?;
     if lone_names(&expected, &found).next().is_some() {
         for other in OTHER_LAYOUTS {
             if let (Ok(a), Ok(b)) =
-                (convert(other, &options), other.1.of_result(&found, target, &options))
+                (convert(other, job), other.1.of_result(&found, target, options))
                 && lone_names(&a, &b).next().is_none()
             {
                 (attempt, expected, found) = (other, a, b);
@@ -66,13 +87,32 @@ fn verify_model(source: &Model, result: &Model, options: &ConvertOptions) -> Res
             }
         }
     }
-    let bare = ConvertOptions { lora: Vec::new(), ..options.clone() };
-    let unmerged = if options.lora.is_empty() { None } else { convert(attempt, &bare).ok() };
+    let (mut unmerged, mut source_has_codes) = (Vec::new(), has_codes(source));
+    if options.base.is_some() && target.has_adapters() {
+        expected = with_config_from(expected.clone(), &expected, ADAPTER_CONFIG)?;
+        found = with_config_from(found, result, ADAPTER_CONFIG)?;
+    } else {
+        let all = adapters::all(options.base.as_ref().map(|_| source), job)?;
+        for index in 0..all.len() {
+            let mut others = all.clone();
+            let name = others.remove(index).0.source.name;
+            // A model that has its head from an adapter is none without that.
+            unmerged.extend(convert(attempt, &job.with_adapters(others)).map(|it| (name, it)));
+        }
+        if let Some(base) = &options.base {
+            source_has_codes = has_codes(&job.opener.open(base)?);
+        }
+    }
 
     let are_in_metadata = matches!(Format::of(result), Some(Format::Gguf | Format::Ggml));
     let other_form = |model: &Model| other_form(model.clone(), are_in_metadata);
-    let sides =
-        Sides { expected: &expected, unmerged: unmerged.as_ref(), found: &found, stored: &stored };
+    let sides = Sides {
+        expected: &expected,
+        unmerged: &unmerged,
+        source_has_codes,
+        found: &found,
+        stored: &stored,
+    };
     tensorferry_compare::verify(
         sides,
         Views { are_in_metadata, other_form: &other_form },
@@ -81,7 +121,16 @@ fn verify_model(source: &Model, result: &Model, options: &ConvertOptions) -> Res
 }
 
 /// The runtime that `result` is for.
-fn runtime_for(result: &Model) -> &'static dyn Target {
+fn runtime_for(result: &Model, options: &ConvertOptions) -> &'static dyn Target {
+    if options.base.is_some()
+        && let Ok(Adapter { runtime: Some(name), is_for_pipeline, .. }) = Adapter::read(result)
+    {
+        let is_comfyuis = result.names().any(|name| name.starts_with("diffusion_model."));
+        return match targets::named(name) {
+            Some(runtime) if is_comfyuis || !is_for_pipeline => runtime,
+            _ => &Diffusers,
+        };
+    }
     match runtime_of(result) {
         Some(runtime) => runtime,
         None if Format::of(result) == Some(Format::Ggml) => &WhisperCpp,
@@ -98,14 +147,13 @@ fn expect(
     target: &dyn Target,
     dtype: Option<&str>,
     wants_whole_model: bool,
-    options: &ConvertOptions,
+    job: &Job<'_>,
 ) -> Result<Model> {
-    let job = Job::resolve(options, &source.limits)?;
     let mut request = job.request().clone();
     // This also has a quantised source unpacked, where the runtime could copy it.
     let is_plain = target.name() == Transformers.name();
     request.dtype = dtype.or(Some("f32").filter(|_| is_plain)).map(str::to_owned);
-    let mut chain = Chain::new(&job, target, request);
+    let mut chain = Chain::new(job, target, request);
     chain.wants_whole_model = wants_whole_model;
     if let Some(adapter) = super::as_adapter(source, &chain)? {
         return Ok(adapter);

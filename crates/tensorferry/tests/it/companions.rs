@@ -124,3 +124,24 @@ fn a_card_gives_no_paths_or_signatures_however_its_lines_end() {
         assert_eq!(keys.map(said), ["mit", "out", "https://a.example/d.jsonl", ""]);
     }
 }
+
+#[test]
+fn the_paths_that_a_library_noted_are_left_out() {
+    let scratch = Scratch::new();
+    scratch.copy("samples/tiny-llama", "in");
+    for (file, key, value) in [
+        ("config.json", "_name_or_path", "/home/me/run"),
+        ("config.json", "tower_file", "/models/tower"),
+        ("tokenizer_config.json", "tokenizer_file", r"C:\Users\me\tokenizer.json"),
+        ("tokenizer_config.json", "name_or_path", "org/name"),
+    ] {
+        let mut json = scratch.json(&format!("in/{file}"));
+        json[key] = value.into();
+        scratch.write(&format!("in/{file}"), json.to_string());
+    }
+    scratch.convert("in", "out/", |_| {}).unwrap();
+    let [config, tokenizer] =
+        ["out/config.json", "out/tokenizer_config.json"].map(|it| scratch.json(it));
+    assert!(config["_name_or_path"].is_null() && tokenizer["tokenizer_file"].is_null());
+    assert_eq!([&config["tower_file"], &tokenizer["name_or_path"]], ["/models/tower", "org/name"]);
+}

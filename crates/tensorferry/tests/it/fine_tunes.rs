@@ -204,3 +204,67 @@ fn types_are_copied_from_another_file() {
     });
     assert!(error.unwrap_err().to_string().contains("it has no `blk.1."));
 }
+
+#[test]
+fn only_a_card_as_we_wrote_it_is_replaced() {
+    for (output, dtype) in [("set/", "q8_0,f16"), ("folder/", "f32")] {
+        let (scratch, card) = (published(), format!("{output}README.md"));
+        let write = |name: &str| {
+            let edit = |it: &mut ConvertOptions| {
+                (it.name, it.dtype) = (Some(name.into()), Some(dtype.into()))
+            };
+            merge(&scratch, ["base", output], edit).unwrap()
+        };
+        write("First");
+        assert!(!has_code(&write("Second"), "card-kept"));
+        let edited = text(&scratch, &card).replace("# Second\n", "# Second\n\nMy words.\n");
+        assert!(edited.contains("My words"));
+        scratch.write(&card, &edited);
+        assert!(has_code(&write("Third"), "card-kept"));
+        assert_eq!(text(&scratch, &card), edited);
+    }
+}
+
+#[test]
+fn a_merged_reranker_is_still_known_for_one() {
+    let scratch = published();
+    scratch.write("base/README.md", "# Qwen3-Reranker-0.6B\n");
+    merge(&scratch, ["base", "once/"], |it| it.name = Some("Mine".into())).unwrap();
+    merge(&scratch, ["once", "twice/"], |_| {}).unwrap();
+    assert!(
+        text(&scratch, "twice/README.md").contains("base_model_title: \"Qwen3-Reranker-0.6B\"")
+    );
+}
+
+#[test]
+fn a_mean_is_a_new_model_of_checkpoints_that_mean_the_same() {
+    let scratch = published();
+    let mean = |output: &str| {
+        scratch.convert("base", output, |it| it.average = vec![scratch.path("other")])
+    };
+    let afresh = || scratch.convert("base", "other/", |_| {}).unwrap();
+    afresh();
+    mean("m.gguf").unwrap();
+    let file = scratch.open("m.gguf");
+    let keys = ["name", "license", "base_model.1.name"].map(|it| key(&file, it).unwrap());
+    assert_eq!(keys, ["base-mean", "mit", "other"]);
+
+    let mut config = scratch.json("other/config.json");
+    config["rms_norm_eps"] = json!(0.5);
+    scratch.write("other/config.json", config.to_string());
+    assert!(mean("m.gguf").unwrap_err().message().contains("in rms_norm_eps"));
+
+    afresh();
+    let mut tokenizer = scratch.json("other/tokenizer.json");
+    let vocabulary = &mut tokenizer["model"]["vocab"];
+    (vocabulary["x"], vocabulary["z"]) = (vocabulary["z"].clone(), vocabulary["x"].clone());
+    scratch.write("other/tokenizer.json", tokenizer.to_string());
+    assert!(mean("m.gguf").unwrap_err().message().contains("in its tokens"));
+
+    afresh();
+    let mut tensors = scratch.open("base").tensors;
+    let shape = tensors.tensor(Q).unwrap().shape().to_vec();
+    tensors.set(Q, tensorferry::Tensor::full(f32::NAN, &shape).unwrap());
+    scratch.save(&tensors, "other/model.safetensors");
+    assert!(mean("m.safetensors").unwrap_err().message().contains("NaN"));
+}

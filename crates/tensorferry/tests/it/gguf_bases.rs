@@ -127,8 +127,14 @@ fn a_quantised_base_keeps_its_bytes_but_where_it_changes() {
             );
         }
     }
-    let error = merge(&scratch, ["base.gguf", "adapter", "again.gguf"], Some("q4_0")).unwrap_err();
-    assert!(error.message().contains("round most"), "{error}");
+    let slightly = |dtype: &str| {
+        scratch.convert("base.gguf", "again.gguf", |options| {
+            options.lora = vec![scratch.path("adapter")];
+            (options.lora_scale, options.dtype) = (2e-4, Some(dtype.to_owned()));
+        })
+    };
+    let error = slightly("q4_0").unwrap_err();
+    assert!(error.message().contains("survives rounding"), "{error}");
     merge(&scratch, ["base.gguf", "adapter", "finer.gguf"], Some("q8_0")).unwrap();
 }
 

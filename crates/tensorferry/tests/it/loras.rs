@@ -58,6 +58,7 @@ fn each_trainers_names_reach_the_same_layer() {
         (KOHYA, kohyas, Some(1.0), 0.5),
         (&format!("diffusion_model.{LAYER}"), kohyas, Some(6.0), 3.0),
         (&format!("diffusion_model.{LAYER}"), pefts, None, 1.0),
+        (&format!("base_model.model.{LAYER}"), pefts, None, 1.0),
         ("transformer.transformer_blocks.0.attn.to_out.0", pefts, None, 1.0),
     ] {
         let lora = adapter(stem, lines, alpha);
@@ -81,6 +82,62 @@ fn lokr_adds_a_kronecker_product_whose_alpha_counts_only_with_a_rank() {
     assert_adds(&factored, |row, column| {
         0.5 * outer_at(row, column) * a[row % 32] * b[column % 16]
     });
+}
+
+#[test]
+fn a_config_among_loras_belongs_to_pefts_file_alone() {
+    let lora = adapter(LAYER, "lora_A.weight 2 128, lora_B.weight 128 2", None);
+    let [alone, among] = [Scratch::new(), Scratch::new()];
+    among.write("adapter_config.json", r#"{"peft_type": "LORA", "r": 2, "lora_alpha": 8}"#);
+    among.save(&lora, "adapter_model.safetensors");
+    let [alone, among] = [alone, among].map(|scratch| {
+        merge(&scratch, &lora).unwrap();
+        values(&scratch.open("merged.safetensors"), &format!("{LAYER}.weight"))
+    });
+    assert_eq!(among, alone);
+}
+
+#[test]
+fn each_of_two_denoisers_takes_its_own_half() {
+    let (scratch, layer) = (Scratch::new(), "transformer_blocks.0.attn.to_out.0");
+    let mut both = adapter(&format!("transformer.{layer}"), "diff 128 128", None);
+    let second = format!("transformer_2.{layer}.diff");
+    both.insert(&second, crate::random("second", &[128, 128])).unwrap();
+    scratch.save(&both, "both.safetensors");
+    scratch.save(&flux2(), "base.safetensors");
+    for folder in ["transformer", "transformer_2"] {
+        let to_diffusers = |options: &mut ConvertOptions| {
+            options.target = tensorferry::targets::named("diffusers")
+        };
+        scratch.convert("base.safetensors", &format!("{folder}/"), to_diffusers).unwrap();
+        scratch
+            .convert(folder, "out/", |it| {
+                (it.lora, it.dtype) = (vec![scratch.path("both.safetensors")], Some("f32".into()))
+            })
+            .unwrap();
+        let [old, new] =
+            [folder, "out"].map(|it| values(&scratch.open(it), &format!("{layer}.weight")));
+        let change = values(&both, &format!("{folder}.{layer}.diff"));
+        assert!((0..old.len()).all(|at| (old[at] + change[at] - new[at]).abs() < 1e-5), "{folder}");
+    }
+}
+
+#[test]
+fn no_dialects_factors_are_averaged() {
+    for lines in ["lokr_w1 4 8, lokr_w2 32 16", "lora.down.weight 2 128, lora.up.weight 128 2"] {
+        let (scratch, mut lora) = (Scratch::new(), adapter(KOHYA, lines, None));
+        scratch.save(&lora, "a.safetensors");
+        for (_, tensor) in lora.iter_mut() {
+            *tensor = tensor.affine(-1.0, 0.0).unwrap();
+        }
+        scratch.save(&lora, "b.safetensors");
+        let edit =
+            |options: &mut ConvertOptions| options.average = vec![scratch.path("b.safetensors")];
+        assert_refused(
+            scratch.convert("a.safetensors", "mean.safetensors", edit),
+            &["their products"],
+        );
+    }
 }
 
 #[test]

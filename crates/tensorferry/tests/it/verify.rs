@@ -94,6 +94,104 @@ fn a_merged_file_is_told_from_a_bare_one_under_any_types_noise() {
 }
 
 #[test]
+fn each_adapter_is_held_to_its_scale() {
+    let scratch = wide();
+    let second = "base_model.model.model.layers.#.self_attn.q_proj";
+    let mut weak = TensorMap::new();
+    for (name, tensor) in
+        &model(2, &format!("{second}.lora_A.weight 2 256, {second}.lora_B.weight 256 2"))
+    {
+        weak.insert(
+            name,
+            random(&format!("weak {name}"), tensor.shape()).affine(0.7, 0.0).unwrap(),
+        )
+        .unwrap();
+    }
+    scratch.write("weak/adapter_config.json", scratch.json("tune/adapter_config.json").to_string());
+    scratch.save(&weak, "weak/adapter_model.safetensors");
+    let with_scales = |scales: [f64; 2]| {
+        let mut options = ConvertOptions::default();
+        options.lora = vec![scratch.path("tune"), scratch.path("weak")];
+        let edit = |made: &mut ConvertOptions| {
+            (made.lora, made.lora_scales) = (options.lora.clone(), scales.to_vec());
+            made.dtype = Some("q4_k_m".into());
+        };
+        scratch.convert("base", "m.gguf", edit).unwrap();
+        let verdict = tensorferry::verify(&scratch.open("base"), &scratch.open("m.gguf"), &options);
+        let faults = verdict.unwrap().faults.into_iter().map(|fault| fault.name);
+        Vec::from_iter(faults.filter(|name| name.starts_with("the adapter")))
+    };
+    assert_eq!(with_scales([1.0, 1.0]), [""; 0]);
+    assert_eq!(with_scales([1.0, 0.0]), ["the adapter weak"]);
+    assert_eq!(with_scales([0.6, 1.0]), ["the adapter tune"]);
+    assert_eq!(with_scales([1.35, 1.0]), ["the adapter tune"]);
+}
+
+#[test]
+fn a_merge_that_the_bases_own_codes_would_undo_is_refused() {
+    let scratch = wide();
+    // Retrained rows survive any rounding, and are not to hide that the rest does not.
+    let mut config = scratch.json("tune/adapter_config.json");
+    config["modules_to_save"] = json!(["embed_tokens"]);
+    scratch.write("tune/adapter_config.json", config.to_string());
+    let mut tensors = TensorMap::from_store(&scratch.open("tune")).unwrap();
+    tensors.set("base_model.model.model.embed_tokens.weight", random("new", &[272, 256]));
+    scratch.save(&tensors, "tune/adapter_model.safetensors");
+
+    for (target, dtype) in [("mlx", "int4"), ("vllm", "int4"), ("vllm", "nvfp4")] {
+        let base = format!("{target}-{dtype}/");
+        convert(&scratch, &base, [target, dtype], false);
+        let merge = |dtype: &str| {
+            scratch.convert(&base, &format!("{dtype}-of-{base}"), |options| {
+                (options.target, options.dtype) = (targets::named(target), Some(dtype.into()));
+                (options.lora, options.lora_scale) = (vec![scratch.path("tune")], 0.2);
+            })
+        };
+        for dtype in [dtype, "same"] {
+            let error = merge(dtype).unwrap_err();
+            assert!(error.message().contains("survives rounding"), "{base} {dtype}: {error}");
+        }
+        merge("bf16").unwrap();
+    }
+}
+
+#[test]
+fn a_folder_that_its_runtime_would_misread_is_a_fault() {
+    let scratch = wide();
+    let theta = json!({"rope_type": "default", "rope_theta": 5e5});
+    edit_config(&scratch, "base", &json!({"rope_parameters": theta, "rope_theta": null}));
+    for (target, changes, words) in [
+        ("mlx", json!({"rope_theta": null}), "does not read the config's rope_parameters"),
+        ("mlx", json!({"rope_traditional": true}), "rope_traditional"),
+        ("vllm", json!({"tie_word_embeddings": false}), "there is no head"),
+        ("vllm", json!({"architectures": ["Gemma2ForCausalLM"]}), "architectures"),
+    ] {
+        convert(&scratch, "out/", [target, "f32"], false);
+        assert_eq!(faults(&scratch, ["base", "out"], false), [""; 0]);
+        edit_config(&scratch, "out", &changes);
+        assert_named(&faults(&scratch, ["base", "out"], false), words);
+    }
+}
+
+#[test]
+fn an_adapter_for_mlx_is_verified_with_its_scale() {
+    let scratch = wide();
+    let mut options = ConvertOptions::default();
+    options.base = Some(scratch.path("base"));
+    let edit = |made: &mut ConvertOptions| {
+        (made.base, made.target) = (options.base.clone(), targets::named("mlx"));
+    };
+    scratch.convert("tune", "out/", edit).unwrap();
+    let verify =
+        || tensorferry::verify(&scratch.open("tune"), &scratch.open("out"), &options).unwrap();
+    assert!(verify().verified, "{:?}", verify().faults);
+    let mut config = scratch.json("out/adapter_config.json");
+    config["lora_parameters"]["scale"] = json!(20.0);
+    scratch.write("out/adapter_config.json", config.to_string());
+    assert_eq!(verify().faults[0].name, "lora_parameters.scale");
+}
+
+#[test]
 fn a_codebook_hides_no_forgotten_adapter() {
     let scratch = wide();
     convert(&scratch, "bare.gguf", ["llama.cpp", "iq3_s"], false);

@@ -32,8 +32,12 @@ fn save_as(scratch: &Scratch, tensors: &TensorMap, dtype: DType) {
     scratch.save(&tensors, "in/model.safetensors");
 }
 
+/// These models have only the layers that a test is about.
 fn options(dtype: &str) -> impl FnOnce(&mut ConvertOptions) {
-    move |options| (options.target, options.dtype) = (targets::named("vllm"), Some(dtype.into()))
+    move |options| {
+        (options.target, options.dtype) = (targets::named("vllm"), Some(dtype.into()));
+        options.allow_incomplete = true;
+    }
 }
 
 fn convert_with(
@@ -287,4 +291,19 @@ fn parts_equal_one_run_and_shards_open_again() {
     assert_eq!(settings(&scratch)["format"], "pack-quantized");
     assert_eq!(scratch.json("out/config.json")["dtype"], "bfloat16");
     assert!(!scratch.open("out").names().any(|name| name.ends_with("global_scale")));
+}
+
+#[test]
+fn a_model_that_lacks_what_its_config_calls_for_is_refused() {
+    let scratch = Scratch::new();
+    scratch.copy("samples/tiny-llama", "in");
+    let whole = TensorMap::from_store(&scratch.open("in")).unwrap();
+    convert_with(&scratch, "same", |it| it.allow_incomplete = false).unwrap();
+    for lost in ["layers.1.", "layers.0.mlp.up_proj", "model.norm"] {
+        let mut rest = whole.clone();
+        rest.retain(|name, _| !name.contains(lost));
+        save_as(&scratch, &rest, DType::BF16);
+        let result = convert_with(&scratch, "fp8", |it| it.allow_incomplete = false);
+        assert_refused(&scratch, result, lost);
+    }
 }

@@ -23,8 +23,11 @@ pub const UNSTATED: &str = "";
 /// The header's key under which diffusers keeps peft's config.
 const HEADER: &str = "lora_adapter_metadata";
 
+/// How peft begins the name of an adapter's file.
+const PEFTS_FILE: &str = "adapter_model";
+
 /// Each prefix, and the model that it stands for. Text encoders have their names in a pipeline.
-const MODELS: [(&str, &str); 19] = [
+const MODELS: [(&str, &str); 20] = [
     ("lora_unet_", DENOISER),
     ("lora_transformer_", DENOISER),
     ("lycoris_", DENOISER),
@@ -32,6 +35,7 @@ const MODELS: [(&str, &str); 19] = [
     ("diffusion_model.", DENOISER),
     ("unet.", DENOISER),
     ("transformer.", UNSTATED),
+    ("base_model.model.", UNSTATED),
     ("transformer_2.", "transformer_2"),
     ("lora_te_", "text_encoder"),
     ("lora_te1_", "text_encoder"),
@@ -78,17 +82,24 @@ pub(super) fn is_all_of(model: &Model) -> bool {
 
 /// Whether `model` is meant as such a file, though it may have parts that are unknown.
 fn claims(model: &Model) -> Result<bool> {
-    // Whole models have tensors called `alpha` too, and peft's prefix means a lost config.
+    // Whole models have tensors called `alpha` too.
     let is_sign = |name: &str| {
         role(name).is_some_and(|(_, role)| role != "alpha") || name.contains(".hada_w")
     };
-    let is_pefts = |name: &str| name.starts_with("base_model.") || name.contains(".base_layer.");
-    if !model.names().any(is_sign) || model.names().any(is_pefts) {
+    if !model.names().any(is_sign) || model.names().any(|name| name.contains(".base_layer.")) {
         return Ok(false);
     }
-    // A config beside it is its own, unless the file does without.
+    let has_pefts_name = model.files.is_own_folder() || model.name.starts_with(PEFTS_FILE);
+    let has_config = model.files.open(CONFIG)?.is_some();
+    // In peft's own file, its prefix means a config, even if that is lost. fal's trainers keep it too.
+    if model.names().any(|name| name.starts_with("base_model.")) {
+        return Ok(!has_pefts_name && !has_config);
+    }
+    // In a folder of LoRAs, a config belongs to the file that peft saved with it.
+    let is_anothers =
+        !has_pefts_name && model.files.list("")?.iter().any(|name| name.starts_with(PEFTS_FILE));
     let is_stated = model.names().any(|name| model_of(name).1 != UNSTATED);
-    Ok(is_stated || model.metadata().get(HEADER).is_some() || model.files.open(CONFIG)?.is_none())
+    Ok(is_stated || model.metadata().get(HEADER).is_some() || !has_config || is_anothers)
 }
 
 pub(super) fn read(model: &Model) -> Result<Option<Adapter>> {

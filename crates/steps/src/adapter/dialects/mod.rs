@@ -18,9 +18,18 @@ type Dialect = fn(&Model) -> Result<Option<Adapter>>;
 /// Those that the weights' own file announces come before those that a file beside it does.
 const DIALECTS: [Dialect; 4] = [llama_cpp::read, diffusion::read, mlx::read, peft::read];
 
-/// What the libraries call the two matrices of a pair, in lower case.
-const FACTORS: [&str; 6] =
-    ["lora_a", "lora_b", "lora_down", "lora_up", "lora_embedding_a", "lora_embedding_b"];
+/// How the libraries' names for the factors of a product begin, in lower case.
+const FACTORS: [&str; 9] = [
+    "lora_a",
+    "lora_b",
+    "lora_down",
+    "lora_up",
+    "lora_embedding_",
+    "lora_linear_layer",
+    "lora_mid",
+    "lokr_",
+    "hada_",
+];
 
 impl Adapter {
     /// Reads an adapter that peft or mlx-lm saved, one for llama.cpp, or an image model's LoRA.
@@ -30,11 +39,15 @@ impl Adapter {
                 return adapter.guarded();
             }
         }
-        Err(Error::not_found(format!("there is no {} beside its weights", peft::CONFIG))
-            .in_file(model.path())
-            .with_help(
-                "give the folder in which peft or mlx-lm saved the adapter, or a GGUF adapter",
-            ))
+        let message = format!(
+            "there is no {} beside its weights, and its tensors' names are not those of kohya's, \
+             ComfyUI's or diffusers' adapters",
+            peft::CONFIG
+        );
+        Err(Error::not_found(message).in_file(model.path()).with_help(
+            "give the folder in which peft or mlx-lm saved the adapter, or a GGUF adapter; merge any \
+             other kind with its trainer",
+        ))
     }
 
     /// Has the factors fail when they are read, if the training had diverged.
@@ -58,5 +71,6 @@ impl Adapter {
 
 /// Whether a tensor of this name is one matrix of a pair, in any library's dialect.
 pub(crate) fn is_factor(name: &str) -> bool {
-    name.split('.').any(|part| FACTORS.iter().any(|factor| factor.eq_ignore_ascii_case(part)))
+    let name = name.to_ascii_lowercase().replace(".lora.", ".lora_");
+    name.split('.').any(|part| FACTORS.iter().any(|factor| part.starts_with(factor)))
 }

@@ -93,7 +93,7 @@ def check_against_dequantised(
     if not entry.refused:
         back = convert(kept, folder.with_name("back"), "--dtype", "f32")
         # Nothing in the folder says that it is a reranker.
-        is_reranker = "transformers.head" in gguf.GGUFReader(kept).fields
+        is_reranker = "transformers.head" in gguf.GGUFReader(plain).fields
         named = ["--recipe", "qwen3-reranker"] if is_reranker else []
         again = convert(back, folder.with_name("again.gguf"), *entry.options, *named)
         assert relative_error(entry.outputs.of_llama_cpp(again, TOKENS), expected) < entry.tolerance

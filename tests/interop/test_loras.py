@@ -11,7 +11,7 @@ import torch
 import transformers
 from denoisers import FAMILIES
 from diffusers.utils import convert_state_dict_to_kohya
-from harness import Tensors, convert, load_whole, refusal
+from harness import Tensors, attempt, convert, load_whole, refusal, tensorferry
 from safetensors.torch import load_file, save_file
 from test_diffusion import MAIN, each_model, error, make
 
@@ -94,10 +94,25 @@ def test_kohyas_lora_reaches_a_pipelines_text_encoders(tmp_path: Path) -> None:
     )
     assert max(map(error, found, outputs(*models))) < 1e-4
 
+    tensorferry("verify", tmp_path / "base", merged, "--lora", lora)
+    assert attempt("verify", tmp_path / "base", tmp_path / "base", "--lora", lora).returncode == 1
+
     fresh = sdxl()
     ours = convert(lora, tmp_path / "ours.safetensors", "--base", tmp_path / "base", "--to", "diffusers")
+    tensorferry("verify", lora, ours, "--base", tmp_path / "base")
     fresh.load_lora_weights(load_file(ours))
     found = outputs(fresh.unet, fresh.text_encoder, fresh.text_encoder_2)
     assert max(map(error, found, outputs(*models))) < 1e-4
 
     assert "text_encoder" in refusal("convert", tmp_path / "base/unet", f"{tmp_path}/alone/", "--lora", lora)
+
+
+def test_what_a_unet_predicts_is_not_lost_in_silence(tmp_path: Path) -> None:
+    pipeline, noise, velocity = sdxl(), tmp_path / "noise", tmp_path / "velocity"
+    pipeline.save_pretrained(noise)
+    pipeline.scheduler.register_to_config(prediction_type="v_prediction")
+    pipeline.save_pretrained(velocity)
+    convert(noise, tmp_path / "noise.safetensors", "--to", "comfyui")
+    assert "v_prediction" in refusal("convert", velocity, tmp_path / "v.safetensors", "--to", "comfyui")
+    verdict = attempt("verify", noise, velocity)
+    assert verdict.returncode == 1 and "prediction_type" in verdict.stdout

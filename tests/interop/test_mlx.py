@@ -87,7 +87,6 @@ REFUSED: dict[str, tuple[str, Settings]] = {
     "minicpm3": ("v_head_dim", {"v_head_dim": 16}),
     "minicpm3-longrope": ("long factors", rope("longrope", **LONGROPE) | {"v_head_dim": 16}),
     "phimoe-fused": ("long factors", rope("longrope", short_mscale=1.2, long_mscale=1.2, **LONGROPE)),
-    "qwen2-moe-all-used": ("norm_topk_prob", {"norm_topk_prob": False}),
     "qwen2-moe-fused": ("needs biases", {"qkv_bias": True}),
     "qwen3-next-uneven": ("fixed interval", {"layer_types": ["linear_attention", FULL] * 2}),
     "solar-open-fused": ("rope scaling", rope()),

@@ -18,7 +18,8 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 
 
 @pytest.mark.parametrize(
-    ("name", "kind"), [("qwen3", "lora"), ("qwen3", "dora"), ("mixtral", "lora"), ("phi3", "lora")]
+    ("name", "kind"),
+    [("qwen3", "lora"), ("qwen3", "dora"), ("mixtral", "lora"), ("phi3", "lora"), ("mistral3", "lora")],
 )
 def test_mlx_lms_adapter_goes_anywhere(
     name: str, kind: str, tmp_path: Path, monkeypatch: pytest.MonkeyPatch

@@ -200,7 +200,9 @@ def check(source: Any, folder: Path, noise: float, warnings: str) -> set[str]:
             assert distance(found[name], weight) < noise, f"{name} of {readable.name}"
         # A random router turns a little noise into another expert, so some tokens are far off.
         rows = [distance(*pair) for pair in zip(actual[0], outputs(source)[0], strict=True)]
-        assert actual.isfinite().all() and min(rows) < max(8 * noise, 0.25), readable.name
+        # Each layer adds its own.
+        depth = max(1, (getattr(source.config.get_text_config(), "num_hidden_layers", 1) / 8) ** 0.5)
+        assert actual.isfinite().all() and min(rows) < depth * max(8 * noise, 0.25), readable.name
     return quantised
 
 
@@ -276,7 +278,7 @@ def test_family(name: str, tmp_path: Path) -> None:
     kinds = {re.sub(r"\.\d+\.|(?<=experts)\..*", ".", x): x for x in reversed(quantised)}
     parts = [part for names in FUSED.values() for part in names[1:] if part != "query"]
     alone = [x for x in kinds.values() if x.split(".")[-2] not in parts]
-    options = [f"--tensor-type={x}=bf16" for x in alone[::2] if len(kinds) > 1]
+    options = [f"--tensor-type={x}=bf16" for x in alone[::2] if any(".experts." not in y for y in kinds)]
     fused = [part for names in FUSED.values() for part in names]
     others = [x for x in quantised if x.split(".")[-2] not in fused and x not in alone]
     shapes = {key: x.shape for key, x in folder_tensors(tmp_path / "fp8").items()}

@@ -3,15 +3,20 @@
 //! Rounding knows nothing of an adapter. So the result's distance from the model without it,
 //! projected on its change, is the share of that change which the result has.
 
+use std::ops::Range;
+
 use half::bf16;
+use tensorferry_store::Notice;
 
 use super::values::Pass;
 use super::{Fault, Pair, Sides};
 
 /// How far a right result's share may be from 1, beyond what its rounding explains.
 const SLACK: f64 = 0.15;
-/// Below this share, no rounding excuses it.
+/// Below this share of what a merge in bf16 keeps, no rounding excuses it.
 const LEAST_SHARE: f64 = 0.5;
+/// Below this share, it is as good as left out.
+const LEFT_OUT: f64 = 0.1;
 
 /// Sums over the values that an adapter changes.
 #[derive(Clone, Copy, Default)]
@@ -29,7 +34,12 @@ pub(super) struct Change {
 }
 
 /// One for each adapter of which the result clearly has too little or too much.
-pub(super) fn faults(sides: Sides<'_>, pairs: &[Pair<'_>], passes: &[Pass]) -> Vec<Fault> {
+pub(super) fn faults(
+    sides: Sides<'_>,
+    pairs: &[Pair<'_>],
+    passes: &[Pass],
+    notices: &mut Vec<Notice>,
+) -> Vec<Fault> {
     let mut faults = Vec::new();
     for (index, (name, _)) in sides.unmerged.iter().enumerate() {
         let (mut added, mut replaced) = (Change::default(), Change::default());
@@ -43,7 +53,20 @@ pub(super) fn faults(sides: Sides<'_>, pairs: &[Pair<'_>], passes: &[Pass]) -> V
             1 => "the adapter".to_owned(),
             _ => format!("the adapter {name}"),
         };
-        faults.extend(change.fault(sides.source_has_codes).map(|cause| Fault::new(name, cause)));
+        let Some(share) = change.share() else { continue };
+        let has = format!("the result has {:.0}% of its change", (100.0 * share).round() + 0.0);
+        if !change.explained(sides.source_has_codes).contains(&share) {
+            let cause = match share < LEFT_OUT {
+                true => "it was left out",
+                false => "it was merged at another scale, or rounded away",
+            };
+            faults.push(Fault::new(name, format!("{has}: {cause}")));
+        } else if share < LEAST_SHARE {
+            let message = format!(
+                "{name} is so slight that {has}, as any merge in bf16 does; one in f32 keeps it"
+            );
+            notices.push(Notice::warning(message).with_code("adapter-rounded"));
+        }
     }
     faults
 }
@@ -73,21 +96,18 @@ impl Change {
         self.signal += other.signal;
     }
 
-    fn fault(&self, source_has_codes: bool) -> Option<String> {
-        let share = 1.0 + self.product / self.squares;
-        // The fewer its bits, the more a type shrinks all that it holds.
-        let rounded_away =
-            -self.product_in_bf16.min(0.0) / self.squares + 2.0 * self.noise / self.signal;
-        let least = if source_has_codes { 0.0 } else { 1.0 - SLACK - rounded_away };
+    /// The share that the result has, unless chance could explain its distance from 1.
+    fn share(&self) -> Option<f64> {
         let is_clear = self.product.abs() > 5.0 * self.variance.sqrt();
-        if !is_clear || (least.max(LEAST_SHARE)..1.0 + SLACK).contains(&share) {
-            return None;
-        }
-        let cause = if share < 0.1 {
-            "it was left out"
-        } else {
-            "it was merged at another scale, or rounded away"
-        };
-        Some(format!("the result has {:.0}% of its change: {cause}", (100.0 * share).round() + 0.0))
+        Some(1.0 + self.product / self.squares).filter(|_| is_clear)
+    }
+
+    /// The shares that a right result may have.
+    fn explained(&self, source_has_codes: bool) -> Range<f64> {
+        let in_bf16 = (1.0 + self.product_in_bf16 / self.squares).min(1.0);
+        // The fewer its bits, the more a type shrinks all that it holds.
+        let shrunk = 1.0 - SLACK - 2.0 * self.noise / self.signal;
+        let least = if source_has_codes { LEAST_SHARE } else { shrunk.max(LEAST_SHARE) };
+        (least * in_bf16).max(LEFT_OUT)..1.0 + SLACK
     }
 }

@@ -176,7 +176,7 @@ pub fn verify(sides: Sides<'_>, views: Views<'_>, workers: &Workers) -> Result<V
         (*tensors, *largest) = (*tensors + 1, largest.max(pass.relative_error()));
         wrong.extend(pass.fault(&pair.allowance).map(|cause| (pair, cause, pass.relative_error())));
     }
-    faults.extend(adapters::faults(sides, &pairs, &passes));
+    faults.extend(adapters::faults(sides, &pairs, &passes, &mut notices));
     let others: Vec<_> =
         wrong.iter().filter(|it| it.2 > 0.5).take(MOST_MISPLACED).map(|it| it.0).collect();
     for (pair, mut cause, error) in wrong {

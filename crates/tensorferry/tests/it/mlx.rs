@@ -233,6 +233,28 @@ fn what_mlx_lm_could_not_load_is_refused() {
 }
 
 #[test]
+fn an_adapter_that_was_trained_under_a_misread_config_is_inexact() {
+    let scratch = crate::adapters::base_and_adapter();
+    let mlx = |options: &mut ConvertOptions| options.target = tensorferry::targets::named("mlx");
+    scratch.convert("base", "mlx/", mlx).unwrap();
+    let as_mlxs = |options: &mut ConvertOptions| {
+        mlx(options);
+        options.base = Some(scratch.path("base"));
+    };
+    scratch.convert("adapter", "native/", as_mlxs).unwrap();
+    let merge =
+        |adapter| scratch.convert("mlx", "out/", |it| it.lora = vec![scratch.path(adapter)]);
+    merge("native").unwrap();
+
+    let mut config = scratch.json("mlx/config.json");
+    config["rope_theta"] = Json::Null;
+    config["rope_parameters"] = json!({"rope_type": "default", "rope_theta": 5e5});
+    scratch.write("mlx/config.json", config.to_string());
+    assert!(crate::has_code(&merge("adapter").unwrap(), "check:misread"));
+    assert!(merge("native").unwrap_err().message().contains("was trained on it"));
+}
+
+#[test]
 fn a_quantised_folder_needs_a_dtype_to_come_back() {
     let scratch = scratch();
     to_mlx(&scratch, Some("int4"), |_| {}).unwrap();

@@ -26,7 +26,7 @@ mod recipes;
 use tensorferry_quant::Mix;
 use tensorferry_remap::Recipe;
 use tensorferry_steps as steps;
-use tensorferry_store::{Error, Model, Result, TensorStore, Value};
+use tensorferry_store::{DType, Error, Model, Notice, Result, TensorStore, Value};
 use tensorferry_target::{KeyTypes, Remap, Request, SizeOf, Target};
 
 pub use self::builtins::builtins;
@@ -86,6 +86,10 @@ impl Target for LlamaCpp {
     }
 
     fn check(&self, request: &Request) -> Result<()> {
+        if request.mmproj && request.is_sharded {
+            let error = Error::unsupported("llama.cpp cannot load a projector that is split");
+            return Err(error.with_help("leave out `options.max_shard_size`"));
+        }
         request.check_group_size(&[])
     }
 
@@ -101,7 +105,11 @@ impl Target for LlamaCpp {
         true
     }
 
-    fn dequantize(&self, model: Model, request: &Request) -> Result<Model> {
+    fn dequantize(&self, mut model: Model, request: &Request) -> Result<Model> {
+        let is_retyped = request.dtype.is_some() || request.quantiser_option().is_some();
+        if is_retyped && self.has_layout_of(&model) {
+            model = codes::scales::multiply_in(model)?;
+        }
         tensorferry_target::dequantize_with(model, |model| {
             if request.keeps_names {
                 return steps::dequantize(model);
@@ -128,6 +136,11 @@ impl Target for LlamaCpp {
         if recipe.is_reversed() { codes::scales::multiply_in(model) } else { Ok(model) }
     }
 
+    fn multiply_scales_in(&self, mut model: Model) -> Result<Model> {
+        model.notices.extend(codes::scales::inseparable(&model));
+        codes::scales::multiply_in(model)
+    }
+
     fn has_adapters(&self) -> bool {
         true
     }
@@ -144,6 +157,10 @@ impl Target for LlamaCpp {
 
     fn finish(&self, model: Model, request: &Request, size_of: SizeOf<'_>) -> Result<Model> {
         let mut model = quantise::finish(codes::keep(model, request)?, request, size_of, self)?;
+        if request.dtype.as_deref() == Some(DType::F64.name()) && is_for_llama_cpp(&model) {
+            let message = "llama.cpp cannot compute in f64; f32 is the widest that it runs";
+            model.notify(Notice::inexact(message).with_code("f64"));
+        }
         describe::name_file(&mut model, request, "model", "gguf");
         Ok(model)
     }

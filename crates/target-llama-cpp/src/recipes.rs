@@ -78,11 +78,12 @@ pub fn lacking(model: &Model) -> Result<Option<Notice>> {
     let mut names = for_config(model, &request).and_then(lacking).unwrap_or_default();
     let config = model.config()?.unwrap_or_default();
     let class = config["architectures"][0].as_str().unwrap_or_default();
-    if !["ForCausalLM", "ForConditionalGeneration", "LMHeadModel"]
+    let generates = ["ForCausalLM", "ForConditionalGeneration", "LMHeadModel"]
         .iter()
-        .any(|it| class.ends_with(it))
-    {
-        names.retain(|name| !name.ends_with("lm_head.weight"));
+        .any(|it| class.ends_with(it));
+    if !generates {
+        // A bare model has no head, and the class for another task may have other names.
+        names.retain(|name| !name.contains("lm_head.") && !class.ends_with("ForQuestionAnswering"));
     }
     let message = format!(
         "these tensors are missing, or have other shapes than the config gives them: {}",
@@ -127,6 +128,9 @@ pub(crate) fn reverse(model: &Model, request: &Request) -> Result<Option<Recipe>
     }
     let metadata = model.metadata();
     let Some(architecture) = metadata.get(ARCHITECTURE) else { return Ok(None) };
+    if metadata.get("general.type").is_some_and(|kind| kind.as_str() == Some("adapter")) {
+        return Err(steps::adapter_alone(model));
+    }
     let mut kinds = vec![architecture.to_string()];
     kinds.extend(metadata.get("transformers.model_type").map(ToString::to_string));
     let reversed = |recipe| if_it_writes("gguf", recipe)?.reverse().ok();

@@ -25,7 +25,7 @@ pub fn dtype(target: &dyn Target, request: &Request) -> Result<Option<DType>> {
         _ => {
             Err(Error::invalid(format!("an adapter for {runtime} has one dtype: f32, f16 or bf16"))
                 .with_help(
-                    "leave out `options.dtype`; the adapter fits its base in any quantisation",
+                    "leave out `options.dtype`, and any type at the end of the output's name; the adapter fits its base in any quantisation",
                 ))
         }
     }

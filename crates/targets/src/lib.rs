@@ -156,6 +156,12 @@ pub trait Target: Debug + Send + Sync {
         Ok(model)
     }
 
+    /// A model that [has its layout](Self::has_layout_of), without the factors that the runtime
+    /// keeps beside its weights. Nothing can be added to a weight before it has its whole value.
+    fn multiply_scales_in(&self, model: Model) -> Result<Model> {
+        Ok(model)
+    }
+
     /// Whether it applies adapters as it runs, so that one need not be merged.
     fn has_adapters(&self) -> bool {
         false

@@ -16,7 +16,11 @@ use crate::keys::{self, KeyDiff};
 const DESCRIPTIONS: [&str; 6] =
     ["general.", "quantize.", "split.", "transformers.", "comfy.", "ftype"];
 /// Parts of a config's paths that make no difference to a model's outputs. The tokenizer has the ids.
-const INCIDENTAL: [&str; 13] = [
+const INCIDENTAL: [&str; 17] = [
+    "gradient_checkpointing",
+    "pretraining_tp",
+    "loss_coef",
+    "output_router_logits",
     "version",
     "name_or_path",
     "dtype",
@@ -71,8 +75,11 @@ pub fn conflicting_settings(a: &Model, b: &Model) -> Vec<String> {
     }
     faults.extend(keys::vocabularies(a, b, &mut Vec::new()).into_iter().map(differs));
     let mut names: Vec<String> = faults.into_iter().map(|fault| fault.name).collect();
-    let is_length =
-        |name: &str| name.ends_with("max_position_embeddings") || name.ends_with(".context_length");
+    let is_length = |name: &str| {
+        ["max_position_embeddings", "max_length", ".context_length"]
+            .iter()
+            .any(|it| name.ends_with(it))
+    };
     names.retain(|name| {
         (name == keys::TOKENS || !name.starts_with("tokenizer.")) && !is_length(name)
     });
@@ -191,6 +198,8 @@ fn of_metadata(expected: &Metadata, found: &Metadata) -> Outcome {
         match (expected.get(&diff.key), found.get(&diff.key)) {
             (Some(a), Some(b)) if are_same_numbers(a, b) => {}
             (Some(_), Some(_)) => outcome.faults.push(differs(diff)),
+            // It is about decoding alone, and a folder from a GGUF always states it.
+            _ if diff.key.ends_with(".clean_spaces") => {}
             _ if is_needed => outcome.faults.push(differs(diff)),
             _ => outcome.lone.push(diff),
         }

@@ -44,7 +44,10 @@ pub fn keeping_scheme(base: &Model, change: impl FnOnce(Model) -> Result<Model>)
         let dtype = base.dtype_of(name).or(changed.dtype_of(name)).unwrap_or(values.dtype());
         let stored = match (&settings, before.get(name)) {
             (Some(settings), Some(weight)) => encode(&base.tensors, weight, settings, values),
-            _ => values.cast(dtype).map(|cast| vec![(name.to_owned(), cast)]),
+            _ => match values.cast(dtype) {
+                Ok(cast) => Ok(vec![(name.to_owned(), cast)]),
+                Err(error) => Err(cannot(error.message())),
+            },
         };
         let is_coarse = before.contains_key(name) || (dtype.is_real() && !dtype.is_plain_float());
         if is_coarse && plain.get(name).is_some_and(|old| old.shape() == values.shape()) {

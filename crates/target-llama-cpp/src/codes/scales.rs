@@ -3,7 +3,9 @@
 
 use std::collections::HashSet;
 
-use tensorferry_store::{DType, Error, Model, Operation, Result, Tensor, TensorStore, Tile, Value};
+use tensorferry_store::{
+    DType, Error, Model, Notice, Operation, Result, Tensor, TensorStore, Tile, Value,
+};
 
 use crate::ARCHITECTURE;
 
@@ -71,6 +73,19 @@ fn is_for_next_token(model: &Model, module: &str) -> bool {
     block.is_some_and(|block| {
         block >= count("block_count").saturating_sub(count("nextn_predict_layers"))
     })
+}
+
+/// A note, if the model's trained scales may have a quantiser's multiplied into them. An adapter is to
+/// have the one and not the other, so a merge refuses what has this code.
+pub(crate) fn inseparable(model: &Model) -> Option<Notice> {
+    let (own, module) = TRAINED;
+    let has_own_scale = |dtype: DType| dtype == DType::F8E4M3 || dtype.name() == "nvfp4";
+    let mut stacks = model.checkpoint().tensors.iter().filter(|(name, _)| name.contains(module));
+    if architecture(model) != own || !stacks.any(|(_, stack)| has_own_scale(stack.dtype())) {
+        return None;
+    }
+    let message = "the experts' trained scales have their quantiser's multiplied in";
+    Some(Notice::note(message).with_code("check:folded"))
 }
 
 /// The model with its scales multiplied into their weights, as other runtimes have them.

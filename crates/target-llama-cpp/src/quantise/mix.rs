@@ -52,12 +52,15 @@ fn copied(model: &Model, other: &Model) -> Result<Vec<Option<DType>>> {
         }
         let Some(theirs) = theirs.filter(|it| it.shape().last() == tensor.shape().last()) else {
             let error = Error::invalid(format!("it has no `{name}` with rows like this model's"));
-            return Err(error.with_help("`options.types_from` takes a GGUF of this model, or of its base or another fine-tune"));
+            return Err(error.with_help(
+                "`options.types_from` takes a GGUF of this model, or of its base or another fine-tune; \
+                 if that has left out a layer that predicts further tokens, `options.filter.exclude` it too",
+            ));
         };
         let dtype = theirs.dtype();
-        if dtype.is_quantised() && dtype != tensor.dtype() && !ENCODABLE.contains(&dtype) {
+        if !dtype.is_plain_float() && dtype != tensor.dtype() && !ENCODABLE.contains(&dtype) {
             let error = Error::unsupported(format!("its `{name}` is {dtype}, which is only read"));
-            return Err(error.with_help("copy the types of another of the model's files"));
+            return Err(error.with_help("copy the types of another of the model's files; with no option for types, a model keeps its own codes"));
         }
         dtypes.push(Some(dtype));
     }

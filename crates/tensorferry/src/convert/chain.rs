@@ -29,8 +29,8 @@ pub(super) struct Chain<'a> {
     pub(super) wants_whole_model: bool,
     /// The adapters that fit only after the next recipe, which is a reverse one, and their scales.
     pub(super) unmerged: Vec<(Adapter, f64)>,
-    /// Whether adapters go into a base that was quantised.
-    pub(super) merges_into_codes: bool,
+    /// Whether adapters or a mean change a base that was quantised.
+    pub(super) changes_codes: bool,
     /// Whether one was merged that has the layout of the base's runtime, and so was trained in that.
     pub(super) has_native_adapter: bool,
     done: Vec<Recipe>,
@@ -45,7 +45,7 @@ impl<'a> Chain<'a> {
             adapter: None,
             wants_whole_model: false,
             unmerged: Vec::new(),
-            merges_into_codes: false,
+            changes_codes: false,
             has_native_adapter: false,
             done: Vec::new(),
         }

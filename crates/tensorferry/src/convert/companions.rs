@@ -7,6 +7,8 @@ use serde_json::Value as Json;
 use tensorferry_store::text::list;
 use tensorferry_store::{Folder, Layout, LocalFolder};
 
+use tensorferry_target::card::{self, Card, hub_id, last_part};
+
 use super::carried;
 use crate::open::folder::{WEIGHTS_KEY, is_training_state, is_weights};
 use crate::{DType, Error, ErrorKind, Model, Notice, Opener, Result};
@@ -101,23 +103,55 @@ pub(super) fn update_config(model: &mut Model, dtype: Option<DType>) -> Result<(
     })
 }
 
-/// Takes out the paths that the libraries note when they save a model, and set anew when they load it.
+/// Cuts down the paths that the libraries note when they save a model, and set anew when they load it.
 pub(super) fn drop_local_paths(model: &mut Model) -> Result<()> {
-    let is_noted = |key: &str| key.ends_with("name_or_path") || key.ends_with("_file");
-    let is_absolute = |text: &str| {
+    let is_absolute = |text: &&str| {
         text.starts_with(['/', '\\', '~']) || matches!(text.get(1..3), Some(":\\" | ":/"))
     };
-    let is_local =
-        |key: &str, value: &Json| is_noted(key) && value.as_str().is_some_and(is_absolute);
     for file in ["config.json", "model_index.json", "tokenizer_config.json"] {
         edit_if_sound(model, file, |json| {
             let Some(keys) = json.as_object_mut() else { return };
-            // A model's own code may read any other key of its config.
-            let is_safe = |key: &str| key == "_name_or_path" || file == "tokenizer_config.json";
-            keys.retain(|key, value| !(is_safe(key) && is_local(key, value)));
+            keys.retain(|key, value| {
+                let Some(path) = value.as_str().filter(is_absolute) else { return true };
+                // Some recipes know a model by its name.
+                if key.trim_start_matches('_') == "name_or_path" {
+                    *value = hub_id(path).unwrap_or(last_part(path).to_owned()).into();
+                }
+                // A model's own code may read any other key of its config.
+                !(file == "tokenizer_config.json" && key.ends_with("_file"))
+            });
         })?;
     }
     Ok(())
+}
+
+/// Leaves the model's card out if `output` has another, which may be somebody's work.
+pub(super) fn spare_card(model: &mut Model, output: &Path) -> Result<Option<Notice>> {
+    let path = output.join(card::FILE);
+    let Some(new) = model.files.open(card::FILE)?.filter(|_| !card::may_replace(&path)) else {
+        return Ok(None);
+    };
+    let old = std::fs::read(&path).map_err(|error| Error::from(error).in_file(path.display()))?;
+    if old == new.read_vec(0, new.size(), &model.limits)? {
+        return Ok(None);
+    }
+    let licence = |folder: &dyn Folder| {
+        Card::read(folder, &model.limits).unwrap_or_default().words(&card::LICENCE[..1])
+    };
+    let (stated, right) = (licence(&LocalFolder::new(output)), licence(&model.files));
+    if !stated.is_empty() && !right.is_empty() && stated != right {
+        let message = format!(
+            "it states the licence {}, and the new model has {}",
+            list(stated),
+            list(right)
+        );
+        let error = Error::new(ErrorKind::Exists, message).in_file(path.display());
+        return Err(error.with_help("remove it, or write to an empty folder"));
+    }
+    model.files.remove(card::FILE);
+    let message =
+        format!("{} is not the new model's card, and stays; remove it to get that", path.display());
+    Ok(Some(Notice::warning(message).with_code("card-kept")))
 }
 
 fn edit_if_sound(model: &mut Model, path: &str, change: impl FnOnce(&mut Json)) -> Result<()> {

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::path::Path;
 
 use indexmap::IndexMap;
-use tensorferry_target::card::{self, last_part};
+use tensorferry_target::card::last_part;
 
 use tensorferry_store::text::{count, list};
 use tensorferry_store::{FileSet, Folder, Layout};
@@ -13,7 +13,7 @@ use tensorferry_target::Request;
 use super::destination::{Destination, Weights};
 use super::job::Job;
 use super::parts::OtherShards;
-use super::set_card::{SetCard, card_kept};
+use super::set_card::SetCard;
 use super::{ConvertOptions, PlannedFile, PlannedOutput, PlannedTensor, Report, audit};
 use super::{carried, companions, survival};
 use crate::open::folder::{is_weights, library_stem, without_variant};
@@ -124,11 +124,7 @@ impl Draft {
     /// Adds files that are not weights, by their paths in `destination`.
     pub(super) fn add_files(&mut self, destination: &Destination, files: Vec<(String, Layout)>) {
         for (name, layout) in files {
-            let path = destination.path.join(&name);
-            if name == card::FILE && !card::may_replace(&path) {
-                self.report.notices.push(card_kept(&path));
-                continue;
-            }
+            let path = destination.path.join(name);
             // Several outputs in one folder share their config.
             if destination.is_first_share() && !self.files.iter().any(|(known, _)| known == path) {
                 self.files.push(path, layout);
@@ -215,6 +211,7 @@ impl Draft {
         let dtype = model.main_dtype().filter(|_| may_have_cast);
         companions::update_config(&mut model, dtype)?;
         companions::drop_local_paths(&mut model)?;
+        notices.extend(companions::spare_card(&mut model, &destination.path)?);
         let files =
             companions::gather(&model, &carried::sub_folders(&model)?, &[], &job.opener, notices)?;
         companions::refuse_leftovers(&destination.path, &files)?;

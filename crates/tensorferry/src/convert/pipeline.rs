@@ -72,6 +72,7 @@ pub(super) fn plan(
     weightless.retain(|name| !names.contains(&name.as_str()));
     companions::drop_local_paths(&mut rest)?;
     let notices = &mut draft.report.notices;
+    notices.extend(companions::spare_card(&mut rest, &destination.path)?);
     let files = companions::gather(&rest, &weightless, &names, &job.opener, notices)?;
     draft.add_files(destination, files);
     Ok(())

@@ -28,7 +28,9 @@ impl SetCard {
     ) -> Result<Self, Notice> {
         let path = folder.join(card::FILE);
         if !card::may_replace(&path) || (path.exists() && !options.writer.overwrites()) {
-            return Err(card_kept(&path));
+            let message =
+                format!("{} stays as it is, and may not list these files", path.display());
+            return Err(Notice::note(message).with_code("card-kept"));
         }
         let key = |key: &str| gguf.metadata().get(&format!("general.{key}"));
         let texts = |name: &str| match key(name) {
@@ -113,12 +115,6 @@ impl SetCard {
         files.push(path, layout);
         writer.write(&files)
     }
-}
-
-/// The note that somebody's card is not replaced.
-pub(super) fn card_kept(path: &Path) -> Notice {
-    let message = format!("{} stays as it is, and may not describe the new files", path.display());
-    Notice::note(message).with_code("card-kept")
 }
 
 fn row(output: &PlannedOutput) -> String {

@@ -2,12 +2,14 @@
 //!
 //! The arithmetic is in `tensorferry_steps`. This module has the order, and what each step is asked.
 
+use tensorferry_compare::conflicting_settings;
 use tensorferry_remap::InputKind;
 use tensorferry_steps as steps;
 use tensorferry_store::Folder;
 use tensorferry_store::text::list;
 
-use super::chain::Chain;
+use super::chain::{Chain, runtime_of};
+use super::verify::other_form;
 use super::{adapters, identity, same};
 use crate::{Model, Notice, Recipe, Result};
 
@@ -24,7 +26,8 @@ const STEPS: [Step; 6] = [
 ];
 
 /// The steps that make other weights.
-const CHANGES: [Step; 6] = [
+const CHANGES: [Step; 7] = [
+    multiply_scales_in,
     average,
     adapters::merge_wrapped,
     leave_metas_layout,
@@ -48,8 +51,7 @@ pub(super) fn run(model: Model, chain: &mut Chain<'_>) -> Result<Model> {
 
 fn change_weights(model: Model, chain: &mut Chain<'_>) -> Result<Model> {
     let options = chain.job.options;
-    chain.merges_into_codes =
-        (!options.lora.is_empty() || options.base.is_some()) && steps::has_codes(&model);
+    chain.changes_codes = same::changes_weights(options) && steps::has_codes(&model);
     if chain.job.keeps_scheme && same::changes_weights(options) {
         return steps::keeping_scheme(&model, |plain| run_all(&CHANGES, plain, chain));
     }
@@ -67,7 +69,18 @@ fn run_all(steps: &[Step], mut model: Model, chain: &mut Chain<'_>) -> Result<Mo
 
 /// The base that an adapter is to be applied to as it runs, which is therefore not merged.
 pub(super) fn prepare_base(base: Model, chain: &mut Chain<'_>) -> Result<Model> {
-    steps::unquantised(use_given_config(chain.request.accept(base)?, chain)?)
+    steps::unquantised(with_whole_weights(use_given_config(chain.request.accept(base)?, chain)?)?)
+}
+
+fn multiply_scales_in(model: Model, chain: &mut Chain<'_>) -> Result<Model> {
+    if same::changes_weights(chain.job.options) { with_whole_weights(model) } else { Ok(model) }
+}
+
+fn with_whole_weights(model: Model) -> Result<Model> {
+    match runtime_of(&model) {
+        Some(runtime) => runtime.multiply_scales_in(model),
+        None => Ok(model),
+    }
 }
 
 /// The reader's word on what it left out is for a conversion that takes only the tensors.
@@ -97,7 +110,7 @@ fn average(model: Model, chain: &mut Chain<'_>) -> Result<Model> {
     }
     let mut models = Vec::new();
     for path in paths {
-        models.push(chain.job.opener.open_like(path, &model)?);
+        models.push(with_whole_weights(chain.job.opener.open_like(path, &model)?)?);
     }
     let mut flaws = Vec::new();
     for other in &models {
@@ -117,7 +130,16 @@ fn average(model: Model, chain: &mut Chain<'_>) -> Result<Model> {
 
 /// The flaw of a mean in which the same tensors have other meanings.
 fn unlike(first: &Model, other: &Model) -> Option<Notice> {
-    let keys = tensorferry_compare::conflicting_settings(first, other);
+    let mut keys = conflicting_settings(first, other);
+    // A config has many spellings, and keys that do nothing. A recipe knows them, if there is one.
+    if first.own_config().ok() != other.own_config().ok() {
+        let as_gguf = |model: &Model| other_form(steps::unquantised(model.clone())?, false);
+        if let (Ok(a), Ok(b)) = (as_gguf(first), as_gguf(other)) {
+            // A GGUF has some kinds of rope scaling in a tensor.
+            keys.retain(|key| key.contains("rope"));
+            keys.extend(conflicting_settings(&a, &b));
+        }
+    }
     let message = format!(
         "{} differs from {} in {}, so their weights do not mean the same",
         other.path(),
@@ -154,7 +176,12 @@ fn leave_torchtitans_layout(model: Model, chain: &mut Chain<'_>) -> Result<Model
 }
 
 fn dequantize(model: Model, chain: &mut Chain<'_>) -> Result<Model> {
-    if chain.job.options.dequantize { steps::dequantize(model) } else { Ok(model) }
+    if !chain.job.options.dequantize {
+        return Ok(model);
+    }
+    let whole = with_whole_weights(model.clone())?;
+    let had_scales = whole.tensors.len() < model.tensors.len();
+    if had_scales { Ok(whole) } else { steps::dequantize(model) }
 }
 
 fn dequantize_for_target(model: Model, chain: &mut Chain<'_>) -> Result<Model> {

@@ -1,24 +1,31 @@
-//! Whether adapters are still there when the quantised base that took them is quantised again.
+//! Whether what adapters or a mean have changed in a quantised base is still there when it is
+//! quantised again.
 
-use tensorferry_steps::adapter::is_merged;
 use tensorferry_steps::{Requantised, dequantize, has_codes, scheme_of_codes, survival};
 
 use super::chain::Chain;
 use super::{adapters, prepare};
-use crate::{Model, Notice, Result, TensorStore};
+use crate::{ConvertOptions, Model, Notice, Result, TensorStore};
 
-/// What `chain` would make of `input` if the adapters added nothing, where its base has codes.
+/// What `chain` would make of `input` without those changes, where its base has codes.
 pub(super) fn baseline(input: &Model, chain: &Chain<'_>) -> Result<Option<Model>> {
-    if !chain.merges_into_codes || chain.job.keeps_scheme {
+    if !chain.changes_codes || chain.job.keeps_scheme {
         return Ok(None);
     }
-    // Without the adapters, it might lack a head or some tokens.
-    let weightless = adapters::all(chain.adapter, chain.job)?.into_iter().map(|(it, _)| (it, 0.0));
-    let job = chain.job.with_adapters(weightless.collect());
-    let mut bare = Chain::new(&job, chain.target, chain.request.clone());
-    bare.wants_whole_model = chain.wants_whole_model;
-    let prepared = prepare(input, &mut bare)?;
-    Ok(bare.run(prepared)?.into_iter().next())
+    let alone = ConvertOptions { average: Vec::new(), ..chain.job.options.clone() };
+    let with = |adapters| {
+        let mut job = chain.job.with_adapters(adapters);
+        job.options = &alone;
+        let mut bare = Chain::new(&job, chain.target, chain.request.clone());
+        bare.wants_whole_model = chain.wants_whole_model;
+        let prepared = prepare(input, &mut bare)?;
+        Ok(bare.run(prepared)?.into_iter().next())
+    };
+    with(Vec::new()).or_else(|_: crate::Error| {
+        // It may be no model without an adapter's head or tokens, which a scale of 0 leaves in.
+        let all = adapters::all(chain.adapter, chain.job)?;
+        with(all.into_iter().map(|(adapter, _)| (adapter, 0.0)).collect())
+    })
 }
 
 /// `exact` is the recipes' output, and `finished` what the target made of it.
@@ -31,7 +38,7 @@ pub(super) fn measure(baseline: &Model, exact: &Model, finished: &Model) -> Resu
         None => finished.clone(),
     };
     let mut weights = Vec::new();
-    for name in exact.names().filter(|name| is_merged(exact, name)) {
+    for name in exact.names().filter(|name| exact.trace(&[name]) != baseline.trace(&[name])) {
         // A target may have put a prefix before the names.
         let prefixed = || decoded.names().find(|it| it.ends_with(name));
         let written = decoded.get(name).map(|_| name).or_else(prefixed);

@@ -31,6 +31,11 @@ pub fn verify(source: &Model, result: &Model, options: &ConvertOptions) -> Resul
     let mut options = options.clone();
     options.mmproj |=
         result.metadata().get("general.architecture").is_some_and(|it| it.as_str() == Some("clip"));
+    if let Some(base) = options.base.take_if(|_| Adapter::read(result).is_err()) {
+        // The runtime takes no adapters, so this one was merged.
+        options.lora.push(source.path().into());
+        return verify(&options.opener.open(base)?, result, &options);
+    }
     let job = Job::resolve(&options, &source.limits)?;
     if source.components.is_empty() && result.components.is_empty() {
         return verify_model(source, result, &job);
@@ -87,21 +92,17 @@ fn verify_model(source: &Model, result: &Model, job: &Job<'_>) -> Result<Verdict
             }
         }
     }
-    let (mut unmerged, mut source_has_codes) = (Vec::new(), has_codes(source));
-    if options.base.is_some() && target.has_adapters() {
+    let mut unmerged = Vec::new();
+    let all = adapters::all(None, job)?;
+    for index in 0..all.len() {
+        let mut others = all.clone();
+        let name = others.remove(index).0.source.name;
+        // A model that has its head from an adapter is none without that.
+        unmerged.extend(convert(attempt, &job.with_adapters(others)).map(|it| (name, it)));
+    }
+    if options.base.is_some() {
         expected = with_config_from(expected.clone(), &expected, ADAPTER_CONFIG)?;
         found = with_config_from(found, result, ADAPTER_CONFIG)?;
-    } else {
-        let all = adapters::all(options.base.as_ref().map(|_| source), job)?;
-        for index in 0..all.len() {
-            let mut others = all.clone();
-            let name = others.remove(index).0.source.name;
-            // A model that has its head from an adapter is none without that.
-            unmerged.extend(convert(attempt, &job.with_adapters(others)).map(|it| (name, it)));
-        }
-        if let Some(base) = &options.base {
-            source_has_codes = has_codes(&job.opener.open(base)?);
-        }
     }
 
     let are_in_metadata = matches!(Format::of(result), Some(Format::Gguf | Format::Ggml));
@@ -109,7 +110,7 @@ fn verify_model(source: &Model, result: &Model, job: &Job<'_>) -> Result<Verdict
     let sides = Sides {
         expected: &expected,
         unmerged: &unmerged,
-        source_has_codes,
+        source_has_codes: has_codes(source),
         found: &found,
         stored: &stored,
     };
@@ -171,7 +172,7 @@ fn expect(
 }
 
 /// A model's settings as a GGUF's metadata, or if it has them so, as a config.
-fn other_form(model: Model, is_reverse: bool) -> Result<Model> {
+pub(super) fn other_form(model: Model, is_reverse: bool) -> Result<Model> {
     let options =
         ConvertOptions { allow_incomplete: true, allow_inexact: true, ..ConvertOptions::default() };
     let job = Job::resolve(&options, &model.limits)?;

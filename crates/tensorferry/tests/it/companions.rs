@@ -126,6 +126,19 @@ fn a_card_gives_no_paths_or_signatures_however_its_lines_end() {
 }
 
 #[test]
+fn an_old_card_is_not_left_to_state_another_licence() {
+    let scratch = Scratch::new();
+    scratch.copy("samples/tiny-llama", "in");
+    scratch.write("in/README.md", "---\nlicense: mit\n---\n");
+    for _ in 0..2 {
+        assert!(!crate::has_code(&scratch.convert("in", "out/", |_| {}).unwrap(), "card-kept"));
+    }
+    scratch.write("in/README.md", "---\nlicense: gemma\n---\n");
+    let error = scratch.convert("in", "out/", |_| {}).unwrap_err();
+    assert!(error.message().contains("the licence mit"), "{error}");
+}
+
+#[test]
 fn the_paths_that_a_library_noted_are_left_out() {
     let scratch = Scratch::new();
     scratch.copy("samples/tiny-llama", "in");
@@ -142,6 +155,6 @@ fn the_paths_that_a_library_noted_are_left_out() {
     scratch.convert("in", "out/", |_| {}).unwrap();
     let [config, tokenizer] =
         ["out/config.json", "out/tokenizer_config.json"].map(|it| scratch.json(it));
-    assert!(config["_name_or_path"].is_null() && tokenizer["tokenizer_file"].is_null());
+    assert!(config["_name_or_path"] == "run" && tokenizer["tokenizer_file"].is_null());
     assert_eq!([&config["tower_file"], &tokenizer["name_or_path"]], ["/models/tower", "org/name"]);
 }

@@ -250,9 +250,12 @@ fn a_mean_is_a_new_model_of_checkpoints_that_mean_the_same() {
     assert_eq!(keys, ["base-mean", "mit", "other"]);
 
     let mut config = scratch.json("other/config.json");
-    config["rms_norm_eps"] = json!(0.5);
+    config["pretraining_tp"] = json!(2);
     scratch.write("other/config.json", config.to_string());
-    assert!(mean("m.gguf").unwrap_err().message().contains("in rms_norm_eps"));
+    mean("m.gguf").unwrap();
+    (config["rope_parameters"], config["rope_theta"]) = (json!(null), json!(5e5));
+    scratch.write("other/config.json", config.to_string());
+    assert!(mean("m.gguf").unwrap_err().message().contains("rope"));
 
     afresh();
     let mut tokenizer = scratch.json("other/tokenizer.json");

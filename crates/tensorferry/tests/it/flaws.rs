@@ -183,3 +183,14 @@ fn a_recipes_check_can_be_overruled_by_its_own_flag_alone() {
     assert_eq!(convert(true, false).unwrap_err().message(), "no such kernel");
     assert!(crate::says(&convert(false, true).unwrap(), "no such kernel"));
 }
+
+#[test]
+fn what_llama_cpp_cannot_load_is_not_written() {
+    let scratch = Scratch::new();
+    scratch.copy("samples/tiny-llama", "in");
+    let wide = scratch.convert("in", "m.gguf", dtype("f64")).unwrap_err();
+    assert!(wide.message().contains("cannot compute in f64"), "{wide}");
+    let split =
+        scratch.convert("in", "m.gguf", |it| (it.mmproj, it.max_shard_size) = (true, Some(1000)));
+    assert!(split.unwrap_err().message().contains("a projector that is split"));
+}

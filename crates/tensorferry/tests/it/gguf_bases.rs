@@ -171,3 +171,24 @@ fn a_base_with_something_folded_into_its_weights_takes_only_its_own_adapters() {
     scratch.convert("adapter", "lora.gguf", |it| it.base = Some(scratch.path("base"))).unwrap();
     merge(&scratch, ["base.gguf", "lora.gguf", "out/"], None).unwrap();
 }
+
+#[test]
+fn a_weights_scale_is_multiplied_in_before_anything_is_added() {
+    let scratch = with_gguf("f32");
+    scratch.convert("adapter", "lora.gguf", |it| it.base = Some(scratch.path("base"))).unwrap();
+    merge(&scratch, ["base.gguf", "adapter", "wanted.gguf"], None).unwrap();
+    std::fs::copy(scratch.path("base.gguf"), scratch.path("plain.gguf")).unwrap();
+    edit_gguf(&scratch, |it| {
+        it.tensors.set(Q, it.tensor(Q).unwrap().affine(4.0, 0.0).unwrap());
+        it.tensors
+            .set(&Q.replace("weight", "scale"), tensorferry::Tensor::full(0.25f32, &[1]).unwrap());
+    });
+    for adapter in ["adapter", "lora.gguf"] {
+        merge(&scratch, ["base.gguf", adapter, "out.gguf"], None).unwrap();
+        assert_alike(&scratch.open("out.gguf"), &scratch.open("wanted.gguf"));
+    }
+    scratch
+        .convert("plain.gguf", "mean.gguf", |it| it.average = vec![scratch.path("base.gguf")])
+        .unwrap();
+    assert_eq!(values(&scratch.open("mean.gguf"), Q), values(&scratch.open("plain.gguf"), Q));
+}

@@ -156,6 +156,18 @@ fn a_merge_that_the_bases_own_codes_would_undo_is_refused() {
 }
 
 #[test]
+fn a_mean_that_the_bases_own_codes_would_undo_is_refused() {
+    let scratch = wide();
+    convert(&scratch, "base.gguf", ["llama.cpp", "q4_0"], false);
+    let merge = |options: &mut ConvertOptions| options.lora = vec![scratch.path("tune")];
+    scratch.convert("base.gguf", "tuned.gguf", merge).unwrap();
+    let mean = scratch.convert("base.gguf", "mean.gguf", |options| {
+        (options.average, options.dtype) = (vec![scratch.path("tuned.gguf")], Some("q4_0".into()));
+    });
+    assert!(mean.unwrap_err().message().contains("survives rounding"));
+}
+
+#[test]
 fn a_folder_that_its_runtime_would_misread_is_a_fault() {
     let scratch = wide();
     let theta = json!({"rope_type": "default", "rope_theta": 5e5});

@@ -20,6 +20,7 @@ mod draft;
 mod evaluation;
 mod identity;
 mod job;
+mod mean;
 mod options;
 mod parts;
 mod pipeline;

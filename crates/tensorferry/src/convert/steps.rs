@@ -2,16 +2,13 @@
 //!
 //! The arithmetic is in `tensorferry_steps`. This module has the order, and what each step is asked.
 
-use tensorferry_compare::conflicting_settings;
 use tensorferry_remap::InputKind;
 use tensorferry_steps as steps;
 use tensorferry_store::Folder;
-use tensorferry_store::text::list;
 
 use super::chain::{Chain, runtime_of};
-use super::verify::other_form;
-use super::{adapters, identity, same};
-use crate::{Model, Notice, Recipe, Result};
+use super::{adapters, mean, same};
+use crate::{Model, Recipe, Result};
 
 /// Takes a model and gives one. It does nothing unless the options or the model call for it.
 type Step = fn(Model, &mut Chain<'_>) -> Result<Model>;
@@ -28,7 +25,7 @@ const STEPS: [Step; 6] = [
 /// The steps that make other weights.
 const CHANGES: [Step; 7] = [
     multiply_scales_in,
-    average,
+    mean::average,
     adapters::merge_wrapped,
     leave_metas_layout,
     leave_torchtitans_layout,
@@ -76,7 +73,8 @@ fn multiply_scales_in(model: Model, chain: &mut Chain<'_>) -> Result<Model> {
     if same::changes_weights(chain.job.options) { with_whole_weights(model) } else { Ok(model) }
 }
 
-fn with_whole_weights(model: Model) -> Result<Model> {
+/// `model` with whatever its runtime keeps beside a weight multiplied into that.
+pub(super) fn with_whole_weights(model: Model) -> Result<Model> {
     match runtime_of(&model) {
         Some(runtime) => runtime.multiply_scales_in(model),
         None => Ok(model),
@@ -101,52 +99,6 @@ fn use_given_config(mut model: Model, chain: &mut Chain<'_>) -> Result<Model> {
         model.files.replace("config.json", file);
     }
     Ok(model)
-}
-
-fn average(model: Model, chain: &mut Chain<'_>) -> Result<Model> {
-    let paths = &chain.job.options.average;
-    if paths.is_empty() {
-        return Ok(model);
-    }
-    let mut models = Vec::new();
-    for path in paths {
-        models.push(with_whole_weights(chain.job.opener.open_like(path, &model)?)?);
-    }
-    let mut flaws = Vec::new();
-    for other in &models {
-        flaws.extend(unlike(&model, other));
-    }
-    models.insert(0, model);
-    let mut mean = match &chain.job.options.average_weights[..] {
-        [] => steps::average(models.clone())?,
-        weights => steps::weighted_average(models.clone(), weights)?,
-    };
-    mean.notices.extend(flaws);
-    // With adapters, the name is for what they make of the mean.
-    let name = chain.job.options.name.as_deref().filter(|_| chain.job.options.lora.is_empty());
-    identity::of_mean(&mut mean, &models, name);
-    Ok(mean)
-}
-
-/// The flaw of a mean in which the same tensors have other meanings.
-fn unlike(first: &Model, other: &Model) -> Option<Notice> {
-    let mut keys = conflicting_settings(first, other);
-    // A config has many spellings, and keys that do nothing. A recipe knows them, if there is one.
-    if first.own_config().ok() != other.own_config().ok() {
-        let as_gguf = |model: &Model| other_form(steps::unquantised(model.clone())?, false);
-        if let (Ok(a), Ok(b)) = (as_gguf(first), as_gguf(other)) {
-            // A GGUF has some kinds of rope scaling in a tensor.
-            keys.retain(|key| key.contains("rope"));
-            keys.extend(conflicting_settings(&a, &b));
-        }
-    }
-    let message = format!(
-        "{} differs from {} in {}, so their weights do not mean the same",
-        other.path(),
-        first.path(),
-        list(&keys)
-    );
-    Some(Notice::inexact(message).with_code("mean-of-unlike")).filter(|_| !keys.is_empty())
 }
 
 fn leave_metas_layout(model: Model, chain: &mut Chain<'_>) -> Result<Model> {

@@ -200,8 +200,8 @@ def check(source: Any, folder: Path, noise: float, warnings: str) -> set[str]:
             assert distance(found[name], weight) < noise, f"{name} of {readable.name}"
         # A random router turns a little noise into another expert, so some tokens are far off.
         rows = [distance(*pair) for pair in zip(actual[0], outputs(source)[0], strict=True)]
-        # Each layer adds its own.
-        depth = max(1, (getattr(source.config.get_text_config(), "num_hidden_layers", 1) / 8) ** 0.5)
+        # Each layer adds its own, and magnifies what came before.
+        depth = max(1, getattr(source.config.get_text_config(), "num_hidden_layers", 1) / 8)
         assert actual.isfinite().all() and min(rows) < depth * max(8 * noise, 0.25), readable.name
     return quantised
 

@@ -25,9 +25,8 @@ pub(crate) fn convert(
     let adapter = &for_expert(adapter, base);
     let layouts = Layouts::of(base)?.ok_or_else(|| family::unknown(base))?;
     let other_base = layouts.reverse(base, Scope::Tensors)?;
-    let is_unet = |model| family::class_of(model).is_some_and(|class| class.starts_with("UNet"));
     let is_for_comfyui = target.name() == ComfyUi.name();
-    let start = match (is_for_comfyui, is_unet(base) || is_unet(&other_base)) {
+    let start = match (is_for_comfyui, family::is_unet(base) || family::is_unet(&other_base)) {
         (true, _) => "diffusion_model",
         (false, true) => "unet",
         (false, false) => "transformer",

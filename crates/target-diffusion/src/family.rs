@@ -102,6 +102,10 @@ pub(crate) fn class_of(model: &Model) -> Option<&str> {
     config.ok()??["_class_name"].as_str()
 }
 
+pub(crate) fn is_unet(model: &Model) -> bool {
+    class_of(model).is_some_and(|class| class.starts_with("UNet"))
+}
+
 /// Whether it was opened by a file that has the name which diffusers gives one beside its config.
 fn is_from_folder(model: &Model) -> bool {
     model.name.starts_with(WEIGHTS) && !model.files.is_own_folder()

@@ -102,9 +102,7 @@ pub(crate) fn others(model: &Model) -> impl Iterator<Item = &str> {
 pub fn lost_prediction(pipeline: &Model, denoiser: &Model) -> Result<Option<Notice>> {
     let scheduler = pipeline.json("scheduler/scheduler_config.json")?.unwrap_or_default();
     let prediction = scheduler["prediction_type"].as_str().unwrap_or("epsilon");
-    if prediction == "epsilon"
-        || !family::class_of(denoiser).is_some_and(|it| it.starts_with("UNet"))
-    {
+    if prediction == "epsilon" || !family::is_unet(denoiser) {
         return Ok(None);
     }
     let message = format!(

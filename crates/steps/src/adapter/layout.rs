@@ -49,8 +49,9 @@ impl Adapter {
         let changes_metadata = self.has_tokenizer()? || !self.wholes.is_empty();
         let scope = if changes_metadata { Scope::Whole } else { Scope::Tensors };
         let plain = recipes.reverse(&base, scope)?;
-        let recipes = &WithNamesOf::new(&base, &recipes.forward(&plain, scope)?, recipes);
-        let before = recipes.forward(&plain, scope)?;
+        let again = recipes.forward(&plain, scope)?;
+        let recipes = &WithNamesOf::new(&base, &again, recipes);
+        let before = recipes.rename(again)?;
         let after = recipes.forward(&self.merge_into(plain.clone(), scale)?, scope)?;
 
         let is_changed = |name: &&str| before.trace(&[name]) != after.trace(&[name]);
@@ -115,6 +116,15 @@ impl<'a> WithNamesOf<'a> {
         }
         Self { recipes, names }
     }
+
+    fn rename(&self, mut model: Model) -> Result<Model> {
+        let old = model.take_tensors();
+        for (name, tensor) in &old.tensors {
+            let own = self.names.get(name).map_or(name, String::as_str);
+            model.insert_from(own, tensor, &old, name)?;
+        }
+        Ok(model)
+    }
 }
 
 impl Recipes for WithNamesOf<'_> {
@@ -123,17 +133,7 @@ impl Recipes for WithNamesOf<'_> {
     }
 
     fn forward(&self, plain: &Model, scope: Scope) -> Result<Model> {
-        let mut model = self.recipes.forward(plain, scope)?;
-        let old = model.take_tensors();
-        for (name, tensor) in &old.tensors {
-            model.insert_from(
-                self.names.get(name).map_or(name, String::as_str),
-                tensor,
-                &old,
-                name,
-            )?;
-        }
-        Ok(model)
+        self.rename(self.recipes.forward(plain, scope)?)
     }
 }
 

@@ -34,12 +34,12 @@ pub fn merge_adapter(model: Model, adapter: &Model, scale: f64) -> Result<Model>
 }
 
 /// Whether an adapter has been merged into the tensor `name`, or into one that it was made from.
-pub fn is_merged(model: &Model, name: &str) -> bool {
+fn is_merged(model: &Model, name: &str) -> bool {
     let steps = model.trace(&[name]).steps;
     steps.iter().any(|step| [LORA, DORA, REPLACED, TOKENS].contains(&step.as_str()))
 }
 
-/// Like [`is_merged`], for a change that was added, and not for a whole tensor or rows.
+/// Whether an adapter has added a change to the tensor `name`, and not only replaced it or its rows.
 pub fn has_product(model: &Model, name: &str) -> bool {
     model.trace(&[name]).steps.iter().any(|step| [LORA, DORA].contains(&step.as_str()))
 }

@@ -38,4 +38,4 @@ pub use self::factors::Factors;
 pub use self::fit::Change;
 pub use self::follow::follow;
 pub use self::layout::{Recipes, Scope};
-pub use self::merge::{has_product, is_merged, merge_adapter};
+pub use self::merge::{has_product, merge_adapter};

@@ -64,11 +64,11 @@ impl Draft {
     }
 
     /// Has their targets finish the models that the recipes gave for one `request`, and adds them.
-    /// `baseline` is the first one's [before its adapters](survival::baseline).
+    /// `changed` is about the first of them.
     pub(super) fn add(
         &mut self,
         models: Vec<Model>,
-        mut baseline: Option<Model>,
+        mut changed: Option<survival::Changed<'_>>,
         request: &Request,
         job: &Job<'_>,
         destination: &Destination,
@@ -88,10 +88,10 @@ impl Draft {
                 .iter()
                 .map(|(_, tensor)| tensor.element_count())
                 .fold(0, u64::saturating_add);
-            let before = baseline.take().map(|baseline| (baseline, model.clone()));
+            let before = changed.take().map(|changed| (changed, model.clone()));
             let (format, mut model) = finish(model, request, job, destination)?;
-            if let Some((baseline, exact)) = before {
-                model.notices.extend(survival::measure(&baseline, &exact, &model)?);
+            if let Some((changed, exact)) = before {
+                model.notices.extend(changed.survival(&exact, &model)?);
             }
             self.report.recipe = model.recipes.last().cloned();
             self.report.dropped.clone_from(&model.dropped);

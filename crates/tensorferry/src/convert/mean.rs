@@ -1,5 +1,7 @@
 //! The step that averages checkpoints, if they are of one model.
 
+use std::cell::LazyCell;
+
 use tensorferry_compare::conflicting_settings;
 use tensorferry_steps as steps;
 use tensorferry_store::text::list;
@@ -19,10 +21,7 @@ pub(super) fn average(model: Model, chain: &mut Chain<'_>) -> Result<Model> {
     for path in paths {
         models.push(with_whole_weights(chain.job.opener.open_like(path, &model)?)?);
     }
-    let mut flaws = Vec::new();
-    for other in &models {
-        flaws.extend(unlike(&model, other));
-    }
+    let flaws = unlike(&model, &models);
     models.insert(0, model);
     let mut mean = match &chain.job.options.average_weights[..] {
         [] => steps::average(models.clone())?,
@@ -35,23 +34,31 @@ pub(super) fn average(model: Model, chain: &mut Chain<'_>) -> Result<Model> {
     Ok(mean)
 }
 
-/// The flaw of a mean in which the same tensors have other meanings.
-fn unlike(first: &Model, other: &Model) -> Option<Notice> {
-    let mut keys = conflicting_settings(first, other);
-    // A config has many spellings, and keys that do nothing. A recipe knows them, if there is one.
-    if first.own_config().ok() != other.own_config().ok() {
-        let as_gguf = |model: &Model| other_form(steps::unquantised(model.clone())?, false);
-        if let (Ok(a), Ok(b)) = (as_gguf(first), as_gguf(other)) {
+/// A flaw for each of `others` in which the same tensors have other meanings.
+fn unlike(first: &Model, others: &[Model]) -> Vec<Notice> {
+    let as_gguf = |model: &Model| other_form(steps::unquantised(model.clone())?, false);
+    let first_as_gguf = LazyCell::new(|| as_gguf(first));
+    let mut flaws = Vec::new();
+    for other in others {
+        let mut keys = conflicting_settings(first, other);
+        // A config has many spellings, and keys that do nothing. A recipe knows them, if there is one.
+        if first.own_config().ok() != other.own_config().ok()
+            && let Ok(a) = &*first_as_gguf
+            && let Ok(b) = as_gguf(other)
+        {
             // A GGUF has some kinds of rope scaling in a tensor.
             keys.retain(|key| key.contains("rope"));
-            keys.extend(conflicting_settings(&a, &b));
+            keys.extend(conflicting_settings(a, &b));
+        }
+        if !keys.is_empty() {
+            let message = format!(
+                "{} differs from {} in {}, so their weights do not mean the same",
+                other.path(),
+                first.path(),
+                list(&keys)
+            );
+            flaws.push(Notice::inexact(message).with_code("mean-of-unlike"));
         }
     }
-    let message = format!(
-        "{} differs from {} in {}, so their weights do not mean the same",
-        other.path(),
-        first.path(),
-        list(&keys)
-    );
-    Some(Notice::inexact(message).with_code("mean-of-unlike")).filter(|_| !keys.is_empty())
+    flaws
 }

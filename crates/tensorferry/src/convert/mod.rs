@@ -214,8 +214,13 @@ fn plan_model(
         let mut chain = chain.clone();
         chain.request = request;
         let outputs = chain.run(prepared.clone())?;
-        let baseline = survival::baseline(model, &chain)?;
-        draft.add(outputs, baseline, &chain.request, job, destination)?;
+        draft.add(
+            outputs,
+            survival::Changed::of(model, &chain),
+            &chain.request,
+            job,
+            destination,
+        )?;
     }
     Ok(())
 }

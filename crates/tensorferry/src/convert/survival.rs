@@ -7,11 +7,31 @@ use super::chain::Chain;
 use super::{adapters, prepare};
 use crate::{ConvertOptions, Model, Notice, Result, TensorStore};
 
-/// What `chain` would make of `input` without those changes, where its base has codes.
-pub(super) fn baseline(input: &Model, chain: &Chain<'_>) -> Result<Option<Model>> {
-    if !chain.changes_codes || chain.job.keeps_scheme {
-        return Ok(None);
+/// A conversion that changes a quantised base. `same` has a measure of its own.
+pub(super) struct Changed<'a> {
+    input: &'a Model,
+    chain: &'a Chain<'a>,
+}
+
+impl<'a> Changed<'a> {
+    pub(super) fn of(input: &'a Model, chain: &'a Chain<'a>) -> Option<Self> {
+        Some(Self { input, chain }).filter(|_| chain.changes_codes && !chain.job.keeps_scheme)
     }
+
+    /// `exact` is the recipes' output, and `finished` what the target made of it.
+    pub(super) fn survival(&self, exact: &Model, finished: &Model) -> Result<Option<Notice>> {
+        if !has_codes(finished) {
+            return Ok(None);
+        }
+        match baseline(self.input, self.chain)? {
+            Some(baseline) => measure(&baseline, exact, finished),
+            None => Ok(None),
+        }
+    }
+}
+
+/// What `chain` would make of `input` without those changes.
+fn baseline(input: &Model, chain: &Chain<'_>) -> Result<Option<Model>> {
     let alone = ConvertOptions { average: Vec::new(), ..chain.job.options.clone() };
     let with = |adapters| {
         let mut job = chain.job.with_adapters(adapters);
@@ -28,11 +48,7 @@ pub(super) fn baseline(input: &Model, chain: &Chain<'_>) -> Result<Option<Model>
     })
 }
 
-/// `exact` is the recipes' output, and `finished` what the target made of it.
-pub(super) fn measure(baseline: &Model, exact: &Model, finished: &Model) -> Result<Option<Notice>> {
-    if !has_codes(finished) {
-        return Ok(None);
-    }
+fn measure(baseline: &Model, exact: &Model, finished: &Model) -> Result<Option<Notice>> {
     let decoded = match scheme_of_codes(finished) {
         Some(_) => dequantize(finished.clone())?,
         None => finished.clone(),
